@@ -65,9 +65,13 @@ def laid_out(tensor, layout, order=None):
     return view
 
 
+def buffer_of(view):
+    return torch.empty(0, dtype=torch.uint8, device=view.device).set_(view.untyped_storage())
+
+
 def guards_intact(view):
     """Whether all that lies outside a `poisoned` view is still poison."""
-    buffer = torch.empty(0, dtype=torch.uint8, device=view.device).set_(view.untyped_storage()).clone()
+    buffer = buffer_of(view).clone()
     inside = bits(buffer.view(view.dtype)).as_strided(view.shape, view.stride(), view.storage_offset())
     inside.fill_(POISON if view.itemsize == 1 else -1)
     return bool((buffer == POISON).all())
@@ -127,13 +131,21 @@ def check(op, *args, expected=None, slack=0.0, layout="dense", order=None, dtype
     dtype = dtype or (args[0].dtype if args[0].dtype in FLOATS else BF16)
     kwargs |= options or {}
 
-    def fault_of(algo):
+    def run(algo):
         out = poisoned(expected.shape, dtype, expected.device, layout, order)
         assert op(*args, **kwargs, out=out, algo=algo) is out
+        return out
+
+    def fault_of(out):
         return mismatch(out, expected, slack) or (not guards_intact(out) and "wrote outside the output")
 
-    out = poisoned(expected.shape, dtype, expected.device, layout, order)
-    assert_no_faults({algo: fault_of(algo) for algo in algos_of(op, *args, **kwargs, out=out, most=most)})
+    # Most algos give the default's very bytes, and seeing that is much quicker than checking them again.
+    default = run(None)
+    faults = {None: fault_of(default)}
+    for algo in algos_of(op, *args, **kwargs, out=default, most=most)[1:]:
+        out = run(algo)
+        faults[algo] = faults[None] if torch.equal(buffer_of(out), buffer_of(default)) else fault_of(out)
+    assert_no_faults(faults)
 
 
 def quantized(format, n, k, device):

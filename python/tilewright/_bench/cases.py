@@ -124,10 +124,15 @@ def conv2d(with_bias: bool, images: int, channels: int, size: int, filters: int,
     w = _randn(filters, taps, taps, channels, scale=(channels * taps * taps) ** -0.5).permute(0, 3, 1, 2)
     bias, padding = _randn(filters) if with_bias else None, taps // 2
     pixels = images * ((size + 2 * padding - taps) // stride + 1) ** 2
+
+    def expected() -> Tensor:
+        with torch.backends.cudnn.flags(enabled=False):  # which takes minutes over a large image in float64
+            return reference.conv2d(x.double(), w.double(), bias, stride, padding)
+
     return Case(
         2 * pixels * w.numel(),
         x.nbytes + w.nbytes + 2 * pixels * filters,
-        lambda: reference.conv2d(x.double(), w.double(), bias, stride, padding),
+        expected,
         lambda: tw.conv2d(x, w, bias, stride, padding),
         {"cudnn" if x.is_cuda else "torch": lambda: F.conv2d(x, w, bias, stride, padding)},
     )
