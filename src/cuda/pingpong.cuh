@@ -3,6 +3,7 @@
 
 #include "cuda/gpu.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "gpu/pingpong_catalogue.hpp"
 
@@ -35,13 +36,32 @@ struct PingpongGpu : gpu::nvidia::Traits {
   /// A barrier orders these accesses by itself.
   static TW_DEVICE void wait_for_shared_memory() {}
 
-  /// Grids have one dimension, which the compiler does not know.
-  static TW_DEVICE void rendezvous(bool joins) { ptx::meet_warps<kThreads>(joins ? gridDim.y : 0); }
+  static TW_DEVICE void meet() { __syncthreads(); }
+
+  /// Each group waits for its turn at a barrier of its own.
+  static TW_DEVICE void await_turn(int group, bool joins) {
+    pinned(joins, [&] { ptx::sync_either<kThreads>(group != 0); });
+  }
+  static TW_DEVICE void pass_turn(int group, bool joins) {
+    pinned(joins, [&] { ptx::arrive_either<kThreads>(group == 0); });
+  }
 
   template <int Priority>
   static TW_DEVICE void set_priority() {}
 
  private:
+  /// ptxas moves tensor-core instructions freely across a barrier, but not across a loop. This one runs once: grids
+  /// have one dimension, which the compiler does not know.
+  template <class Barrier>
+  static TW_DEVICE void pinned(bool runs, Barrier barrier) {
+    if (!runs) return;
+    uint32_t times = gridDim.y;
+    TW_NO_UNROLL
+    do {
+      barrier();
+    } while (--times != 0);
+  }
+
   static TW_DEVICE uint8_t* ring() {
     extern __shared__ __align__(128) uint8_t pingpong_ring[];
     return pingpong_ring;

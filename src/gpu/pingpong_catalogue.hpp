@@ -27,7 +27,6 @@ struct Traits {
   static constexpr int kBankRowBytes = 128;  ///< of shared memory, after which the banks repeat
   static constexpr bool kCopiesAsynchronously = true;
   static constexpr bool kCopiesPartOfChunk = true;
-  static constexpr bool kHandsOver = false;  ///< a second barrier in each phase makes the groups take strict turns
 };
 
 inline constexpr pingpong::Shape kLarge{128, 256};
@@ -75,7 +74,6 @@ struct Traits {
   static constexpr int kBankRowBytes = Architecture == kCdna3 ? 128 : 256;
   static constexpr bool kCopiesAsynchronously = Architecture != kCdna3;
   static constexpr bool kCopiesPartOfChunk = false;
-  static constexpr bool kHandsOver = true;
 };
 
 /// CDNA 3 has 64 KiB of shared memory, so its large tile is half as deep.

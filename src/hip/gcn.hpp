@@ -96,11 +96,15 @@ struct PingpongGpu : gpu::amd::Traits<kArchitecture> {
   static TW_DEVICE void wait_for_shared_memory() { asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory"); }
 
   /// A bare barrier, which waits for no memory, and across which the compiler moves nothing.
-  static TW_DEVICE void rendezvous(bool joins) {
+  static TW_DEVICE void meet(bool joins = true) {
     __builtin_amdgcn_sched_barrier(0);
     if (joins) asm volatile("s_barrier" ::: "memory");
     __builtin_amdgcn_sched_barrier(0);
   }
+
+  /// CDNA has no way to arrive without waiting.
+  static TW_DEVICE void await_turn(int /*group*/, bool joins) { meet(joins); }
+  static TW_DEVICE void pass_turn(int /*group*/, bool joins) { meet(joins); }
 
   template <int Priority>
   static TW_DEVICE void set_priority() {

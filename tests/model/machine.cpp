@@ -34,12 +34,17 @@ struct Transfer {
   }
 };
 
+struct Barrier {
+  int arrivals = 0, openings = 0;
+};
+
 struct Fiber {
   jmp_buf registers{};
   std::unique_ptr<std::byte[]> stack = std::make_unique_for_overwrite<std::byte[]>(kStackBytes);
   ThreadId id{};
   State state = State::finished;
   int exchanges = 0, barriers = 0;
+  int awaited = 0, openings_seen = 0;  ///< of the barrier that it waits at
   int64_t groups = 0;
   std::deque<Transfer> copies;
   std::vector<Transfer> reads;
@@ -53,7 +58,8 @@ struct Machine {
   std::vector<Chunk> shared;
   /// A lane may post its next operands while others still read these, so there are two boards.
   std::array<std::array<Operands, kMaxLanes>, 2> boards{};
-  int lanes = 0;
+  std::array<Barrier, 3> barriers{};
+  int lanes = 0, threads = 0;
   bool reversed = false;
 };
 
@@ -110,15 +116,20 @@ void run_to_barrier(Wave wave) {
   }
 }
 
+bool can_run(const std::unique_ptr<Fiber>& fiber) {
+  if (fiber->state == State::at_barrier) return machine.barriers.at(fiber->awaited).openings != fiber->openings_seen;
+  return fiber->state != State::finished;
+}
+
 void run_block(Wave block) {
   const size_t waves = block.size() / machine.lanes;
-  for (;;) {
+  machine.barriers = {};
+  while (count_in(block, State::finished) != block.size()) {
+    if (std::ranges::none_of(block, can_run)) hang("only part of a block reached a barrier");
     for (size_t turn = 0; turn < waves; ++turn) {
-      run_to_barrier(block.subspan((machine.reversed ? waves - 1 - turn : turn) * machine.lanes, machine.lanes));
+      const Wave wave = block.subspan((machine.reversed ? waves - 1 - turn : turn) * machine.lanes, machine.lanes);
+      if (std::ranges::any_of(wave, can_run)) run_to_barrier(wave);
     }
-    const size_t waiting = count_in(block, State::at_barrier);
-    if (waiting == 0) return;
-    if (waiting != block.size()) hang("only part of a block reached a barrier");
   }
 }
 
@@ -128,6 +139,7 @@ void run(const Grid& grid, const std::function<void(ThreadId, void*)>& kernel) {
   while (std::ssize(machine.fibers) < grid.threads) add_fiber();
   machine.kernel = &kernel;
   machine.lanes = grid.lanes;
+  machine.threads = grid.threads;
   const Wave block = std::span(machine.fibers).first(grid.threads);
   for (int64_t index = 0; index < grid.blocks; ++index) {
     machine.shared.assign(ceil_div(grid.shared_bytes, sizeof(Chunk)), Chunk{{~0U, ~0U, ~0U, ~0U}});
@@ -155,7 +167,19 @@ void* shared_at(int address) {
   return reinterpret_cast<std::byte*>(&machine.shared.at(address / kChunkBytes)) + (address % kChunkBytes);
 }
 
-void barrier() { pause(State::at_barrier); }
+void arrive(int name) {
+  Barrier& barrier = machine.barriers.at(name);
+  if (++barrier.arrivals == machine.threads) barrier = {.openings = barrier.openings + 1};
+}
+
+void barrier(int name) {
+  machine.current->awaited = name;
+  machine.current->openings_seen = machine.barriers.at(name).openings;
+  arrive(name);
+  pause(State::at_barrier);
+}
+
+void barrier() { barrier(0); }
 
 const std::array<Operands, kMaxLanes>& exchange(const Operands& mine) {
   std::array<Operands, kMaxLanes>& board = machine.boards[machine.current->exchanges++ % 2];

@@ -31,7 +31,11 @@ void set_waves_reversed(bool reversed);
 
 ThreadId thread_id();
 int lane();
-void barrier();
+
+/// Each of the barriers opens once every thread of the block has arrived at it. `arrive` does not wait for that.
+void barrier(int name);
+void arrive(int name);
+void barrier();  ///< number 0
 
 /// Returns how often this thread has called it before.
 int count_barrier();

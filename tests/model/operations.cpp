@@ -376,7 +376,11 @@ int count_failures(const std::function<void()>& checks) {
   const testing::ScopedFakeTestPartResultReporter reporter(&failures);
   for (const bool first : {false, true}) {
     reversed = first;
-    checks();
+    try {
+      checks();
+    } catch (const std::runtime_error& hang) {
+      ADD_FAILURE() << hang.what();
+    }
   }
   return failures.size();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "gpu/pingpong_route.hpp"
 #include "model/machine.hpp"
@@ -32,9 +33,22 @@ struct PingpongGpu : Traits {
     wait_for_reads();
   }
 
-  static void rendezvous(bool joins) {
-    if (joins && count_barrier() != faults.skipped_barrier) barrier();
+  static void meet() {
+    if (is_kept(true)) barrier();
   }
+
+  static void await_turn(int group, bool joins) {
+    if (is_kept(joins)) barrier(kArrivesWithoutWaiting ? 1 + group : 0);
+  }
+
+  static void pass_turn(int group, bool joins) {
+    if (is_kept(joins)) kArrivesWithoutWaiting ? arrive(2 - group) : barrier();
+  }
+
+ private:
+  static constexpr bool kArrivesWithoutWaiting = std::is_same_v<Traits, gpu::nvidia::Traits>;
+
+  static bool is_kept(bool joins) { return joins && count_barrier() != faults.skipped_barrier; }
 };
 
 template <class Parts>

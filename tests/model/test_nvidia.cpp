@@ -82,8 +82,9 @@ TEST(NvidiaPingpong, FailsIfAWaitIsOneHalfTooLax) {
   faults = {};
 }
 
+/// At the even-numbered barriers, the trailing group passes the turn.
 TEST(NvidiaPingpong, FailsWithoutAnyOneBarrierOfAStage) {
-  for (int barrier = 2; barrier < 6; ++barrier) {
+  for (int barrier = 2; barrier <= 8; barrier += 2) {
     faults = {.skipped_barrier = barrier};
     EXPECT_GT(count_failures([] { check_plain_product({kAda, "pingpong:128x256"}, DType::bf16, {128, 256, 256}); }), 0)
         << barrier;

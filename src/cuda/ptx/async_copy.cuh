@@ -1,4 +1,4 @@
-// cp.async, ldmatrix and named barriers (sm_80 and later). Addresses are 32-bit ones in shared memory.
+// cp.async and ldmatrix (sm_80 and later). Addresses are 32-bit ones in shared memory.
 #pragma once
 
 #include "kernels/registers.hpp"
@@ -22,6 +22,16 @@ TW_DEVICE void copy_async(uint32_t target, const void* source, bool wanted) {
 
 TW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+/// The whole chunks among these bytes. Before sm_90 it does nothing.
+TW_DEVICE void prefetch_to_l2([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int skipped = static_cast<int>(-address_of(first) % kChunkBytes);
+  const int whole = (bytes - skipped) & -kChunkBytes;
+  if (whole > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address_of(first) + skipped), "r"(whole));
+#endif
+}
+
 TW_DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Groups>
@@ -35,14 +45,6 @@ TW_DEVICE void load_four_matrices(Chunk& matrices, uint32_t address) {
                : "=r"(matrices.word[0]), "=r"(matrices.word[1]), "=r"(matrices.word[2]), "=r"(matrices.word[3])
                : "r"(address)
                : "memory");
-}
-
-/// A barrier that warps may reach from different places in the code. `times` must be unknown to the compiler: ptxas
-/// moves tensor-core instructions freely across a barrier, but not across a loop.
-template <int Threads>
-TW_DEVICE void meet_warps(uint32_t times) {
-  TW_NO_UNROLL
-  for (; times != 0; --times) asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
 }  // namespace tilewright::ptx

@@ -1,4 +1,4 @@
-// Barriers in shared memory, named barriers and cluster barriers (sm_90).
+// Named barriers; and, from sm_90, barriers in shared memory and across a cluster.
 #pragma once
 
 #include <stdint.h>
@@ -40,6 +40,23 @@ __device__ __forceinline__ void sync_named(int name, int threads) {
 
 __device__ __forceinline__ void arrive_named(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+/// Barrier 1, or else 2. A name in a register would wait until earlier loads had let go of that register.
+template <int Threads>
+__device__ __forceinline__ void sync_either(bool second) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p bar.sync 2, %1;\n@!p bar.sync 1, %1;\n}" ::"r"(
+                   static_cast<uint32_t>(second)),
+               "n"(Threads)
+               : "memory");
+}
+
+template <int Threads>
+__device__ __forceinline__ void arrive_either(bool second) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p bar.arrive 2, %1;\n@!p bar.arrive 1, %1;\n}" ::"r"(
+                   static_cast<uint32_t>(second)),
+               "n"(Threads)
+               : "memory");
 }
 
 /// Waits for the threads that have not exited, but not for their earlier stores.

@@ -54,14 +54,14 @@ class Pipeline {
         a_(params, block, Tile::copied_by(thread)),
         w_(params, block, {Registers::column_of(Tile::copied_by(thread).line), Tile::copied_by(thread).chunk}),
         own_chunk_(thread * kChunkBytes),
-        trails_(Gpu::uniform(thread / (kWavesPerGroup * Gpu::kLanes)) != 0) {}
+        group_(Gpu::uniform(thread / (kWavesPerGroup * Gpu::kLanes))) {}
 
   TW_DEVICE Registers& run() {
     TW_UNROLL
     for (int item = 0; item < kRingHalves - 1; ++item) copy<true>(item, item / kHalvesPerStage * Tile::kStageBytes);
     await<0>();
-    Gpu::rendezvous(true);
-    Gpu::rendezvous(Gpu::kHandsOver && trails_);
+    Gpu::meet();
+    Gpu::await_turn(group_, group_ == 1);
     phase<3, /*Bounded=*/true, /*Multiplies=*/false>(Tile::kStageBytes, 0);
 
     int stage = 0;
@@ -73,7 +73,7 @@ class Pipeline {
       multiply_until</*Bounded=*/false>(inside ? ((depth / kDepth) - kLead) * kDepth : 0, stage, k);
     }
     multiply_until</*Bounded=*/true>(depth, stage, k);
-    Gpu::rendezvous(Gpu::kHandsOver && !trails_);
+    Gpu::pass_turn(group_, group_ == 0);
     Gpu::template wait_for_copies<0, 0>();
     return registers_;
   }
@@ -128,8 +128,7 @@ class Pipeline {
     return factors;
   }
 
-  /// The barrier that follows the trailing group's data movement keeps memory in order. The other only hands the
-  /// matrix unit over, and without it the groups meet once a phase, at opposite ends of their multiplications.
+  /// The groups take turns to move data. Passing the turn need not wait, so a group may multiply as soon as it can.
   template <int Phase, bool Bounded, bool Multiplies = true>
   TW_DEVICE void phase(int stage, int k) {
     read(Phase + 1, Phase + 1 == kHalvesPerStage ? Tile::kStageBytes - stage : stage);
@@ -137,13 +136,13 @@ class Pipeline {
     typename Registers::Factors scales{};
     if constexpr (Multiplies) scales = factors(Phase % 2, k);
     await<Phase + 2>();
-    Gpu::rendezvous(Gpu::kHandsOver || trails_);
+    Gpu::pass_turn(group_, true);
     if constexpr (Multiplies) {
       Gpu::template set_priority<1>();
       registers_.multiply(Phase / 2, Phase % 2, scales);
       Gpu::template set_priority<0>();
     }
-    Gpu::rendezvous(Gpu::kHandsOver || !trails_);
+    Gpu::await_turn(group_, true);
   }
 
   template <bool Bounded>
@@ -163,8 +162,7 @@ class Pipeline {
   Registers registers_;
   typename Parts::ALoader a_;
   typename Parts::WLoader w_;
-  int own_chunk_;
-  bool trails_;
+  int own_chunk_, group_;
 };
 
 /// Whether the block's outputs are whole, aligned runs of 16-bit values that need only scales and a bias.
