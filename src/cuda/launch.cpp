@@ -10,8 +10,6 @@
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kDefaultSharedLimit = 48 * 1024;
-
 void raise_shared_limit(const void* kernel, const DeviceFacts& device) {
   static std::mutex mutex;
   static std::set<std::pair<const void*, int>> raised;
@@ -25,6 +23,12 @@ void raise_shared_limit(const void* kernel, const DeviceFacts& device) {
   raised.emplace(kernel, device.index);
 }
 
+cudaLaunchAttribute clusters_of(int size) {
+  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  return attribute;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -33,8 +37,18 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status));
 }
 
+int resident_clusters(const void* kernel, int threads, int size) {
+  cudaLaunchAttribute attribute = clusters_of(size);
+  const cudaLaunchConfig_t config{.gridDim = dim3(size), .blockDim = dim3(threads), .attrs = &attribute, .numAttrs = 1};
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess) return clusters;
+  cudaGetLastError();  // a partition of a device may have no room for this size
+  return 0;
+}
+
 void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context) {
-  if (shape.shared_bytes > kDefaultSharedLimit) raise_shared_limit(kernel, context.device);
+  // The default limit counts static shared memory too, whose size is not known here.
+  if (shape.shared_bytes > 0) raise_shared_limit(kernel, context.device);
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{.gridDim = shape.grid,
                             .blockDim = shape.block,
@@ -42,11 +56,7 @@ void launch(const void* kernel, const LaunchShape& shape, const void* argument, 
                             .stream = static_cast<cudaStream_t>(context.stream),
                             .attrs = attributes.data(),
                             .numAttrs = 0};
-  if (shape.cluster > 1) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  }
+  if (shape.cluster > 1) attributes[config.numAttrs++] = clusters_of(shape.cluster);
   if (shape.overlaps && context.device.architecture >= 90) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;

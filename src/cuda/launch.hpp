@@ -28,6 +28,9 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   launch(reinterpret_cast<const void*>(kernel), shape, &params, context);
 }
 
+/// How many clusters of `size` blocks can run at once on the current device.
+int resident_clusters(const void* kernel, int threads, int size);
+
 void copy(const CopyProblem& problem, const LaunchContext& context);
 
 }  // namespace tilewright::cuda

@@ -27,7 +27,7 @@ tilewright_add_vendor_model(nvidia cuda)
 tilewright_add_vendor_model(amd hip)
 
 # CUDA's conv1d kernels compile as C++ once cuda.hpp stands in for the headers that need nvcc.
-foreach(header launch.hpp ptx/async_copy.cuh ptx/grid.cuh ptx/predicated.cuh ptx/shared.cuh)
+foreach(header launch.hpp ptx/async_copy.cuh ptx/grid.cuh ptx/opaque.cuh ptx/predicated.cuh ptx/shared.cuh)
   file(CONFIGURE OUTPUT stand_ins/cuda/${header} CONTENT "#include \"model/cuda.hpp\"\n")
 endforeach()
 foreach(kernel rows tiled vectors)

@@ -81,7 +81,12 @@ namespace tilewright::ptx {
 
 inline void wait_for_predecessor() {}
 inline void admit_successor() {}
-inline void prefetch_to_l2(const void* /*address*/) {}
+inline void prefetch_to_l2(const void* /*address*/, int /*bytes*/ = 0) {}
+
+template <class T>
+T opaque(T value) {
+  return value;
+}
 
 template <class T>
 T& shared_at(uint32_t address) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/ptx/predicated.cuh"
+#include "cuda/ptx/shared.cuh"
 #include "kernels/conv1d/accessor.hpp"
 #include "kernels/epilogue.hpp"
 #include "kernels/run.hpp"
@@ -102,6 +103,12 @@ struct alignas(16) Placed {
   }
 };
 
+/// Most models have this filter, so the inner loops are compiled once more for it, with no tests.
+template <int Taps>
+TW_FN bool is_usual(const Conv1dParams& params) {
+  return params.width == Taps && params.activation == Activation::silu;
+}
+
 /// A filter narrower than `Taps` takes the last places. Its unused taps are skipped, since 0 * NaN is not 0.
 template <int Taps>
 class Channel {
@@ -140,7 +147,7 @@ class Channel {
   }
 
   /// Turns the next inputs into their outputs.
-  template <int Count>
+  template <bool Usual = false, int Count>
   TW_DEVICE void filter(float (&values)[Count]) {
     TW_UNROLL
     for (float& value : values) {
@@ -148,12 +155,21 @@ class Channel {
       value = bias_;
       TW_UNROLL
       for (int i = 0; i < Taps; ++i) {
-        if (i == Taps - 1 || i >= unused_) value = fmaf(taps_[i], window_[i], value);
+        if (Usual || i == Taps - 1 || i >= unused_) value = fmaf(taps_[i], window_[i], value);
       }
     }
-    if (params_.activation != Activation::silu) return;
+    if (!Usual && params_.activation != Activation::silu) return;
     TW_UNROLL
     for (float& value : values) value = silu(value);
+  }
+
+  /// The same for a chunk in shared memory.
+  template <DType Type, bool Usual = false>
+  TW_DEVICE void filter_chunk(uint32_t address) {
+    Chunk& chunk = ptx::shared_at<Chunk>(address);
+    auto values = decode<Type, kChunkBytes / size_of(Type)>(chunk);
+    filter<Usual>(values.items);
+    chunk = encode<Type>(values);
   }
 
   /// Unless the sequence's last token was the last one pushed (`at_end`), it must have `Taps` tokens or more.

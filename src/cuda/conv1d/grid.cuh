@@ -42,6 +42,7 @@ struct Grid {
   Divisor inner, outer;
   float sequences_per_token;
   IndexColumn offsets, read_slots, write_slots, resumes;
+  unsigned wave = 0;  ///< blocks that run at once
 
   Grid(const Conv1dParams& conv, int tile_channels, int tile_tokens, bool channel_last)
       : tile_channels(tile_channels),
@@ -60,6 +61,12 @@ struct Grid {
     outer = Divisor::of(channel_last ? token_tiles : channel_tiles);
   }
 
+  [[nodiscard]] Grid with_residents(int residents, const DeviceFacts& device) const {
+    Grid grid = *this;
+    grid.wave = residents * device.processors;
+    return grid;
+  }
+
   [[nodiscard]] std::string_view refusal(const Conv1dParams& conv) const {
     constexpr int64_t kMost = INT32_MAX - UINT16_MAX;  // tiles overhang
     return std::max({blocks, conv.tokens, conv.channels, conv.sequences}) <= kMost ? "" : "its counts are 32-bit";
@@ -76,7 +83,8 @@ struct Tile {
   int batch, channel, token;
   int channels, tokens;
 
-  TW_DEVICE Tile(const Conv1dParams& conv, const Grid& grid) : batch(static_cast<int>(blockIdx.x)) {
+  TW_DEVICE Tile(const Conv1dParams& conv, const Grid& grid, unsigned block = blockIdx.x)
+      : batch(static_cast<int>(block)) {
     const int inner = grid.inner.take(batch);
     const int outer = grid.outer.take(batch);
     channel = (grid.channel_last ? inner : outer) * grid.tile_channels;
@@ -116,14 +124,16 @@ class TileRoute : public Conv1dRoute {
   [[nodiscard]] virtual int longest(const Conv1dParams& conv) const = 0;
   [[nodiscard]] virtual Grid grid(const Conv1dParams& conv, int tile_tokens) const = 0;
   /// The length that suits a large problem.
-  [[nodiscard]] virtual int usual_length(const Conv1dParams& conv) const = 0;
+  [[nodiscard]] virtual int usual_length(const Conv1dParams& conv, const DeviceFacts& device) const = 0;
+  /// How many tiles a multiprocessor should have.
+  [[nodiscard]] virtual int enough_tiles() const = 0;
 
  private:
-  /// The longest tile, up to the usual one, that still gives each multiprocessor several.
+  /// The longest tile, up to the usual one, that still gives each multiprocessor enough.
   [[nodiscard]] int best_length(const Conv1dParams& conv, const DeviceFacts& device) const {
-    int tokens = usual_length(conv);
+    int tokens = usual_length(conv, device);
     while (tokens > kShortest &&
-           (grid(conv, tokens).blocks < int64_t{4} * device.processors || tokens >= 2 * conv.tokens)) {
+           (grid(conv, tokens).blocks < int64_t{enough_tiles()} * device.processors || tokens >= 2 * conv.tokens)) {
       tokens = round_up(tokens / 2, kShortest);
     }
     return tokens;

@@ -1,347 +1,303 @@
-// The route "rows", for channel-first prefill. A warp filters 512 aligned bytes of each of eight rows in registers, as
-// if there were no sequences. Four lanes to a row then mend what that got wrong: each sequence's first tokens (its
-// head), tokens of no live sequence, and the ragged ends of the row.
+// The route "rows", for channel-first prefill. A block brings a kilobyte of each of 32 rows to shared memory, and a
+// lane has one row. Warps filter their parts in place as if there were no sequences, and then mend what that got
+// wrong: each sequence's first tokens (its head), and tokens of no live sequence.
+#include "cuda/conv1d/lines.cuh"
+#include "cuda/conv1d/prefetch.cuh"
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "kernels/run.hpp"
 
 namespace tilewright::conv1d {
 namespace {
 
 constexpr int kTaps = kShortFilter;
 constexpr int kHead = kTaps - 1;
-constexpr int kTileRows = kTileThreads / kTaps;
-constexpr int kWarpRows = 32 / kTaps;
-constexpr int kWarpBytes = 32 * kChunkBytes;
-constexpr int kResidents = 6;
-constexpr int kBatch = 4;  // of sequences, whose loads are in flight together
-constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+constexpr int kTileRows = 32;
+constexpr int kWarps = kTileThreads / 32;
+constexpr int kLongestRow = 1024;  // bytes
+constexpr int kLine = 128;         // bytes
+constexpr int kResidents = 5;
+constexpr int kBatch = 4;  // of one warp's heads, whose loads are in flight together
 
 struct RowsParams {
   Conv1dParams conv;
   Grid grid;
-  int x_pitch, out_pitch;  ///< in bytes
+  const void* x_end;
+  int absent;          ///< how many of four entries a state lacks
+  int64_t entry_step;  ///< in bytes
+  int part_chunks;     ///< of a row, for each warp
+  int shared_pitch;    ///< in bytes
 };
 
-/// What a row's four lanes tell their warp.
-struct alignas(16) RowTerms {
-  float taps[kTaps];
-  float halo[kTaps];  ///< the inputs before the row's first chunk
-  float bias;
-  int first_lane;  ///< 1 if that chunk holds part of a head that the previous tile writes
-};
-
-/// Positions count tokens from the tile's first. A row's share of the tile starts at its first aligned chunk.
+/// Positions count tokens from the tile's first.
 template <DType Type>
 class RowsJob {
  public:
-  TW_DEVICE RowsJob(const RowsParams& params, RowTerms* terms)
+  TW_DEVICE RowsJob(const RowsParams& params, uint32_t shared)
       : params_(params),
         conv_(params.conv),
         tile_(conv_, params.grid),
-        terms_(terms),
-        present_(row() < tile_.channels),
-        channel_(tile_.channel + (present_ ? row() : 0)),
-        left_(lesser<int>(static_cast<int>(conv_.tokens) - tile_.token, INT16_MAX)),
-        x_(moved(corner_of(conv_.x), int64_t{row()} * params.x_pitch)),
-        out_(moved(corner_of(conv_.out), int64_t{row()} * params.out_pitch)),
-        edge_(bytes_to_chunk(x_) / kBytes),
-        from_(tile_.token == 0 ? 0 : edge_),
-        to_(present_ ? lesser(edge_ + kTileTokens, left_) : 0) {}
+        present_(lane() < tile_.channels),
+        channel_(tile_.channel + (present_ ? lane() : 0)),
+        shared_(shared),
+        corner_(static_cast<uint32_t>(address_of(element(conv_.x, tile_.channel, 0)))),
+        mine_(place_of(lane(), 0)),
+        state_(static_cast<char*>(conv_.states.data) + (channel_ * conv_.states.row_stride * kBytes) -
+               (params.absent * params.entry_step)) {}
 
   TW_DEVICE void run(SequenceTable& table) {
+    prefetch_own_tile<kBytes>(conv_, params_.grid);
     ptx::wait_for_predecessor();
     ptx::admit_successor();
-    Sequences sequences(conv_, params_.grid, tile_, lesser(kTileTokens + kCount, left_), table);
-    const Strip weight = Strip::of(conv_.weight, channel_, place() - unused_taps());
-    const Strip bias = Strip::of(conv_.bias, channel_);
-    uint32_t tap_bits[1];
-    uint32_t bias_bits[1];
-    weight.fetch(tap_bits, unused_taps() - place());
-    bias.fetch(bias_bits, conv_.bias.data != nullptr ? 0 : 1);
-    const Element halo = input(edge_ - kTaps + place());
-    Chunk chunks[kWarpRows] = {};
-    for_each_row(x_, params_.x_pitch, [&](int i, const char* source, int room) {
-      if (room >= 0) chunks[i] = load_words<4>(source);
-    });
-
+    Sequences sequences(conv_, params_.grid, tile_, table);
+    Channel<kTaps> filter(conv_, channel_);
+    lines(conv_.x, tile_.token == 0 ? 0 : -kTaps, tile_.tokens).load(params_.x_end);
     sequences.list();
-    sequences.prefetch_states(tile_.channel + (row() / kWarpRows * kWarpRows));
-    const int spill = find_spill(sequences);
-    RowTerms& own = terms_[row()];
-    own.taps[place()] = weight.widen(tap_bits[0]);
-    own.halo[place()] = decode_one<Type>(halo);
-    if (place() == 0) {
-      own.bias = bias.widen(bias_bits[0]);
-      own.first_lane = spill > 0 ? 1 : 0;
+    filter.prepare();
+    ptx::wait_for_async_copies<0>();
+    __syncthreads();
+
+    // All that is needed of other warps' parts is read before any is overwritten.
+    const int part = (warp() * params_.part_chunks * kChunkBytes) - static_cast<int>(mine_.start % kChunkBytes);
+    const Chunk before = ptx::shared_at<Chunk>(mine_.address(part - kChunkBytes));
+    const Placed* next = sequences.begin() + warp();
+    Head heads[kBatch];
+    fetch(heads, next, sequences.end(), [&](int position) { return mine_.at<Element>(position); });
+    __syncthreads();
+    prefetch_later_tile<kBytes>(conv_, params_.grid);
+    filter_part(filter, part, before);
+    __syncthreads();
+
+    int from = 0;
+    if (sequences.begin() < sequences.end()) from = finish_front(*sequences.begin());
+    int to = tile_.tokens;
+    int covered = 0;
+    for (bool more = true; more;) {
+      finish(heads, next, sequences.end(), filter);
+      next += kBatch * kWarps;
+      if (next - warp() >= sequences.end()) {
+        if (const Placed* last = sequences.end() - 1; last >= sequences.begin()) {
+          to = leaves(*last) ? last->start : tile_.tokens;
+          covered = last->stop;
+        }
+        more = sequences.list_more();
+        next = sequences.begin() + warp();
+      }
+      if (more)
+        fetch(heads, next, sequences.end(),
+              [row = element(conv_.x, channel_, 0)](int position) { return row[position]; });
     }
-    __syncwarp();
-    for_each_row(out_, params_.out_pitch, [&](int i, char* target, int room) {
-      const RowTerms terms = terms_[(row() / kWarpRows * kWarpRows) + i];
-      const Chunk outputs = filter_chunk(terms, chunks[i]);
-      if (room >= 0 && lane() >= terms.first_lane) store_words(target, outputs);
-    });
-    filter_ragged_ends(own, spill);
-    __syncwarp();
-    mend(own, sequences);
+    if (warp() == 1) fill(covered, tile_.tokens, 0.0F);
+    __syncthreads();
+    lines(conv_.out, from, to).store();
   }
 
  private:
   static constexpr int kBytes = size_of(Type);
   static constexpr int kCount = kChunkBytes / kBytes;
-  static constexpr int kTileTokens = kWarpBytes / kBytes;
   using Element = Bits<kBytes>;
 
+  /// What one sequence needs of a row: its old state, and its first and last inputs.
+  struct Head {
+    uint32_t old[kTaps], first[kHead], last[kTaps];
+  };
+
   static TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % 32); }
-  static TW_DEVICE int row() { return static_cast<int>(threadIdx.x / kTaps); }
-  /// Among the row's four lanes.
-  static TW_DEVICE int place() { return static_cast<int>(threadIdx.x % kTaps); }
-  static TW_DEVICE int bytes_to_chunk(const void* data) { return static_cast<int>(-address_of(data) % kChunkBytes); }
+  static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32); }
 
-  [[nodiscard]] TW_DEVICE int unused_taps() const { return kTaps - conv_.width; }
-
-  static TW_DEVICE Element* moved(Element* element, int64_t bytes) {
-    return reinterpret_cast<Element*>(reinterpret_cast<char*>(element) + bytes);
+  [[nodiscard]] TW_DEVICE Element* element(const MatrixRef& matrix, int channel, int position) const {
+    return static_cast<Element*>(matrix.data) + offset_of(matrix, tile_.batch, channel, 0) + tile_.token + position;
   }
 
-  [[nodiscard]] TW_DEVICE Element* corner_of(const MatrixRef& matrix) const {
-    return static_cast<Element*>(matrix.data) + offset_of(matrix, tile_.batch, tile_.channel, 0) + tile_.token;
+  /// A cache line of x must land in one line of shared memory, or cp.async asks for it twice. So rows cannot be padded,
+  /// and are swizzled. Each has a chunk before position 0.
+  [[nodiscard]] TW_DEVICE SharedLine place_of(int row, int position) const {
+    const auto lead = (corner_ + (row * static_cast<uint32_t>(conv_.x.row_stride) * kBytes) - kChunkBytes) % kLine;
+    return {shared_ + (row * params_.shared_pitch) + kChunkBytes + lead + (position * kBytes), row % 8U * kChunkBytes};
   }
 
-  /// Zero outside the row.
-  [[nodiscard]] TW_DEVICE Element input(int position) const {
-    return present_ && position < left_ && (position >= 0 || tile_.token > 0) ? x_[position] : 0;
+  [[nodiscard]] TW_DEVICE auto lines(const MatrixRef& matrix, int from, int to) const {
+    return lines_at(element(matrix, tile_.channel, from), matrix.row_stride, tile_.channels, greater(to - from, 0),
+                    [this, from](int row) { return place_of(row, from); });
   }
 
-  /// Calls visit(i, this lane's chunk of the warp's row i, the bytes of the row after that chunk).
-  template <class Visit>
-  TW_DEVICE void for_each_row(Element* own_row, int pitch, Visit visit) const {
-    char* start = reinterpret_cast<char*>(own_row) - (int64_t{lane() / kTaps} * pitch) + (lane() * kChunkBytes);
-    const int rows = tile_.channels - (row() / kWarpRows * kWarpRows);
-    const int room = (left_ * kBytes) - ((lane() + 1) * kChunkBytes);
+  /// One thread must read a sequence's old state and write its new one, so a head is never cut: the next tile has it.
+  [[nodiscard]] TW_DEVICE bool leaves(const Placed& placed) const {
+    return placed.status == Status::live && placed.stop > tile_.tokens && placed.start > tile_.tokens - kTaps;
+  }
+
+  [[nodiscard]] TW_DEVICE bool owns(const Placed& placed) const {
+    return placed.status == Status::live && placed.start > -kTaps && placed.stop > placed.start && !leaves(placed);
+  }
+
+  TW_DEVICE void filter_part(Channel<kTaps>& filter, int part, Chunk before) const {
+    for (const float input : decode<Type, kCount>(before).items) filter.push(input);
+    const int end = part + (params_.part_chunks * kChunkBytes);
+    if (is_usual<kTaps>(conv_)) {
+#pragma unroll 2
+      for (; part < end; part += kChunkBytes) filter.template filter_chunk<Type, true>(mine_.address(part));
+    }
+    TW_NO_UNROLL
+    for (; part < end; part += kChunkBytes) filter.template filter_chunk<Type>(mine_.address(part));
+  }
+
+  /// Entry `i` of a state that is padded in front to four.
+  [[nodiscard]] TW_DEVICE Element& entry(int64_t slot_offset, int i) const {
+    return *reinterpret_cast<Element*>(state_ + slot_offset + (i * params_.entry_step));
+  }
+
+  /// `input(position)` reads this lane's row, wherever that is still to be had.
+  template <class Input>
+  TW_DEVICE void fetch(Head (&heads)[kBatch], const Placed* next, const Placed* end, Input input) const {
     TW_UNROLL
-    for (int i = 0; i < kWarpRows; ++i, start += pitch) {
-      const int skipped = bytes_to_chunk(start);
-      visit(i, start + skipped, i < rows ? room - skipped : -1);
+    for (Head& head : heads) {
+      head = {};
+      if (const Placed placed = next < end ? *next : Placed{}; owns(placed)) {
+        const int length = placed.stop - placed.start;
+        TW_UNROLL
+        for (int i = 0; i < kTaps; ++i) {
+          if (placed.resumes && i >= params_.absent) head.old[i] = entry(placed.read_offset, i);
+          if (i < lesser(length, kHead)) head.first[i % kHead] = input(placed.start + i);
+          if (length >= kTaps && placed.stop <= tile_.tokens) head.last[i] = input(placed.stop - kTaps + i);
+        }
+        if (placed.stop > tile_.tokens) fetch_last(head, placed);
+      }
+      next += kWarps;
     }
   }
 
-  /// `inputs` ends with the output's own token. Unused taps are skipped, since 0 * NaN is not 0.
-  [[nodiscard]] TW_DEVICE float weigh(const RowTerms& terms, const float* inputs) const {
-    float sum = terms.bias;
+  TW_DEVICE void fetch_last(Head& head, const Placed& placed) const {
+    const auto* const end =
+        reinterpret_cast<const Element*>(static_cast<const char*>(conv_.x.data) + placed.end_offset);
     TW_UNROLL
-    for (int tap = 0; tap < kTaps; ++tap) {
-      if (tap == kTaps - 1 || tap >= unused_taps()) sum = fmaf(terms.taps[tap], inputs[tap], sum);
+    for (int i = 0; i < kTaps; ++i) {
+      if (i >= params_.absent) head.last[i] = end[(channel_ * conv_.x.row_stride) - kTaps + i];
     }
-    return sum;
   }
 
-  [[nodiscard]] TW_DEVICE Element output(const RowTerms& terms, const float* inputs) const {
-    const float sum = weigh(terms, inputs);
-    return encode_one<Type>(conv_.activation == Activation::silu ? silu(sum) : sum);
+  TW_DEVICE void finish(Head (&heads)[kBatch], const Placed* next, const Placed* end, Channel<kTaps>& filter) const {
+    TW_UNROLL
+    for (Head& head : heads) {
+      if (next >= end) return;
+      const Placed placed = *next;
+      if (owns(placed)) finish_head(head, placed, filter);
+      if (placed.status != Status::live) fill(placed.start, placed.stop, dead_output(placed.status));
+      next += kWarps;
+    }
   }
 
-  /// Each lane hands its last inputs to the next, and the last lane hands the halo to the first.
-  [[nodiscard]] TW_DEVICE Chunk filter_chunk(const RowTerms& terms, Chunk chunk) const {
-    Array<float, kCount> values = decode<Type, kCount>(chunk);
-    float inputs[kHead + kCount];
+  TW_DEVICE void finish_head(Head& head, const Placed& placed, Channel<kTaps>& filter) const {
+    const int length = placed.stop - placed.start;
+    float values[kHead];
     TW_UNROLL
     for (int i = 0; i < kHead; ++i) {
-      const float own = values[kCount - kHead + i];
-      inputs[i] = __shfl_sync(kWholeWarp, lane() == 31 ? terms.halo[i + 1] : own, lane() - 1);
+      filter.push(decode_one<Type>(head.old[i + 1]));
+      values[i] = decode_one<Type>(head.first[i]);
     }
+    filter.filter(values);
     TW_UNROLL
-    for (int i = 0; i < kCount; ++i) inputs[kHead + i] = values[i];
+    for (int i = 0; i < kHead; ++i) {
+      if (i < length) mine_.at<Element>(placed.start + i) = encode_one<Type>(values[i]);
+    }
+    if (length < kTaps) keep_history(head, length);
     TW_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = weigh(terms, inputs + i);
-    if (conv_.activation == Activation::silu) {
+    for (int i = 0; i < kTaps; ++i) {
+      if (present_ && i >= params_.absent) entry(placed.write_offset, i) = static_cast<Element>(head.last[i]);
+    }
+  }
+
+  /// A short sequence ends with part of its old state.
+  static TW_DEVICE void keep_history(Head& head, int length) {
+    TW_UNROLL
+    for (int count = 1; count < kTaps; ++count) {
       TW_UNROLL
-      for (float& value : values.items) value = silu(value);
-    }
-    return encode<Type>(values);
-  }
-
-  /// How many of the share's first tokens belong to a head that starts before it.
-  [[nodiscard]] TW_DEVICE int spill_of(const Placed& placed) const {
-    const bool spills = placed.status == Status::live && placed.start < from_;
-    return spills ? lesser<int>(placed.start + kHead, placed.stop) - from_ : 0;
-  }
-
-  [[nodiscard]] TW_DEVICE int find_spill(const Sequences& sequences) const {
-    int spill = 0;
-    TW_NO_UNROLL
-    for (const Placed& placed : sequences) {
-      if (placed.start >= from_ && placed.stop > placed.start) return spill;
-      spill = greater(spill, spill_of(placed));
-    }
-    if (!sequences.fills_table()) return spill;
-    const int64_t index = sequence_of_token(conv_, tile_.token + from_);
-    if (index < 0 || index >= conv_.sequences) return 0;
-    return greater(spill_of(Placed::of(conv_, sequence_at(conv_, index), tile_.token, 0)), 0);
-  }
-
-  /// What the chunks left out: a run of fewer than `kCount` tokens at each end of the row's share.
-  TW_DEVICE void filter_ragged_ends(const RowTerms& terms, int spill) const {
-    int from = from_ + spill;
-    int to = lesser(spill > 0 ? edge_ + kCount : edge_, to_);
-    TW_NO_UNROLL
-    for (int end = 0; end < 2; ++end) {
-      constexpr int kEach = kCount / kTaps;
-      const int first = from + (place() * kEach);
-      if (first < to) {
-        Element bits[kHead + kEach];
-        float inputs[kHead + kEach];
-        TW_UNROLL
-        for (int i = 0; i < kHead + kEach; ++i) bits[i] = input(first - kHead + i);
-        TW_UNROLL
-        for (int i = 0; i < kHead + kEach; ++i) inputs[i] = decode_one<Type>(bits[i]);
-        TW_UNROLL
-        for (int i = 0; i < kEach; ++i) {
-          if (first + i < to) out_[first + i] = output(terms, inputs + i);
-        }
+      for (int i = 0; i < kTaps; ++i) {
+        if (count == length)
+          head.last[i] = i + count < kTaps ? head.old[(i + count) % kTaps] : head.first[(i + count) % kTaps];
       }
-      from = greater(to, edge_ + ((to_ - edge_) & -kCount));
-      to = to_;
     }
+  }
+
+  /// Clears what precedes the tile's first sequence, and returns where the tile's outputs begin.
+  [[nodiscard]] TW_DEVICE int finish_front(const Placed& first) const {
+    if (warp() == 0) fill(0, first.start, 0.0F);
+    return owns(first) ? lesser<int>(first.start, 0) : 0;
   }
 
   TW_DEVICE void fill(int from, int to, float value) const {
     TW_NO_UNROLL
-    for (from = greater(from, from_) + place(); from < lesser(to, to_); from += kTaps)
-      out_[from] = encode_one<Type>(value);
-  }
-
-  /// Each of a row's lanes looks after one of the state's last four entries, and one of a sequence's last four inputs.
-  struct Places {
-    Element *state, *last;
-    bool has_entry;
-  };
-
-  /// A lane's part of one sequence.
-  struct Head {
-    int start, length;  ///< which is 0 unless the sequence is live and starts in the row's share
-    uint32_t history, first, last;
-  };
-
-  [[nodiscard]] TW_DEVICE Head fetch_head(const Placed placed, const Places& places) const {
-    const bool owned = placed.status == Status::live && placed.start >= from_ && placed.start < to_;
-    Head head{.start = placed.start + place(), .length = owned ? placed.stop - placed.start : 0};
-    if (owned && placed.resumes && places.has_entry) head.history = *moved(places.state, placed.read_offset);
-    if (place() < head.length) head.first = x_[head.start];
-    if (head.length >= kTaps - place()) head.last = *moved(places.last, placed.end_offset);
-    return head;
-  }
-
-  TW_DEVICE void finish_head(const RowTerms& terms, Head head, Element* entry, bool has_entry) const {
-    const float history = decode_one<Type>(head.history);
-    float inputs[kTaps];
-    inputs[kHead] = decode_one<Type>(head.first);
-    TW_UNROLL
-    for (int back = 1; back < kTaps; ++back) {
-      inputs[kHead - back] =
-          __shfl_sync(kWholeWarp, place() + back < kTaps ? inputs[kHead] : history, place() - back, kTaps);
-    }
-    const uint32_t kept = __shfl_sync(kWholeWarp, head.history, place() + head.length, kTaps);
-    const Element result = output(terms, inputs);
-    if (place() < lesser(head.length, kHead)) out_[head.start] = result;
-    if (head.length > 0 && has_entry) *entry = static_cast<Element>(head.length >= kTaps - place() ? head.last : kept);
-  }
-
-  TW_DEVICE void mend_heads(const RowTerms terms, const Placed* next, const Placed* end) const {
-    const int entry = conv_.state_length - kTaps + place();
-    const Places places{.state = static_cast<Element*>(conv_.states.data) + offset_of(conv_.states, 0, channel_, entry),
-                        .last = static_cast<Element*>(conv_.x.data) + (channel_ * conv_.x.row_stride) - kTaps + place(),
-                        .has_entry = entry >= 0 && conv_.states.data != nullptr};
-    TW_NO_UNROLL
-    for (; next < end; next += kBatch) {
-      Head heads[kBatch] = {};
-      TW_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (next + i < end) heads[i] = fetch_head(next[i], places);
-      }
-      TW_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (next + i < end) finish_head(terms, heads[i], moved(places.state, next[i].write_offset), places.has_entry);
-      }
-    }
-  }
-
-  TW_DEVICE void mend(const RowTerms& terms, Sequences& sequences) const {
-    int done = 0;
-    do {
-      const Placed* next = sequences.begin();
-      if (next < sequences.end() && next->start < 0) ++next;
-      if (next < sequences.end()) mend_heads(terms, next, sequences.end());
-      TW_NO_UNROLL
-      for (const Placed& placed : sequences) {
-        if (placed.stop <= greater<int>(placed.start, done)) continue;
-        if (placed.start > done) fill(done, placed.start, 0.0F);
-        if (placed.status != Status::live) fill(placed.start, placed.stop, dead_output(placed.status));
-        done = placed.stop;
-      }
-    } while (sequences.list_more());
-    fill(done, to_, 0.0F);
+    for (from = greater(from, 0); from < lesser(to, tile_.tokens); ++from)
+      mine_.at<Element>(from) = encode_one<Type>(value);
   }
 
   const RowsParams& params_;
   const Conv1dParams& conv_;
   Tile tile_;
-  RowTerms* terms_;
   bool present_;
-  uint32_t channel_;
-  int left_;  ///< tokens to the end of the row, or many
-  Element *x_, *out_;
-  int edge_;       ///< the first aligned position
-  int from_, to_;  ///< the row's share
+  int channel_;
+  uint32_t shared_;
+  uint32_t corner_;  ///< the low bits of the tile's address in x
+  SharedLine mine_;
+  char* state_;
 };
 
 template <DType Type>
 __global__ void __launch_bounds__(kTileThreads, kResidents) conv1d_rows(const __grid_constant__ RowsParams params) {
+  extern __shared__ __align__(kLine) unsigned char memory[];
   __shared__ SequenceTable table;
-  __shared__ RowTerms terms[kTileRows];
-  RowsJob<Type>(params, terms).run(table);
+  RowsJob<Type>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory))).run(table);
 }
 
-Grid grid_of(const Conv1dParams& conv) { return {conv, kTileRows, kWarpBytes / size_of(conv.x.dtype), false}; }
+/// The bytes by which a row's first chunk may begin before it.
+int slack_of(const Conv1dParams& conv) { return has_aligned_lines(conv, conv.x.row_stride) ? 0 : kChunkBytes; }
 
-class RowsRoute final : public PlainRoute<Conv1dParams> {
+class RowsRoute final : public TileRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "rows"; }
 
   [[nodiscard]] std::string_view refusal(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
-    const MatrixRef& x = conv.x;
-    const MatrixRef& out = conv.out;
     if (const std::string_view reason = filter_refusal(conv); !reason.empty()) return reason;
-    if (out.dtype != x.dtype || (conv.states.data != nullptr && conv.states.dtype != x.dtype)) {
+    if (conv.out.dtype != conv.x.dtype || (conv.states.data != nullptr && conv.states.dtype != conv.x.dtype)) {
       return "x, out and the states must have one type";
     }
-    const auto drift = static_cast<uint64_t>(((x.row_stride - out.row_stride) | (x.batch_stride - out.batch_stride)) *
-                                             size_of(x.dtype));
-    if (x.col_stride != 1 || out.col_stride != 1 ||
-        (drift | (address_of(x.data) - address_of(out.data))) % kChunkBytes != 0) {
-      return "the rows of x and out must be dense, and aligned alike";
-    }
-    if (greater(std::abs(x.row_stride), std::abs(out.row_stride)) >= int64_t{1} << 29) return "its pitches are 32-bit";
-    return grid_of(conv).refusal(conv);
+    if (conv.x.col_stride != 1 || conv.out.col_stride != 1) return "the rows of x and out must be dense";
+    return grid(conv, kShortest).refusal(conv);
   }
 
-  /// Short rows leave most lanes idle. With many heads to mend, "tiled" is faster if its rows are aligned.
+  /// Short rows leave most of a block idle.
   [[nodiscard]] bool volunteers(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
-    constexpr int kFewTokens = 48;  // in a sequence
-    const int bytes = size_of(conv.x.dtype);
-    const bool aligned = is_aligned(conv.x.data, kChunkBytes) && conv.x.row_stride * bytes % kChunkBytes == 0;
-    const bool many_heads = conv.offsets.data != nullptr && conv.tokens < kFewTokens * conv.sequences;
-    return conv.tokens * bytes >= kWarpBytes / 4 && !(aligned && many_heads);
+    return conv.tokens * size_of(conv.x.dtype) >= kLongestRow / 8;
   }
 
-  void launch(const Conv1dParams& conv, const Plan& /*plan*/, const LaunchContext& context) const override {
+  void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
     const DType dtype = conv.x.dtype;
+    const int chunks = ceil_div((plan.choices[0] * size_of(dtype)) + slack_of(conv), kWarps * kChunkBytes);
+    const RowsParams params{.conv = conv,
+                            .grid = grid(conv, plan.choices[0]).with_residents(kResidents, context.device),
+                            .x_end = end_of_x(conv),
+                            .absent = conv.states.data != nullptr ? kTaps - conv.state_length : kTaps,
+                            .entry_step = conv.states.col_stride * size_of(dtype),
+                            .part_chunks = chunks,
+                            .shared_pitch = round_up(kWarps * chunks * kChunkBytes, kLine) + kLine};
     const auto kernel = dtype == DType::bf16  ? conv1d_rows<DType::bf16>
                         : dtype == DType::f16 ? conv1d_rows<DType::f16>
                                               : conv1d_rows<DType::f32>;
-    const RowsParams params{conv, grid_of(conv), static_cast<int>(conv.x.row_stride * size_of(dtype)),
-                            static_cast<int>(conv.out.row_stride * size_of(dtype))};
-    cuda::launch(kernel, params.grid.launch_shape(0), params, context);
+    cuda::launch(kernel, params.grid.launch_shape(kTileRows * params.shared_pitch), params, context);
+  }
+
+ protected:
+  [[nodiscard]] int enough_tiles() const override { return 1; }
+  [[nodiscard]] int longest(const Conv1dParams& conv) const override { return kLongestRow / size_of(conv.x.dtype); }
+
+  /// Equal tiles, short enough that most have one batch of heads.
+  [[nodiscard]] int usual_length(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
+    const int64_t tokens = greater<int64_t>(conv.tokens, 1);
+    const int64_t each = conv.offsets.data != nullptr ? tokens / greater<int64_t>(conv.sequences, 1) : tokens;
+    const int64_t most = std::clamp<int64_t>(each * (kBatch - 1) * kWarps, longest(conv) / 4, longest(conv));
+    return static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), kShortest));
+  }
+
+  [[nodiscard]] Grid grid(const Conv1dParams& conv, int tile_tokens) const override {
+    return {conv, kTileRows, tile_tokens, false};
   }
 };
 

@@ -36,13 +36,13 @@ using SequenceTable = Placed[kTileThreads];
 /// The sequences of a tile, as many at a time as the block has threads. Every thread takes part in each step.
 class Sequences {
  public:
-  /// Starts the loads; `list` must follow. Sequences that start `reach` tokens after the tile's first are not wanted.
-  TW_DEVICE Sequences(const Conv1dParams& conv, const Grid& grid, const Tile& tile, int reach, SequenceTable& table)
+  /// Starts the loads; `list` must follow.
+  TW_DEVICE Sequences(const Conv1dParams& conv, const Grid& grid, const Tile& tile, SequenceTable& table)
       : conv_(conv),
         grid_(grid),
         table_(table),
         token_(tile.token),
-        reach_(reach),
+        tokens_(tile.tokens),
         first_(tile.batch),
         count_(tile.batch + 1) {
     if (grid.offsets.bytes != 0) {
@@ -75,7 +75,6 @@ class Sequences {
 
   [[nodiscard]] TW_DEVICE const Placed* begin() const { return table_ + begin_; }
   [[nodiscard]] TW_DEVICE const Placed* end() const { return table_ + end_; }
-  [[nodiscard]] TW_DEVICE bool fills_table() const { return end_ == kTileThreads; }
   /// The index of the sequence in the table's first place.
   [[nodiscard]] TW_DEVICE int first() const { return first_; }
 
@@ -108,7 +107,7 @@ class Sequences {
   /// Returns how many of the listed sequences start at or before the tile's first token.
   TW_DEVICE int fill() {
     Indices indices{.start = start_.number_or(grid_.offsets, 0), .end = stop_.number_or(grid_.offsets, conv_.tokens)};
-    const bool wanted = mine() < count_ && indices.start < token_ + reach_;
+    const bool wanted = mine() < count_ && indices.start < token_ + tokens_;
     Placed placed{.stop = INT16_MIN, .status = Status::padding};
     if (wanted && indices.end > token_) {
       indices.read_slot = read_slot_.number_or(grid_.read_slots, mine());
@@ -139,7 +138,7 @@ class Sequences {
   const Conv1dParams& conv_;
   const Grid& grid_;
   SequenceTable& table_;
-  int token_, reach_;
+  int token_, tokens_;
   int first_, count_;
   int begin_ = 0, end_ = 0;
   PendingIndex start_, stop_, read_slot_, write_slot_, resumes_;

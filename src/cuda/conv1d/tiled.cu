@@ -20,9 +20,9 @@ constexpr int kPerChunk = kChunkBytes / size_of(Type);
 struct TiledParams {
   Conv1dParams conv;
   Grid grid;
-  const void* x_end;  ///< just past its last element
-  int shared_pitch;   ///< in bytes
-  bool aligned;       ///< every line of x starts a chunk
+  const void* x_end;
+  int shared_pitch;  ///< in bytes
+  bool aligned;      ///< every line of x starts a chunk
 };
 
 /// Lines are padded for whole chunks, and an odd number of them spreads lines over the banks.
@@ -45,7 +45,7 @@ class TileJob {
   TW_DEVICE void run(SequenceTable& table) {
     ptx::wait_for_predecessor();
     ptx::admit_successor();
-    Sequences sequences(conv_, params_.grid, tile_, tile_.tokens, table);
+    Sequences sequences(conv_, params_.grid, tile_, table);
     Channel<Taps> channel(conv_, tile_.channel + lesser(static_cast<int>(threadIdx.x), tile_.channels - 1));
     lines(conv_.x, tile_.token == 0 ? 0 : -Taps, tile_.tokens).load(params_.x_end);
     sequences.list();
@@ -84,13 +84,12 @@ class TileJob {
     return static_cast<Element*>(matrix.data) + offset_of(matrix, tile_.batch, tile_.channel, tile_.token + at);
   }
 
-  [[nodiscard]] TW_DEVICE Lines<kBytes> lines(const MatrixRef& matrix, int from, int to) const {
-    return {.global = corner(matrix, from),
-            .pitch = ChannelLast ? matrix.col_stride : matrix.row_stride,
-            .shared = origin_ + (from * token_pitch()),
-            .shared_pitch = params_.shared_pitch,
-            .count = ChannelLast ? to - from : tile_.channels,
-            .length = ChannelLast ? tile_.channels : to - from};
+  [[nodiscard]] TW_DEVICE auto lines(const MatrixRef& matrix, int from, int to) const {
+    return lines_at(corner(matrix, from), ChannelLast ? matrix.col_stride : matrix.row_stride,
+                    ChannelLast ? to - from : tile_.channels, ChannelLast ? tile_.channels : to - from,
+                    [this, from](int line) {
+                      return SharedLine{origin_ + (from * token_pitch()) + (line * params_.shared_pitch)};
+                    });
   }
 
   static TW_DEVICE float read(uint32_t address) { return decode_one<Type>(ptx::shared_at<Element>(address)); }
@@ -121,12 +120,8 @@ class TileJob {
 
   TW_DEVICE void filter_chunks(Channel<Taps>& channel, int& at, int to) const {
 #pragma unroll 2
-    for (; at + kPerChunk<Type> <= to; at += kPerChunk<Type>) {
-      Chunk& chunk = ptx::shared_at<Chunk>(mine_ + (at * kBytes));
-      Array<float, kPerChunk<Type>> values = decode<Type, kPerChunk<Type>>(chunk);
-      channel.filter(values.items);
-      chunk = encode<Type>(values);
-    }
+    for (; at + kPerChunk<Type> <= to; at += kPerChunk<Type>)
+      channel.template filter_chunk<Type>(mine_ + (at * kBytes));
   }
 
   TW_DEVICE void walk(Channel<Taps>& channel, int at, int to) const {
@@ -153,7 +148,7 @@ class TileJob {
 template <DType Type, int Taps, bool ChannelLast>
 __global__ void __launch_bounds__(kTileThreads, Taps == 4 ? kResidents : 4)
     conv1d_tiled(const __grid_constant__ TiledParams params) {
-  extern __shared__ __align__(16) unsigned char memory[];
+  extern __shared__ __align__(128) unsigned char memory[];
   __shared__ SequenceTable table;
   TileJob<Type, Taps, ChannelLast>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory))).run(table);
 }
@@ -186,17 +181,13 @@ class TiledRoute final : public TileRoute {
     const int taps = conv.width <= 4 ? 4 : 8;
     const int bytes = size_of(conv.x.dtype);
     // What x's pitch leaves over a chunk must be left over in shared memory too.
-    const int left_over =
-        static_cast<int>(((channel_last ? conv.x.col_stride : conv.x.row_stride) * bytes) & (kChunkBytes - 1));
-    const bool aligned =
-        left_over == 0 && is_aligned(conv.x.data, kChunkBytes) && conv.x.batch_stride * bytes % kChunkBytes == 0;
-    const int64_t last =
-        offset_of(conv.x, conv.x.batch_stride > 0 ? conv.sequences - 1 : 0,
-                  conv.x.row_stride > 0 ? conv.channels - 1 : 0, conv.x.col_stride > 0 ? conv.tokens - 1 : 0);
+    const int64_t pitch = channel_last ? conv.x.col_stride : conv.x.row_stride;
+    const int left_over = static_cast<int>((pitch * bytes) & (kChunkBytes - 1));
+    const bool aligned = has_aligned_lines(conv, pitch);
     const TiledParams params{
         .conv = conv,
         .grid = grid(conv, tokens),
-        .x_end = static_cast<const char*>(conv.x.data) + ((last + 1) * bytes),
+        .x_end = end_of_x(conv),
         .shared_pitch = padded_line((channel_last ? kTileChannels : tokens + taps) * bytes, aligned) + left_over,
         .aligned = aligned};
     const auto kernel = conv.x.dtype == DType::bf16  ? kernel_for<DType::bf16>(taps, channel_last)
@@ -207,8 +198,11 @@ class TiledRoute final : public TileRoute {
   }
 
  protected:
+  [[nodiscard]] int enough_tiles() const override { return 4; }
   [[nodiscard]] int longest(const Conv1dParams& conv) const override { return 256 / size_of(conv.x.dtype); }
-  [[nodiscard]] int usual_length(const Conv1dParams& conv) const override { return longest(conv) / 2; }
+  [[nodiscard]] int usual_length(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
+    return longest(conv) / 2;
+  }
   [[nodiscard]] Grid grid(const Conv1dParams& conv, int tile_tokens) const override {
     return {conv, kTileChannels, tile_tokens, is_channel_last(conv)};
   }

@@ -1,7 +1,9 @@
 // The route "vectors", for aligned channel-last prefill. A thread takes 16 bytes of channels along a range of tokens.
-// Its loads run ahead of it through a ring in shared memory, so that memory stays busy while it deals with a boundary.
+// They wait in shared memory, so that all are in flight at once and any may be read next.
+#include "cuda/conv1d/prefetch.cuh"
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "kernels/epilogue_run.hpp"
 
@@ -10,7 +12,7 @@ namespace {
 
 constexpr int kTaps = kShortFilter;
 constexpr int kResidents = 4;
-constexpr int kRing = 16;  // tokens
+constexpr int kHalo = kTaps - 1;
 constexpr int kTokenBytes = kTileThreads * kChunkBytes;
 
 struct VectorParams {
@@ -28,19 +30,20 @@ class VectorJob {
         tile_(conv_, params.grid),
         active_(static_cast<int>(threadIdx.x) * kCount < tile_.channels),
         channel_(tile_.channel + (active_ ? threadIdx.x * kCount : 0)),
-        mine_(shared + (threadIdx.x * kChunkBytes)),
-        next_(tile_.token == 0 ? 0 : 1 - kTaps),
-        source_(at(conv_.x, next_)) {}
+        mine_(shared + (kHalo * kTokenBytes) + (threadIdx.x * kChunkBytes)) {}
 
   TW_DEVICE void run(SequenceTable& table) {
+    prefetch_own_tile<kBytes>(conv_, params_.grid);
     ptx::wait_for_predecessor();
     ptx::admit_successor();
-    Sequences sequences(conv_, params_.grid, tile_, tile_.tokens, table);
+    Sequences sequences(conv_, params_.grid, tile_, table);
     const auto filters = fetch_filters();
-#pragma unroll 4
-    for (int ahead = 0; ahead < kRing; ++ahead) request(next_ + ahead);
+    const int first = tile_.token == 0 ? 0 : -kHalo;
+    if (active_) load(at(conv_.x, first), first, tile_.tokens);
     sequences.list();
     sequences.prefetch_states<4>(tile_.channel + (threadIdx.x / 32 * 32 * kCount), 8 * kCount);
+    ptx::wait_for_async_copies<0>();
+    prefetch_later_tile<kBytes>(conv_, params_.grid);
     prepare(filters);
     Span<kTaps> span{.end = tile_.tokens};
     span.run(
@@ -54,7 +57,6 @@ class VectorJob {
           TW_NO_UNROLL
           for (; active_ && from < to; ++from) store_words(at(conv_.out, from), encode<Type>(values));
         });
-    ptx::wait_for_async_copies<0>();
   }
 
  private:
@@ -64,37 +66,31 @@ class VectorJob {
 
   [[nodiscard]] TW_DEVICE Bits<kBytes>* at(const MatrixRef& matrix, int position) const {
     return static_cast<Bits<kBytes>*>(matrix.data) + offset_of(matrix, tile_.batch, 0, tile_.token + position) +
-           channel_;
+           ptx::opaque(channel_);
   }
 
-  [[nodiscard]] TW_DEVICE uint32_t place_of(int position) const {
-    return mine_ + ((position & (kRing - 1)) * kTokenBytes);
+  [[nodiscard]] TW_DEVICE const Bits<kBytes>* at_sequence_end(const Placed& placed) const {
+    return reinterpret_cast<const Bits<kBytes>*>(static_cast<const char*>(conv_.x.data) + placed.end_offset) +
+           ptx::opaque(channel_);
   }
 
-  /// Positions are requested in order.
-  TW_DEVICE void request(int position) {
-    if (active_ && position < tile_.tokens) ptx::copy_chunk_async(place_of(position), source_, kChunkBytes);
+  TW_DEVICE void load(const Bits<kBytes>* source, int position, int end) const {
+#pragma unroll 4
+    for (; position < end; ++position, source += conv_.x.col_stride)
+      ptx::copy_chunk_async(mine_ + (position * kTokenBytes), source, kChunkBytes);
     ptx::commit_async_copies();
-    source_ += conv_.x.col_stride;
-  }
-
-  /// Waits for the next position's copy.
-  TW_DEVICE int take() {
-    ptx::wait_for_async_copies<kRing - 1>();
-    return next_++;
   }
 
   /// Moves the window on by one token.
-  TW_DEVICE void push(Values (&window)[kTaps]) {
+  TW_DEVICE void push(Values (&window)[kTaps], int position) const {
     TW_UNROLL
     for (int i = 1; i < kTaps; ++i) window[i - 1] = window[i];
-    const int position = take();
-    window[kTaps - 1] = decode<Type, kCount>(ptx::shared_at<Chunk>(place_of(position)));
-    request(position + kRing);
+    window[kTaps - 1] = decode<Type, kCount>(ptx::shared_at<Chunk>(mine_ + (position * kTokenBytes)));
   }
 
   /// Fills `rows` from strips that start at `first` and lie `stride` elements apart, one for each channel.
   static TW_DEVICE void load_strips(Strip first, int64_t stride, int skipped, Values (&rows)[kTaps]) {
+    stride = ptx::opaque(stride);
     TW_UNROLL
     for (int c = 0; c < kCount; ++c) {
       float values[kTaps];
@@ -104,17 +100,12 @@ class VectorJob {
     }
   }
 
-  static TW_DEVICE Array<Chunk, kTaps> fetch_chunks(Strip strip, int skipped) {
+  static TW_DEVICE void load_chunks(Strip strip, int skipped, Values (&rows)[kTaps]) {
     Array<Chunk, kTaps> chunks{};
     TW_UNROLL
     for (int i = 0; i < kTaps; ++i) {
       if (i >= skipped) chunks[i] = load_words<4>(strip.data + (i * strip.step));
     }
-    return chunks;
-  }
-
-  static TW_DEVICE void load_chunks(Strip strip, int skipped, Values (&rows)[kTaps]) {
-    const Array<Chunk, kTaps> chunks = fetch_chunks(strip, skipped);
     TW_UNROLL
     for (int i = 0; i < kTaps; ++i) rows[i] = decode<Type, kCount>(chunks[i]);
   }
@@ -148,38 +139,30 @@ class VectorJob {
   }
 
   TW_DEVICE void take_part(const Placed& placed, int from, int to) {
-    const Strip state = Strip::of(conv_.states, channel_, conv_.state_length - kTaps);
-    const Strip end = Strip::of(conv_.x, channel_, -kTaps).moved(placed.end_offset);
     const int absent = kTaps - conv_.state_length;
-    const bool starts = from == placed.start;
-    bool writes = starts && conv_.states.data != nullptr;
+    const auto state_at = [&](int64_t offset) {
+      return Strip::of(conv_.states, ptx::opaque(channel_), -absent).moved(offset);
+    };
+    const bool writes = from == placed.start && conv_.states.data != nullptr;
+    // The last tokens of a sequence that outlasts the tile land behind the tile's.
+    const int tail = writes && to != placed.stop ? params_.grid.tile_tokens : 0;
+    if (tail != 0) load(at_sequence_end(placed) - (kTaps * conv_.x.col_stride), tail, tail + kTaps);
     Values window[kTaps] = {};
-    if (!starts) {
-      TW_NO_UNROLL
-      while (next_ < from) push(window);
-    } else {
-      TW_NO_UNROLL
-      while (next_ < from) request(take() + kRing);
-      if (params_.vector_states) {
-        // The last tokens of a sequence that outlasts the tile are fetched together with its state.
-        const int skipped = writes && to != placed.stop ? absent : kTaps;
-        const Array<Chunk, kTaps> last = fetch_chunks(end, skipped);
-        const Array<Chunk, kTaps> old = fetch_chunks(state.moved(placed.read_offset), placed.resumes ? absent : kTaps);
-        TW_UNROLL
-        for (int i = 0; i < kTaps; ++i) {
-          if (i >= skipped) store_words(state.data + placed.write_offset + (i * state.step), last[i]);
-        }
-        TW_UNROLL
-        for (int i = 0; i < kTaps; ++i) window[i] = decode<Type, kCount>(old[i]);
-        writes = writes && to == placed.stop;
-      } else if (placed.resumes) {
-        load_strips(state.moved(placed.read_offset), conv_.states.row_stride, absent, window);
-      }
+    if (from != placed.start) {
+      TW_UNROLL
+      for (int back = kHalo; back > 0; --back) push(window, from - back);
+    } else if (placed.resumes && params_.vector_states) {
+      load_chunks(state_at(placed.read_offset), absent, window);
+    } else if (placed.resumes) {
+      load_strips(state_at(placed.read_offset), conv_.states.row_stride, absent, window);
     }
     walk(window, from, to);
-    if (!writes) return;
-    if (to != placed.stop) load_chunks(end, absent, window);
-    write_state(state.moved(placed.write_offset), absent, window);
+    if (tail != 0) {
+      ptx::wait_for_async_copies<0>();
+      TW_UNROLL
+      for (int i = 0; i < kTaps; ++i) push(window, tail + i);
+    }
+    if (writes) write_state(state_at(placed.write_offset), absent, window);
   }
 
   TW_DEVICE void write_state(Strip state, int absent, const Values (&window)[kTaps]) const {
@@ -190,32 +173,39 @@ class VectorJob {
       }
       return;
     }
+    const int64_t stride = ptx::opaque(conv_.states.row_stride);
     TW_UNROLL
     for (int c = 0; c < kCount; ++c) {
       const float values[kTaps] = {window[0][c], window[1][c], window[2][c], window[3][c]};
-      state.moved(c * conv_.states.row_stride * float_bytes(state.dtype)).store(values, absent);
+      state.moved(c * stride * float_bytes(state.dtype)).store(values, absent);
     }
   }
 
-  TW_DEVICE void walk(Values (&window)[kTaps], int from, int to) {
+  TW_DEVICE void walk(Values (&window)[kTaps], int from, int to) const {
     Bits<kBytes>* target = at(conv_.out, from);
-    const int unused = kTaps - conv_.width;
-#pragma unroll 3
-    for (; from < to; ++from, target += conv_.out.col_stride) {
-      push(window);
-      Values sums = bias_;
-      TW_UNROLL
-      for (int i = 0; i < kTaps * kCount; ++i) {
-        const int tap = i / kCount;
-        if (tap == kTaps - 1 || tap >= unused)
-          sums[i % kCount] = fmaf(taps_[tap][i % kCount], window[tap][i % kCount], sums[i % kCount]);
-      }
-      if (conv_.activation == Activation::silu) {
-        TW_UNROLL
-        for (float& sum : sums.items) sum = silu(sum);
-      }
-      store_words(target, encode<Type>(sums));
+    if (is_usual<kTaps>(conv_)) {
+#pragma unroll 4
+      for (; from < to; ++from, target += conv_.out.col_stride) store_words(target, filter<true>(window, from));
     }
+    TW_NO_UNROLL
+    for (; from < to; ++from, target += conv_.out.col_stride) store_words(target, filter<false>(window, from));
+  }
+
+  template <bool Usual>
+  TW_DEVICE Chunk filter(Values (&window)[kTaps], int position) const {
+    push(window, position);
+    Values sums = bias_;
+    TW_UNROLL
+    for (int i = 0; i < kTaps * kCount; ++i) {
+      const int tap = i / kCount;
+      if (Usual || tap == kHalo || tap >= kTaps - conv_.width)
+        sums[i % kCount] = fmaf(taps_[tap][i % kCount], window[tap][i % kCount], sums[i % kCount]);
+    }
+    if (Usual || conv_.activation == Activation::silu) {
+      TW_UNROLL
+      for (float& sum : sums.items) sum = silu(sum);
+    }
+    return encode<Type>(sums);
   }
 
   const VectorParams& params_;
@@ -223,16 +213,14 @@ class VectorJob {
   Tile tile_;
   bool active_;
   uint32_t channel_;
-  uint32_t mine_;  ///< this thread's first chunk of the ring
-  int next_;       ///< the position that `push` takes
-  const Bits<kBytes>* source_;
+  uint32_t mine_;  ///< this thread's chunk of position 0
   Values taps_[kTaps] = {}, bias_ = {};
 };
 
 template <DType Type>
 __global__ void __launch_bounds__(kTileThreads, kResidents)
     conv1d_vectors(const __grid_constant__ VectorParams params) {
-  extern __shared__ __align__(16) unsigned char memory[];
+  extern __shared__ __align__(128) unsigned char memory[];
   __shared__ SequenceTable table;
   VectorJob<Type>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory))).run(table);
 }
@@ -262,7 +250,7 @@ class VectorsRoute final : public TileRoute {
     const VectorRef& bias = conv.bias;
     const VectorParams params{
         .conv = conv,
-        .grid = grid(conv, plan.choices[0]),
+        .grid = grid(conv, plan.choices[0]).with_residents(kResidents, context.device),
         .vector_filters =
             conv.width == kTaps && weight.dtype == dtype && weight.row_stride == kTaps && weight.col_stride == 1 &&
             is_aligned(weight.data, kChunkBytes) &&
@@ -271,12 +259,18 @@ class VectorsRoute final : public TileRoute {
     const auto kernel = dtype == DType::bf16  ? conv1d_vectors<DType::bf16>
                         : dtype == DType::f16 ? conv1d_vectors<DType::f16>
                                               : conv1d_vectors<DType::f32>;
-    cuda::launch(kernel, params.grid.launch_shape(kRing * kTokenBytes), params, context);
+    cuda::launch(kernel, params.grid.launch_shape((kHalo + plan.choices[0] + kTaps) * kTokenBytes), params, context);
   }
 
  protected:
-  [[nodiscard]] int longest(const Conv1dParams& /*conv*/) const override { return 128; }
-  [[nodiscard]] int usual_length(const Conv1dParams& /*conv*/) const override { return kShortest; }
+  [[nodiscard]] int enough_tiles() const override { return 16; }
+  [[nodiscard]] int longest(const Conv1dParams& /*conv*/) const override { return 32; }
+
+  /// Short tiles use memory best, but past some 30 bytes a nanosecond a multiprocessor cannot set up so many.
+  [[nodiscard]] int usual_length(const Conv1dParams& /*conv*/, const DeviceFacts& device) const override {
+    return device.memory_bandwidth > 30e9 * device.processors ? 2 * kShortest : kShortest;
+  }
+
   [[nodiscard]] Grid grid(const Conv1dParams& conv, int tile_tokens) const override {
     return {conv, kTileThreads * chunk_channels(conv), tile_tokens, true};
   }
