@@ -13,6 +13,7 @@ namespace {
 Shape on_h100(Shape shape) {
   shape.processors = 132;
   shape.shared_bytes = 232448;
+  shape.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15};
   return shape;
 }
 
@@ -37,7 +38,7 @@ Coverage coverage_of(const Schedule& schedule, const Layout& layout) {
     for (int rank = 0; rank < schedule.cluster_size(); ++rank) {
       const Work work = schedule.work_of(unit, schedule.seat_of(rank));
       if (int64_t{work.p} * layout.tile.rows >= layout.p_extent) continue;
-      if (int64_t{work.q} * layout.tile.width >= layout.q_extent) continue;
+      if (int64_t{work.q} * layout.width >= layout.q_extent) continue;
       coverage[{work.batch, work.p, work.q}].emplace(work.first_step, work.steps);
     }
   }
@@ -72,8 +73,8 @@ TEST(HopperPlanning, EveryCandidateTakesEachStepOfEachTileOnce) {
       choice = completed(choice, shape);
       const Layout layout(shape, choice);
       const Coverage coverage = coverage_of(schedule_of(choice, shape), layout);
-      ASSERT_EQ(coverage.size(), shape.batch * ceil_div(layout.p_extent, layout.tile.rows) *
-                                     ceil_div(layout.q_extent, layout.tile.width));
+      ASSERT_EQ(coverage.size(),
+                shape.batch * ceil_div(layout.p_extent, layout.tile.rows) * ceil_div(layout.q_extent, layout.width));
       for (const auto& [tile, runs] : coverage)
         ASSERT_TRUE(takes_each_step_once(runs, layout.steps)) << name_of(choice);
     }

@@ -124,8 +124,20 @@ def assert_no_faults(faults):
     assert not listed, f"{len(listed)} of {len(faults)} algos failed\n" + "\n".join(listed[:12])
 
 
-def check(op, *args, expected=None, slack=0.0, layout="dense", order=None, dtype=None, options=None, most=12, **kwargs):
-    """Runs every algo into a poisoned output of `dtype`, by default the input's."""
+def check(
+    op,
+    *args,
+    expected=None,
+    slack=0.0,
+    layout="dense",
+    order=None,
+    dtype=None,
+    options=None,
+    most=12,
+    algos=None,
+    **kwargs,
+):
+    """Runs `algos`, or else every algo, into a poisoned output of `dtype`, by default the input's."""
     if expected is None:
         expected = expected_of(op, *args, **kwargs)
     dtype = dtype or (args[0].dtype if args[0].dtype in FLOATS else BF16)
@@ -142,7 +154,7 @@ def check(op, *args, expected=None, slack=0.0, layout="dense", order=None, dtype
     # Most algos give the default's very bytes, and seeing that is much quicker than checking them again.
     default = run(None)
     faults = {None: fault_of(default)}
-    for algo in algos_of(op, *args, **kwargs, out=default, most=most)[1:]:
+    for algo in algos or algos_of(op, *args, **kwargs, out=default, most=most)[1:]:
         out = run(algo)
         faults[algo] = faults[None] if torch.equal(buffer_of(out), buffer_of(default)) else fault_of(out)
     assert_no_faults(faults)

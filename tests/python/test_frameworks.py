@@ -14,9 +14,16 @@ import tilewright as tw
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def usable(name):
+    library = pytest.importorskip(name)
+    if name == "cupy" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return library
+
+
 @pytest.fixture(params=["numpy", "cupy", "jax.numpy"])
 def xp(request):
-    return pytest.importorskip(request.param)
+    return usable(request.param)
 
 
 def integers(*shape):
@@ -64,7 +71,7 @@ def test_quantised_operations(xp, format):
 
 @pytest.mark.parametrize("library", ["numpy", "cupy"])
 def test_negative_strides(library):
-    xp = pytest.importorskip(library)
+    xp = usable(library)
     x, w = integers(70, 48), integers(40, 48)
     views = {"x": xp.asarray(x.astype(np.float16))[::-1, ::-1], "weight": xp.asarray(w.astype(np.float16))[::-1]}
     out = xp.empty((70, 40), np.float32)[::-1, ::-1]
@@ -74,7 +81,7 @@ def test_negative_strides(library):
 
 
 def test_cupy_work_goes_on_its_current_stream():
-    cupy = pytest.importorskip("cupy")
+    cupy = usable("cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x, out = cupy.ones((8, 8), "float32"), cupy.zeros((8, 8), "float32")
         stream.begin_capture()

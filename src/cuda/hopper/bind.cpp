@@ -158,16 +158,25 @@ void bind_output(Output& output, const GemmProblem& problem, const Shape& shape,
   output.residual_paired = holds_pairs(output.epilogue.residual, output.cols);
   output.by_tma = shape.tma_output && !layout.defers && layout.tile.staging_bytes() > 0;
   output.lean = output.by_tma && shape.plain_epilogue();
-  if (!output.by_tma) return;
   const Tile& tile = layout.tile;
+  output.span = layout.width / (shape.gated && !layout.defers && !tile.swapped() ? 2 : 1);
+  output.last_tile = ((tile.swapped() ? output.rows : output.cols) - 1) / output.span;
+  if (!output.by_tma) return;
   const int piece_cols = (tile.swapped() ? 16 : tile.chunk()) / (shape.gated ? 2 : 1);
-  output.map = encode_boxes({.data = out.data,
-                             .dtype = out.dtype,
-                             .rank = 3,
-                             .extents = {output.cols, output.rows, problem.batch, 1},
-                             .strides = {1, out.row_stride, out.batch_stride, 0},
-                             .box = {piece_cols, tile.swapped() ? tile.chunk() : 16, 1, 1},
-                             .swizzle_bytes = 2 * piece_cols});
+  MapShape map{.data = out.data,
+               .dtype = out.dtype,
+               .extents = {output.cols, output.rows, 1, problem.batch},
+               .strides = {1, out.row_stride, 0, out.batch_stride},
+               .box = {piece_cols, tile.swapped() ? tile.chunk() : 16, 1, 1},
+               .swizzle_bytes = 2 * piece_cols};
+  output.map = encode_boxes(map);
+  output.clips_tiles = layout.width % tile.chunk() != 0 && output.last_tile > 0;
+  if (!output.clips_tiles) return;
+  const int along_q = tile.swapped() ? 1 : 0;
+  map.extents[along_q] = output.span;
+  map.extents[2] = output.last_tile;
+  map.strides[2] = output.span * map.strides[along_q];
+  output.tile_map = encode_boxes(map);
 }
 
 TapWalk walk_of(const GemmProblem& problem, const Layout& layout) {
@@ -194,14 +203,15 @@ Params bind(const GemmProblem& problem, const Shape& shape, const Choice& choice
                 .taps = walk_of(problem, layout),
                 .p_extent = static_cast<int>(layout.p_extent),
                 .q_extent = static_cast<int>(layout.q_extent),
+                .width = layout.width,
                 .stages = choice.stages,
                 .stage_bytes = layout.stage_bytes,
                 .lead_steps = choice.lead,
                 .type = shape.type,
                 .format = shape.format};
   const LoadBinder p(params.loads[0], problem, layout, layout.tile.rows, choice.cluster_q);
-  const LoadBinder q(params.loads[1], problem, layout, layout.tile.width, choice.cluster_p);
-  params.loads[0].offset = layout.tile.q_bytes();
+  const LoadBinder q(params.loads[1], problem, layout, layout.width, choice.cluster_p);
+  params.loads[0].offset = layout.q_bytes;
   bind_activations(swapped ? q : p, problem, shape);
   OperandLoad& weights = params.loads[swapped ? 0 : 1];
   bind_weights(swapped ? p : q, problem, shape, layout.defers);

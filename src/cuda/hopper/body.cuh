@@ -7,9 +7,9 @@
 
 namespace tilewright::hopper {
 
-// Named barriers. Ping-pong consumers have one of each kind apiece.
+// Named barriers. Consumers that work apart have one of each kind apiece.
 inline constexpr int kTeamBarrier = 1;
-inline constexpr int kTurnBarrier = 3;
+inline constexpr int kTurnBarrier = 4;
 
 template <Tile T, class Finisher>
 struct Chores {
@@ -17,7 +17,7 @@ struct Chores {
   int consumer;
   bool other_has_work;
 
-  TW_DEVICE void midway() { epilogue.midway(kTeamBarrier + (T.pingpong() ? consumer : 0)); }
+  TW_DEVICE void midway() { epilogue.midway(kTeamBarrier + (T.terms_team() < T.consumers() ? consumer : 0)); }
   TW_DEVICE void issued() const {
     if (T.pingpong() && other_has_work) ptx::arrive_named(kTurnBarrier + (consumer ^ 1), 2 * kWarpgroup);
   }
@@ -67,6 +67,7 @@ TW_DEVICE void run_body(const Params& params) {
       ptx::prefetch_map(&params.loads[warp - kProducerWarp].edge_map);
     }
     if (warp == kProducerWarp && params.output.by_tma) ptx::prefetch_map(&params.output.map);
+    if (warp == kProducerWarp + 1 && params.output.clips_tiles) ptx::prefetch_map(&params.output.tile_map);
     if (warp == kProducerWarp + 1 && schedule.cluster_k > 1) Gather<T>(params, seat, shared).initialise();
   }
   __syncthreads();
@@ -76,7 +77,7 @@ TW_DEVICE void run_body(const Params& params) {
     if constexpr (T.trades_registers()) ptx::shrink_registers<24>();
     if (produces && ptx::elect_one()) Producer(params, ring, seat, warp - kProducerWarp).run();
   } else {
-    if constexpr (T.trades_registers()) ptx::grow_registers<240>();
+    if constexpr (T.trades_registers()) ptx::grow_registers<T.traded_registers()>();
     consume<T, Finisher>(params, ring, seat, shared, warp);
   }
 }

@@ -7,7 +7,6 @@
 namespace tilewright::hopper {
 namespace {
 
-constexpr int kMaxCluster = 8;
 constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
 
 struct Setting {
@@ -17,7 +16,7 @@ struct Setting {
 };
 
 constexpr std::array kSettings = {
-    Setting{"p", &Choice::cluster_p, 1, 2},
+    Setting{"p", &Choice::cluster_p, 1, 4},
     Setting{"q", &Choice::cluster_q, 1, 2},
     Setting{"k", &Choice::cluster_k, 1, kMaxCluster},
     Setting{"splits", &Choice::splits, 1, 1024},
@@ -29,12 +28,25 @@ constexpr std::array kSettings = {
     Setting{"streams", &Choice::streams, 0, 1},
 };
 
-std::string name_of(const Tile& tile) {
-  std::string name = std::to_string(tile.rows) + "x" + std::to_string(tile.width);
+std::string name_of(const Tile& tile, int width) {
+  std::string name = std::to_string(tile.rows) + "x" + std::to_string(width);
   if (tile.swapped()) name += tile.decodes() ? "-packed" : "-swapped";
   if (tile.pingpong()) name += "-pingpong";
   if (tile.promotes()) name += "-promoted";
   return name;
+}
+
+int width_of(const Choice& choice) { return choice.width == kOpen ? kTiles[choice.tile].width : choice.width; }
+
+Choice parse_tile(std::string_view name) {
+  for (int index = 0; index < static_cast<int>(kTiles.size()); ++index) {
+    const Tile& tile = kTiles[index];
+    if (!name.starts_with(std::to_string(tile.rows))) continue;
+    for (int width = tile.narrowest(); width <= tile.width; width += 8) {
+      if (name == name_of(tile, width)) return {.tile = index, .width = width};
+    }
+  }
+  throw std::invalid_argument("there is no such tile");
 }
 
 void apply_setting(Choice& choice, std::string_view text) {
@@ -62,7 +74,7 @@ std::string_view split_objection(const Choice& choice, const Shape& shape, const
 }  // namespace
 
 std::string name_of(const Choice& choice) {
-  std::string name = name_of(kTiles[choice.tile]);
+  std::string name = name_of(kTiles[choice.tile], width_of(choice));
   for (const Setting& setting : kSettings) {
     if (choice.*setting.member == Choice{}.*setting.member) continue;
     name.append(",").append(setting.name).append("=").append(std::to_string(choice.*setting.member));
@@ -72,10 +84,7 @@ std::string name_of(const Choice& choice) {
 
 Choice parse_choice(std::string_view name) {
   size_t comma = name.find(',');
-  const auto* tile =
-      std::ranges::find_if(kTiles, [&](const Tile& each) { return name_of(each) == name.substr(0, comma); });
-  if (tile == kTiles.end()) throw std::invalid_argument("there is no such tile");
-  Choice choice{.tile = static_cast<int>(tile - kTiles.begin())};
+  Choice choice = parse_tile(name.substr(0, comma));
   while (comma != std::string_view::npos) {
     name.remove_prefix(comma + 1);
     comma = name.find(',');
@@ -85,19 +94,20 @@ Choice parse_choice(std::string_view name) {
 }
 
 Layout::Layout(const Shape& shape, const Choice& choice)
-    : tile(kTiles[choice.tile]), defers(shape.must_defer || choice.splits > 1) {
+    : tile(kTiles[choice.tile]), width(width_of(choice)), defers(shape.must_defer || choice.splits > 1) {
   const int64_t weight_rows = shape.gated && !defers ? round_up(shape.n, 16) : shape.n;
   p_extent = tile.swapped() ? weight_rows : shape.m;
   q_extent = tile.swapped() ? shape.m : weight_rows;
   p_units = ceil_div(p_extent, tile.rows * choice.cluster_p);
-  q_units = ceil_div(q_extent, tile.width * choice.cluster_q);
+  q_units = ceil_div(q_extent, width * choice.cluster_q);
   units = p_units * q_units * shape.batch * choice.splits;
   step_k = kRowBytes / size_of(shape.type) * tile.depth();
   tap_steps = ceil_div(shape.tap_k, step_k);
   steps = tap_steps * shape.taps;
   p_bytes =
       tile.rows / kBlockRows * (tile.decodes() ? tile.depth() * fragments::block_bytes(shape.format) : kBlockBytes);
-  stage_bytes = round_up(tile.q_bytes() + p_bytes, 1024);
+  q_bytes = width * kRowBytes * tile.depth();
+  stage_bytes = round_up(q_bytes + p_bytes, 1024);
 }
 
 int Layout::most_stages(const Shape& shape, int residents) const {
@@ -108,20 +118,11 @@ int Layout::most_stages(const Shape& shape, int residents) const {
 /// Clusters that split k pass their sums through the ring.
 int Layout::fewest_stages(const Choice& choice) const {
   const int slots = ceil_div(tile.team() * 4, choice.cluster_k) * (choice.cluster_k - 1);
-  return std::max(ceil_div(slots * tile.warp_sum_bytes(), stage_bytes), 2);
+  return std::max(ceil_div(slots * tile.warp_sum_bytes(width), stage_bytes), 2);
 }
 
-/// A cluster must fit in one group of multiprocessors. Chips differ in their groups, so this assumes a poor one:
-/// two groups of 18, the rest of 16, and one multiprocessor in eleven outside them all.
 int resident_blocks(const Shape& shape, int cluster_size, int residents) {
-  if (cluster_size <= 2) return shape.processors * residents;
-  int clusters = 0;
-  for (int left = shape.processors * 10 / 11, group = 0; left > 0; ++group) {
-    const int size = std::min(left, group < 2 ? 18 : 16);
-    clusters += size * residents / cluster_size;
-    left -= size;
-  }
-  return std::max(clusters, 1) * cluster_size;
+  return shape.clusters.at(cluster_size) * cluster_size * residents;
 }
 
 std::string_view objection_to(const Choice& choice, const Shape& shape) {
@@ -130,7 +131,15 @@ std::string_view objection_to(const Choice& choice, const Shape& shape) {
   if ((tile.swapped() ? shape.a_transposed : shape.w_transposed) && tile.width % 64 != 0) {
     return "a transposed operand needs a width that 64 divides";
   }
+  const int width = width_of(choice);
+  const int step = width_step(shape.type);
+  if (width != tile.width && (step == 0 || width % step != 0 || shape.a_transposed || shape.w_transposed)) {
+    return "these operands need the tile's whole width";
+  }
+  if (shape.gated && !tile.swapped() && width % (16 * choice.cluster_p) != 0) return "gated rows are loaded in 16s";
+  if (choice.cluster_p == 3) return "p is 1, 2 or 4";
   if (choice.cluster_size() > kMaxCluster) return "a cluster holds at most 8 blocks";
+  if (shape.clusters.at(choice.cluster_size()) == 0) return "the device has no room for such a cluster";
   if (tile.decodes() && tile.rows == kBlockRows && choice.cluster_q > 1) return "one packed block cannot be shared";
   const Layout layout(shape, choice);
   const int most = layout.most_stages(shape, 1);

@@ -22,7 +22,7 @@ struct Choice {
   int prefetch = kOpen;
   int lead = kOpen;
   int streams = kOpen;  ///< 1 if the weights should be the first to leave L2
-  int unused = 0;
+  int width = kOpen;    ///< if less than the tile's
 
   [[nodiscard]] int cluster_size() const { return cluster_p * cluster_q * cluster_k; }
 };
@@ -35,11 +35,12 @@ Choice parse_choice(std::string_view name);
 
 struct Layout {
   Tile tile;
+  int width;
   int64_t p_extent, q_extent;
   int64_t p_units, q_units, units;  ///< in clusters' tiles
   int step_k;
   int64_t tap_steps, steps;
-  int p_bytes, stage_bytes;
+  int p_bytes, q_bytes, stage_bytes;
   bool defers;  ///< sums go to the workspace, and a second kernel finishes them
 
   Layout(const Shape& shape, const Choice& choice);

@@ -35,15 +35,18 @@ class Model {
 
   [[nodiscard]] double total() const {
     const bool can_overlap = room() > residents();
-    double time = rates_.start + (can_overlap && choice_.prefetch > 0 ? 0 : rates_.cold_start) +
+    double time = (can_overlap && choice_.prefetch > 0 ? 0 : rates_.cold_start) +
                   (choice_.cluster_size() > 1 ? rates_.cluster : 0);
     if (choice_.cluster_size() > 2) time += rates_.large_cluster * std::min(blocks_ / shape_.processors, 1.0);
     time += soft_maximum(
         {busiest_processor(), memory(), streams(), blocks_ * steps_ * requests() / 8 * rates_.l2_kib, power()});
     time += store();
-    if (tile_.swapped() || tile_.chunk() == 16) time += rates_.narrow_store * outputs() / kKib / shape_.processors;
-    if (choice_.cluster_k > 1)
+    if (tile_.swapped() || layout_.width * shape_.out_bytes % kRowBytes != 0)
+      time += (tile_.swapped() ? rates_.narrow_store : rates_.straddling_store) * outputs() / kKib / shape_.processors;
+    if (choice_.cluster_k > 1) {
       time += rates_.gather + (rates_.gather_kib * sums() * 4 * (1 - (1.0 / choice_.cluster_k)));
+      time += rates_.wave * (waves() - 1);
+    }
     if (layout_.defers) time += rates_.reduce + (rates_.reduce_kib * outputs() * choice_.splits * 4 / kKib);
     return time;
   }
@@ -51,14 +54,17 @@ class Model {
  private:
   [[nodiscard]] double outputs() const { return real(shape_.batch) * real(shape_.m) * real(shape_.n); }
   /// Of a tile, in units of 1,024.
-  [[nodiscard]] double sums() const { return rows_ * tile_.width / kKib; }
+  [[nodiscard]] double sums() const { return rows_ * layout_.width / kKib; }
 
   /// Tiles that the busiest multiprocessor takes.
   [[nodiscard]] double rounds() const {
     const double even = std::ceil(blocks_ / resident_blocks(shape_, choice_.cluster_size(), 1));
     if (choice_.cluster_size() <= 2 || room() == 1) return even;
-    const double waves = std::ceil(blocks_ / resident_blocks(shape_, choice_.cluster_size(), room()));
-    return waves > 1 ? std::max(even, ((waves - 1) * room()) + 1) : even;
+    return std::max(even, ((waves() - 1) * room()) + 1);
+  }
+
+  [[nodiscard]] double waves() const {
+    return std::ceil(blocks_ / resident_blocks(shape_, choice_.cluster_size(), room()));
   }
 
   /// Blocks that fit a multiprocessor.
@@ -73,7 +79,7 @@ class Model {
   [[nodiscard]] double cluster_slowdown() const {
     const auto is_ragged = [](int64_t extent, int size) { return 5 * extent < 4 * round_up(extent, size); };
     const bool ragged = (choice_.cluster_q > 1 && is_ragged(layout_.p_extent, tile_.rows)) ||
-                        (choice_.cluster_p > 1 && is_ragged(layout_.q_extent, tile_.width));
+                        (choice_.cluster_p > 1 && is_ragged(layout_.q_extent, layout_.width));
     return ragged ? rates_.ragged_cluster : 1;
   }
 
@@ -81,17 +87,25 @@ class Model {
   [[nodiscard]] double p_share() const { return real(layout_.p_extent) / real(layout_.p_extent + layout_.q_extent); }
 
   // These are for one step of one block.
-  [[nodiscard]] double tensor_cycles() const { return rows_ * tile_.width * tile_.depth() / 32; }
+  [[nodiscard]] double tensor_cycles() const { return rows_ * layout_.width * tile_.depth() / 32; }
 
-  [[nodiscard]] double shared_kib() const {
-    const double reads = (rows_ / kBlockRows * tile_.q_bytes()) + (layout_.p_bytes * rows_ / tile_.rows);
-    return (reads + layout_.stage_bytes) / kKib;
+  [[nodiscard]] double operand_kib() const {
+    return ((rows_ / kBlockRows * layout_.q_bytes) + (layout_.p_bytes * rows_ / tile_.rows)) / kKib;
+  }
+  [[nodiscard]] double shared_kib() const { return operand_kib() + (layout_.stage_bytes / kKib); }
+
+  [[nodiscard]] double tile_slowdown() const {
+    if (tile_.pingpong()) return rates_.pingpong;
+    if (tile_.team() == 3) return rates_.third_consumer;
+    return tile_.blocks() == 2 && !tile_.decodes() ? rates_.second_block : 1;
   }
 
   [[nodiscard]] double p_lines() const {
     return std::min(real(layout_.p_extent) / tile_.rows, 1.0) * layout_.p_bytes / kRowBytes;
   }
-  [[nodiscard]] double q_lines() const { return std::min<double>(real(layout_.q_extent), tile_.width) * tile_.depth(); }
+  [[nodiscard]] double q_lines() const {
+    return std::min<double>(real(layout_.q_extent), layout_.width) * tile_.depth();
+  }
 
   [[nodiscard]] double requests() const {
     const double a_cost = (shape_.a_straddles ? rates_.straddling : 1) * (shape_.conv ? rates_.gathering : 1);
@@ -101,10 +115,12 @@ class Model {
            (q_lines() / choice_.cluster_p * (tile_.swapped() ? a_cost : w_cost) * (1 - p_coldness));
   }
 
+  [[nodiscard]] double promotion() const { return 1 + (tile_.promotes() ? rates_.promotion : 0); }
+
   [[nodiscard]] double arithmetic() const {
     const bool one_chain = tile_.rows == kBlockRows && residents() == 1;
     const double multiply = tensor_cycles() * rates_.cycle * (one_chain ? rates_.lone_multiply : 1);
-    if (!tile_.decodes()) return multiply * (1 + (tile_.promotes() ? rates_.promotion / tile_.blocks() : 0));
+    if (!tile_.decodes()) return multiply * promotion();
     double decode =
         rows_ / kBlockRows * tile_.depth() * (is_fp4(shape_.format) ? rates_.decode_nibble : rates_.decode_byte);
     if (tile_.team() * residents() == 1) decode *= rates_.lone_decode;
@@ -112,13 +128,10 @@ class Model {
   }
 
   [[nodiscard]] double store() const {
-    const double filled =
-        std::min(real(layout_.q_extent) / tile_.width, 1.0) * std::min(real(layout_.p_extent) / rows_, 1.0);
     const double own_sums = sums() * 2 / tile_.team();
-    const double chunks = real(tile_.blocks() * tile_.width / tile_.chunk());
+    const double chunks = real(tile_.blocks() * ceil_div(layout_.width, tile_.chunk()));
     const bool by_tma = shape_.tma_output && !layout_.defers && tile_.staging_bytes() > 0;
-    double time = rates_.tile + (own_sums * (by_tma ? rates_.store : filled * rates_.slow_store) *
-                                 (tile_.swapped() ? rates_.swapped_store : 1));
+    double time = rates_.tile + (own_sums * (by_tma ? rates_.store : 0) * (tile_.swapped() ? rates_.swapped_store : 1));
     if (!by_tma || !shape_.plain_epilogue()) time += rates_.chunk * chunks * own_sums;
     if (layout_.defers) return time;
     return time + (shape_.activates ? rates_.activation * own_sums : 0) +
@@ -128,9 +141,10 @@ class Model {
   [[nodiscard]] double busiest_processor() const {
     const double wait = rates_.latency / (choice_.stages - 1);
     const double step =
-        rates_.step + soft_maximum({arithmetic(), shared_kib() * rates_.shared_kib, requests() * rates_.request,
-                                    std::max(wait, rates_.lone_step) / residents()});
-    const double loop = steps_ * step * cluster_slowdown() * (tile_.pingpong() ? rates_.pingpong : 1);
+        soft_maximum({arithmetic(), operand_kib() * rates_.operand_kib, shared_kib() * rates_.shared_kib,
+                      requests() * rates_.request,
+                      std::max(wait, rates_.lone_step + (tile_.promotes() ? rates_.lone_promotion : 0)) / residents()});
+    const double loop = steps_ * step * cluster_slowdown() * tile_slowdown();
     const bool overlaps = tile_.pingpong() || residents() > 1;
     const double between = overlaps ? (std::max(store() - loop, 0.0) / 2) + (rates_.hidden_store * store()) : store();
     return (rounds() * loop) + ((rounds() - 1) * between);
@@ -161,8 +175,8 @@ class Model {
   /// Large products slow the clock, and then it is the work done that counts, however it is spread.
   [[nodiscard]] double power() const {
     const double tiles = real(ceil_div(layout_.p_extent, tile_.rows / tile_.team())) * tile_.rows / tile_.team() /
-                         rows_ * real(ceil_div(layout_.q_extent, tile_.width) * shape_.batch);
-    const double step = (tensor_cycles() * rates_.power_cycle) + (shared_kib() * rates_.power_shared_kib);
+                         rows_ * real(ceil_div(layout_.q_extent, layout_.width) * shape_.batch);
+    const double step = (tensor_cycles() * rates_.power_cycle * promotion()) + (shared_kib() * rates_.power_shared_kib);
     return (tiles * real(layout_.steps) * step / shape_.processors) +
            (blocks_ * steps_ * requests() / 8 * rates_.power_l2_kib);
   }

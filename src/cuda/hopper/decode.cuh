@@ -62,9 +62,9 @@ class NibbleDecoder {
   TW_DEVICE void read(uint32_t block, int thread) {
     codes_ = ptx::shared_at<uint4>(block + (thread * 16));
     if constexpr (Format == WeightFormat::nvfp4) {
-      scales_ = ptx::shared_at<uint2>(block + fragments::kPlaneBytes + (thread / 4 * 8));
+      scales_ = widened(ptx::shared_at<uint32_t>(block + fragments::kPlaneBytes + (thread / 2 * 4)), thread % 2);
     } else {
-      scales_.x = ptx::shared_at<uint32_t>(block + fragments::kPlaneBytes + (thread / 4 * 4));
+      scales_ = ptx::shared_at<uint32_t>(block + fragments::kPlaneBytes + (thread / 4 * 4));
     }
   }
 
@@ -90,18 +90,21 @@ class NibbleDecoder {
   [[nodiscard]] TW_DEVICE uint32_t scales_of(int slice) const {
     if constexpr (Format == WeightFormat::mxfp4) {
       // The byte 0 means 2^-127, which is a subnormal.
-      return __vmaxu2((slice < 2 ? scales_.x << 7 : scales_.x >> 1) & twice(0x7F80), twice(0x0040));
+      return __vmaxu2((slice < 2 ? scales_ << 7 : scales_ >> 1) & twice(0x7F80), twice(0x0040));
     }
-    const uint32_t bytes = slice < 2 ? scales_.x : scales_.y;
-    if constexpr (Type == DType::f16) {
-      return ptx::multiply_pairs<Type>((slice % 2 == 0 ? bytes << 7 : bytes >> 1) & twice(0x3F80), twice(0x7800));
-    }
-    const uint32_t tiny = (slice % 2 == 0 ? bytes << 4 : bytes >> 4) & twice(0x07F0);
+    return __shfl_sync(0xFFFFFFFFU, scales_, slice, kSlices);
+  }
+
+  /// Four lanes share their rows, so each widens the E4M3 scales of one slice: the even or the odd bytes of `bytes`.
+  static TW_DEVICE uint32_t widened(uint32_t bytes, int odd) {
+    const uint32_t moved = __funnelshift_l(bytes, bytes, (Type == DType::f16 ? 7 : 4) - (8 * odd));
+    if constexpr (Type == DType::f16) return ptx::multiply_pairs<Type>(moved & twice(0x3F80), twice(0x7800));
+    const uint32_t tiny = moved & twice(0x07F0);
     return ptx::multiply_pairs<Type>(ptx::multiply_pairs<Type>(tiny, bf16_power_of_two(127)), bf16_power_of_two(112));
   }
 
   uint4 codes_;
-  uint2 scales_;
+  uint32_t scales_;
 };
 
 /// One consumer's packed weights for one step, which it decodes and multiplies in two halves.

@@ -13,11 +13,14 @@ class Epilogue {
   TW_DEVICE Epilogue(const Params& params, uint32_t shared, int warp)
       : params_(params),
         output_(params.output),
-        terms_(params.output, shared + T.terms_offset() + (T.pingpong() ? warp / 4 * T.terms_bytes() : 0)),
+        terms_(params.output,
+               shared + T.terms_offset() + (T.terms_team() < T.consumers() ? warp / 4 * T.terms_bytes() : 0)),
         staging_(shared + (warp * T.staging_bytes())),
         row_in_tile_((warp / 4 % T.team() * T.blocks() * kBlockRows) + (warp % 4 * 16)) {}
 
-  TW_DEVICE void begin(const Work& work) { terms_.fetch(work, (work.p * T.rows) + row_in_tile_); }
+  TW_DEVICE void begin(const Work& work) {
+    terms_.fetch(work.batch, (work.p * T.rows) + row_in_tile_, work.q * params_.width);
+  }
 
   /// Runs while the tensor cores are busy.
   TW_DEVICE void midway(int team_barrier) {
@@ -34,7 +37,7 @@ class Epilogue {
       }
     }
     terms_.apply(sums);
-    const Origin origin{work.plane, (work.p * T.rows) + row_in_tile_, work.q * T.width};
+    const Origin origin{work.plane, (work.p * T.rows) + row_in_tile_, work.q};
     if constexpr (Plain::kSlabs > 0) {
       if (output_.lean) {
         if constexpr (!T.decodes()) activate_sums(sums);
@@ -64,16 +67,16 @@ class Epilogue {
   static constexpr int kChunks = T.blocks() * kChunksAcross;
   /// Chunks that find no free slab wait in registers until the next tile is under way, where registers allow.
   static constexpr int kHeld =
-      T.trades_registers() && !T.pingpong() && T.sum_registers() <= 128 ? greater(kChunks - Plain::kSlabs, 0) : 0;
+      T.trades_registers() && T.team() == 2 && T.sum_registers() <= 128 ? greater(kChunks - Plain::kSlabs, 0) : 0;
 
   struct Origin {
-    int plane, p, q;
+    int plane, p, q_tile;
   };
 
   template <class Kind>
-  static TW_DEVICE Corner corner(Origin origin, int chunk) {
-    return Kind::corner(origin.plane, origin.p + (chunk / kChunksAcross * kBlockRows),
-                        origin.q + (chunk % kChunksAcross * T.chunk()));
+  [[nodiscard]] TW_DEVICE Corner corner(Origin origin, int chunk) const {
+    return Kind::corner(output_, origin.plane, origin.p + (chunk / kChunksAcross * kBlockRows), origin.q_tile,
+                        chunk % kChunksAcross * T.chunk());
   }
 
   /// Registers cannot be indexed, so a `chunk` that is known only at run time costs a branch.
@@ -149,7 +152,7 @@ class Epilogue {
 
   template <class Kind>
   TW_DEVICE void deliver(Corner at, Kind::Values& values) {
-    if (at.row >= output_.rows || at.col >= output_.cols) return;
+    if (at.rows <= 0 || at.cols <= 0) return;
     if (output_.epilogue.residual.data != nullptr) Kind::add_residual(output_, at, values);
     Kind::store(output_, at, values, staging_, turn_);
   }

@@ -101,7 +101,7 @@ std::string_view refusal_of(const GemmProblem& problem, const DeviceFacts& devic
   return {};
 }
 
-Shape shape_of(const GemmProblem& problem, const DeviceFacts& device) {
+Shape shape_of(const GemmProblem& problem, const DeviceFacts& device, const ClusterCounts& clusters) {
   const EpilogueParams& epilogue = problem.epilogue;
   Shape shape{.batch = problem.batch, .m = problem.m, .n = problem.n, .tap_k = problem.k, .type = problem.a.dtype};
   shape.packed = problem.is_packed;
@@ -137,6 +137,7 @@ Shape shape_of(const GemmProblem& problem, const DeviceFacts& device) {
   shape.batch_invariant = problem.batch_invariant;
   shape.processors = device.processors;
   shape.shared_bytes = device.shared_bytes;
+  shape.clusters = clusters;
   shape.memory_bandwidth = device.memory_bandwidth;
   return shape;
 }

@@ -1,11 +1,17 @@
 // Whether TMA can address a problem, and the summary of it that planning works from.
 #pragma once
 
+#include <array>
 #include <string_view>
 
 #include "core/route.hpp"
 
 namespace tilewright::hopper {
+
+inline constexpr int kMaxCluster = 8;
+
+/// For each size, how many clusters run at once if a block fills a multiprocessor. Chips of one model differ in this.
+using ClusterCounts = std::array<int, kMaxCluster + 1>;
 
 /// Everything that a plan depends on. It holds no address, so it can key a cache.
 struct Shape {
@@ -27,6 +33,7 @@ struct Shape {
   bool batch_invariant = false;
   int out_bytes = 2;
   int processors = 0, shared_bytes = 0;
+  ClusterCounts clusters{};
   double memory_bandwidth = 0;
 
   [[nodiscard]] bool plain_epilogue() const { return !long_activation && !adds_residual; }
@@ -36,7 +43,7 @@ struct Shape {
 /// Why the Hopper body cannot run the problem; empty if it can.
 std::string_view refusal_of(const GemmProblem& problem, const DeviceFacts& device);
 
-Shape shape_of(const GemmProblem& problem, const DeviceFacts& device);
+Shape shape_of(const GemmProblem& problem, const DeviceFacts& device, const ClusterCounts& clusters);
 
 /// Whether TMA can address a matrix whose columns are dense.
 bool tma_addresses(const MatrixRef& matrix, int64_t batch, int64_t rows);

@@ -12,8 +12,8 @@ TW_DEVICE int ungated_row(int stored, int half) {
   return (stored / 16 * 8) + (stored % 8) + (stored % 16 < 8 ? 0 : half);
 }
 
-/// `Chores` is work that is hidden behind the multiplications: `midway()` runs once, a few steps in, and `issued()`
-/// after the last step has begun.
+/// `Chores` is work that is hidden behind the multiplications: `midway()` runs once, a few steps in or later, and
+/// `issued()` after the last step has begun.
 template <Tile T, class Chores>
 class Multiplier {
  public:
@@ -21,18 +21,19 @@ class Multiplier {
       : params_(params), work_(work), ring_(ring), chores_(chores), first_block_(first_block) {}
 
   TW_DEVICE void run(Sums<T>& sums) {
-    if ((work_.p * T.rows) + (first_block_ * kBlockRows) >= params_.p_extent || work_.q * T.width >= params_.q_extent) {
+    if ((work_.p * T.rows) + (first_block_ * kBlockRows) >= params_.p_extent ||
+        work_.q * params_.width >= params_.q_extent) {
       idle(sums);
     } else if constexpr (T.decodes()) {
       params_.type == DType::bf16 ? run_packed<DType::bf16>(sums) : run_packed<DType::f16>(sums);
-    } else if constexpr (T.promotes() && T.blocks() == 1 && T.width == 128) {
+    } else if constexpr (T.promotes() && T.rows == 128 && T.width == 128) {
       promoted_in_turns(sums);
     } else if constexpr (T.promotes()) {
       promoted(sums);
     } else if (params_.type == DType::bf16) {
       run_halves<DType::bf16>(sums);
     } else if (params_.type == DType::i8) {
-      from_shared<DType::i8>(sums);
+      at_width<DType::i8>(sums);
     } else if (params_.type == DType::f16) {
       run_halves<DType::f16>(sums);
     } else if (params_.type == DType::e4m3) {
@@ -49,11 +50,24 @@ class Multiplier {
   TW_DEVICE void run_halves(Sums<T>& sums) {
     if constexpr (T.width % 64 == 0) {
       if (params_.loads[1].transposed) {
-        params_.loads[0].transposed ? from_shared<Type, true, true>(sums) : from_shared<Type, false, true>(sums);
+        params_.loads[0].transposed ? from_shared<Type, T.width, true, true>(sums)
+                                    : from_shared<Type, T.width, false, true>(sums);
         return;
       }
     }
-    params_.loads[0].transposed ? from_shared<Type, true>(sums) : from_shared<Type>(sums);
+    params_.loads[0].transposed ? from_shared<Type, T.width, true>(sums) : at_width<Type>(sums);
+  }
+
+  /// A binary search, since every branch that is taken may miss the instruction cache.
+  template <DType Type, int Least = round_up(T.narrowest(), width_step(Type)), int Most = T.width>
+  TW_DEVICE void at_width(Sums<T>& sums) {
+    if constexpr (Least == Most) {
+      from_shared<Type, Most>(sums);
+    } else {
+      constexpr int kMiddle = (Least + Most) / 2 / width_step(Type) * width_step(Type);
+      params_.width > kMiddle ? at_width<Type, kMiddle + width_step(Type), Most>(sums)
+                              : at_width<Type, Least, kMiddle>(sums);
+    }
   }
 
   template <DType Type>
@@ -70,8 +84,9 @@ class Multiplier {
   }
 
   [[nodiscard]] TW_DEVICE uint32_t q_tile() const { return ptx::describe_tile(ring_.data()); }
+  template <int Width = T.width>
   [[nodiscard]] TW_DEVICE uint32_t p_tile(int block) const {
-    return q_tile() + ((T.q_bytes() + ((first_block_ + block) * kBlockBytes)) / 16);
+    return q_tile() + (((Width * kRowBytes) + ((first_block_ + block) * kBlockBytes)) / 16);
   }
   static TW_DEVICE constexpr int slice_offset(int slice, bool transposed) { return slice * (transposed ? 128 : 2); }
 
@@ -85,7 +100,7 @@ class Multiplier {
   }
 
   /// Both operands come from shared memory. One step stays in flight while the next is issued.
-  template <DType Type, bool TransposeP = false, bool TransposeQ = false>
+  template <DType Type, int Width = T.width, bool TransposeP = false, bool TransposeQ = false>
   TW_DEVICE void from_shared(Sums<T>& sums) {
     int previous = 0;
     int step = 0;
@@ -97,7 +112,8 @@ class Multiplier {
       for (int slice = 0; slice < kSlices; ++slice) {
         TW_UNROLL
         for (int block = 0; block < T.blocks(); ++block) {
-          ptx::wgmma<Type, TransposeP, TransposeQ>(sums[block], p_tile(block) + slice_offset(slice, TransposeP),
+          ptx::wgmma<Type, TransposeP, TransposeQ>(reinterpret_cast<uint32_t (&)[Width / 2]>(sums[block]),
+                                                   p_tile<Width>(block) + slice_offset(slice, TransposeP),
                                                    q_tile() + slice_offset(slice, TransposeQ), slice > 0 || step > 0);
         }
       }
@@ -166,14 +182,13 @@ class Multiplier {
       TW_UNROLL
       for (int block = 0; block < T.blocks(); ++block) {
         start_products(products, block);
-        if (block == 0) do_chores_at(step);
         ptx::wait_for_wgmma<0>();
         if (block == T.blocks() - 1) ring_.release(ring_.stage());
         add(sums[block], products);
       }
       ring_.advance();
     } while (++step < work_.steps);
-    chores_.issued();
+    chores_.midway();
   }
 
   /// With registers for two sets of products, one is added while the other is multiplied.
@@ -200,7 +215,6 @@ class Multiplier {
     TW_NO_UNROLL
     for (; left >= 4; left -= 4) {
       start(even);
-      if (left == work_.steps) chores_.midway();
       turn(odd, even);
       turn(even, odd);
       turn(odd, even);
@@ -208,7 +222,6 @@ class Multiplier {
       ring_.release(previous);
       add(sums[0], odd);
     }
-    if (left == work_.steps) chores_.midway();
     TW_NO_UNROLL
     for (; left > 0; --left) {
       start(even);
@@ -216,7 +229,7 @@ class Multiplier {
       ring_.release(previous);
       add(sums[0], even);
     }
-    chores_.issued();
+    chores_.midway();
   }
 
   /// The scales of this thread's row `row` (0 or 1) along k. Rows past the edge read the last row's.

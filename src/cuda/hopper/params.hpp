@@ -48,11 +48,15 @@ struct TapWalk {
 };
 
 struct Output {
-  TensorMap map;  ///< valid if `by_tma`
+  TensorMap map;       ///< valid if `by_tma`
+  TensorMap tile_map;  ///< clips at the end of a tile, whose index is its third axis
   EpilogueParams epilogue;
   int rows = 0, cols = 0;
+  int span = 0;       ///< of a tile, in the output's rows or columns
+  int last_tile = 0;  ///< along Q
   float unit = 1.0F;  ///< the power of two that decoding left out of the weights
   bool by_tma = false;
+  bool clips_tiles = false;      ///< `tile_map` is valid
   bool lean = false;             ///< by TMA, with no residual and at most a short activation
   bool paired = false;           ///< two neighbouring columns are one aligned access
   bool residual_paired = false;  ///< the same, and bf16 or fp16
@@ -70,6 +74,7 @@ struct Params {
   TapWalk taps;
   BlockScales block_scales;
   int p_extent = 0, q_extent = 0;
+  int width = 0;  ///< as much of the tile's as is used
   int stages = 0;
   int stage_bytes = 0;
   int lead_steps = 0;  ///< the next kernel is admitted this long before the last load

@@ -13,6 +13,8 @@ namespace tilewright::hopper {
 
 struct Corner {
   int plane, row, col;
+  int rows, cols;    ///< from here to the end of the output, and of the tile along Q
+  int tile, within;  ///< along Q
 };
 
 /// A piece is a grid of 8x8 matrices, and each thread holds two neighbouring values of each.
@@ -28,9 +30,13 @@ struct Piece {
   using Values = float[2 * kPairs];
   using Pairs = uint32_t[kPairs];
 
-  /// From the positions along P and Q.
-  static TW_DEVICE Corner corner(int plane, int p, int q) {
-    return {plane, kTransposed ? q : p, (kTransposed ? p : q) >> (Gated ? 1 : 0)};
+  /// From the position along P, and that along Q `within` a tile.
+  static TW_DEVICE Corner corner(const Output& output, int plane, int p, int tile, int within) {
+    if constexpr (Gated) (kTransposed ? p : within) /= 2;
+    const int q = (tile * output.span) + within;
+    const int q_left = lesser((kTransposed ? output.rows : output.cols) - q, output.span - within);
+    if constexpr (kTransposed) return {plane, q, p, q_left, output.cols - p, tile, within};
+    return {plane, p, q, output.rows - p, q_left, tile, within};
   }
 
   static TW_DEVICE int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
@@ -43,17 +49,17 @@ struct Piece {
 
   /// Calls visit(index, element of `matrix`) for every `Stride`-th of this thread's values that lies inside the output.
   template <class Element, int Stride, class Visit>
-  static TW_DEVICE void for_each(const Output& output, const MatrixRef& matrix, Corner at, Visit visit) {
-    const int row = at.row + (kTransposed ? lane() % 4 * 2 : lane() / 4);
-    const int col = at.col + (kTransposed ? lane() / 4 : lane() % 4 * 2);
+  static TW_DEVICE void for_each(const MatrixRef& matrix, Corner at, Visit visit) {
+    const int row = kTransposed ? lane() % 4 * 2 : lane() / 4;
+    const int col = kTransposed ? lane() / 4 : lane() % 4 * 2;
     const int64_t row_stride = ptx::opaque(matrix.row_stride);
-    auto* const first =
-        static_cast<Element*>(matrix.data) + (at.plane * matrix.batch_stride) + (row * row_stride) + col;
+    auto* const first = static_cast<Element*>(matrix.data) + (at.plane * matrix.batch_stride) +
+                        ((at.row + row) * row_stride) + at.col + col;
     TW_UNROLL
     for (int i = 0; i < 2 * kPairs; i += Stride) {
       const int down = matrix_row(i / 2) + (kTransposed ? i % 2 : 0);
       const int right = matrix_col(i / 2) + (kTransposed ? 0 : i % 2);
-      if (down < output.rows - row && right < output.cols - col) visit(i, first[(down * row_stride) + right]);
+      if (down < at.rows - row && right < at.cols - col) visit(i, first[(down * row_stride) + right]);
     }
   }
 
@@ -61,16 +67,15 @@ struct Piece {
   static TW_DEVICE void add_residual(const Output& output, Corner at, Values& values) {
     const MatrixRef& residual = output.epilogue.residual;
     if (residual.dtype == DType::f32) {
-      for_each<float, 1>(output, residual, at, [&](int i, float element) { values[i] += element; });
+      for_each<float, 1>(residual, at, [&](int i, float element) { values[i] += element; });
       return;
     }
     Pairs pairs = {};
     if (!kTransposed && output.residual_paired) {
-      for_each<uint16_t, 2>(output, residual, at,
+      for_each<uint16_t, 2>(residual, at,
                             [&](int i, uint16_t& element) { pairs[i / 2] = reinterpret_cast<uint32_t&>(element); });
     } else {
-      for_each<uint16_t, 1>(output, residual, at,
-                            [&](int i, uint32_t element) { pairs[i / 2] |= element << (i % 2 * 16); });
+      for_each<uint16_t, 1>(residual, at, [&](int i, uint32_t element) { pairs[i / 2] |= element << (i % 2 * 16); });
     }
     TW_UNROLL
     for (int i = 0; i < 2 * kPairs; ++i) {
@@ -107,13 +112,18 @@ struct Piece {
   /// `turn` counts this warp's stores, which use its slabs in rotation.
   static TW_DEVICE void store_by_tma(const Output& output, Corner at, const Pairs& pairs, uint32_t staging,
                                      uint32_t& turn) {
+    if (at.within >= output.span) return;
     const uint32_t slab = staging + (turn++ % kSlabs * kBytes);
     ptx::wait_for_stores<kSlabs - 1>();
     __syncwarp();
     stage(slab, pairs);
     ptx::fence_async_reads();
     __syncwarp();
-    if (ptx::elect_one()) ptx::store_box(&output.map, at.col, at.row, at.plane, slab);
+    const bool overhangs = T.narrowest() < T.width && at.within + (kTransposed ? kRows : kCols) > output.span &&
+                           at.tile < output.last_tile;
+    int4 box{at.col, at.row, overhangs ? at.tile : 0, at.plane};
+    if (overhangs) (kTransposed ? box.y : box.x) = at.within;
+    if (ptx::elect_one()) ptx::store_box(&output.map + (overhangs ? 1 : 0), box, slab);
   }
 
   /// For 16-bit outputs that TMA cannot address: passing through a slab gives neighbouring lanes neighbouring columns.
@@ -124,7 +134,7 @@ struct Piece {
     constexpr int kAcross = lesser(kCols, 32);
     const MatrixRef& out = output.epilogue.out;
     const int col = lane() % kAcross;
-    const int rows = lesser(kRows, output.rows - at.row);
+    const int rows = lesser(kRows, at.rows);
     int row = lane() / kAcross;
     auto* target = static_cast<uint16_t*>(out.data) + offset_of(out, at.plane, at.row + row, 0) + at.col + col;
 #pragma unroll 4
@@ -132,18 +142,18 @@ struct Piece {
       TW_UNROLL
       for (int right = 0; right < kCols; right += kAcross) {
         const uint16_t bits = ptx::shared_at<uint16_t>(slab + swizzled(row, col + right));
-        if (at.col + col + right < output.cols) target[right] = bits;
+        if (col + right < at.cols) target[right] = bits;
       }
     }
   }
 
   static TW_DEVICE void store_floats(const Output& output, Corner at, const Values& values) {
     if (!kTransposed && output.paired) {
-      for_each<float, 2>(output, output.epilogue.out, at, [&](int i, float& element) {
+      for_each<float, 2>(output.epilogue.out, at, [&](int i, float& element) {
         reinterpret_cast<float2&>(element) = {values[i], values[i + 1]};
       });
     } else {
-      for_each<float, 1>(output, output.epilogue.out, at, [&](int i, float& element) { element = values[i]; });
+      for_each<float, 1>(output.epilogue.out, at, [&](int i, float& element) { element = values[i]; });
     }
   }
 
@@ -156,9 +166,8 @@ struct Piece {
     Pairs pairs;
     pack(out.dtype, values, pairs);
     if constexpr (kSlabs == 0 || kPairs % 4 != 0) {
-      for_each<uint16_t, 1>(output, out, at, [&](int i, uint16_t& element) {
-        element = static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16));
-      });
+      for_each<uint16_t, 1>(
+          out, at, [&](int i, uint16_t& element) { element = static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16)); });
     } else if (output.by_tma) {
       store_by_tma(output, at, pairs, staging, turn);
     } else {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include "cuda/hopper/cost.hpp"
 
@@ -19,15 +20,27 @@ void add_if_valid(std::vector<Choice>& choices, const Choice& choice, const Shap
 void add_splits(std::vector<Choice>& choices, Choice choice, const Shape& shape) {
   const Layout layout(shape, choice);
   const int64_t blocks = layout.units * choice.cluster_size();
-  const int64_t room = int64_t{shape.processors} * layout.tile.residents;
   for (const int parts : {2, 3, 4, 6, 8}) {
     choice.cluster_k = parts;
-    if (blocks * parts <= 2 * room) add_if_valid(choices, choice, shape);
+    const int size = choice.cluster_size();
+    if (size > kMaxCluster) break;
+    if (blocks * parts <= resident_blocks(shape, size, layout.tile.residents) * (size == 2 ? 2 : 1))
+      add_if_valid(choices, choice, shape);
   }
   for (const int parts : {1, 2, 4}) {
     choice.cluster_k = parts;
     choice.splits = static_cast<int>(std::min(shape.processors / (blocks * parts), layout.steps / parts));
     if (choice.splits > 1) add_if_valid(choices, choice, shape);
+  }
+}
+
+void add_clusters(std::vector<Choice>& choices, Choice choice, const Layout& alone, const Shape& shape) {
+  for (const auto& [p, q] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {4, 2}}) {
+    if (p > alone.p_units || q > alone.q_units || (p == 4 && (alone.width < 64 || shape.packed))) continue;
+    choice.cluster_p = p;
+    choice.cluster_q = q;
+    add_if_valid(choices, choice, shape);
+    if (p < 4) add_splits(choices, choice, shape);
   }
 }
 
@@ -48,13 +61,13 @@ Choice search(const Shape& shape) {
 std::vector<Choice> candidates(const Shape& shape) {
   std::vector<Choice> choices;
   for (int tile = 0; tile < static_cast<int>(kTiles.size()); ++tile) {
-    if (!objection_to({.tile = tile}, shape).empty()) continue;
-    const Layout alone(shape, {.tile = tile});
-    for (const auto& [p, q] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
-      if (p > alone.p_units || q > alone.q_units) continue;
-      const Choice choice{.tile = tile, .cluster_p = p, .cluster_q = q};
-      add_if_valid(choices, choice, shape);
-      add_splits(choices, choice, shape);
+    // Of the widths that need equally many tiles, only the least is any use.
+    int64_t tiles = 0;
+    for (int width = kTiles[tile].narrowest(); width <= kTiles[tile].width; width += 8) {
+      const Choice choice{.tile = tile, .width = width};
+      if (!objection_to(choice, shape).empty()) continue;
+      const Layout alone(shape, choice);
+      if (std::exchange(tiles, alone.q_units) != alone.q_units) add_clusters(choices, choice, alone, shape);
     }
   }
   return choices;
@@ -68,21 +81,24 @@ Choice completed(Choice choice, const Shape& shape) {
   };
   const int64_t blocks = layout.units * choice.cluster_size();
   // Room for one more block lets the next kernel start early, but a multiprocessor needs enough bytes in flight.
+  // Behind a kernel that adds partial sums, early blocks would pair up on the multiprocessors that it leaves free.
   const int64_t needed = ceil_div(blocks, shape.processors);
   const auto leaves_enough = [&](int residents) {
     const int stages = layout.most_stages(shape, residents);
     const int64_t in_flight = std::min<int64_t>(needed, residents) * stages * layout.p_bytes;
     return stages >= std::max(layout.fewest_stages(choice), 3) && (residents <= needed || in_flight >= kBytesInFlight);
   };
-  int residents = static_cast<int>(std::min<int64_t>(needed + 1, tile.residents));
+  int residents = static_cast<int>(std::min<int64_t>(needed + (layout.defers ? 0 : 1), tile.residents));
   while (residents > 1 && !leaves_enough(residents)) --residents;
   fill(choice.stages, layout.most_stages(shape, residents));
   fill(choice.blocks, resident_blocks(shape, choice.cluster_size(), residents));
-  fill(choice.band, std::max(2048 / (tile.rows * choice.cluster_p), 1));
+  // Neighbouring blocks that read the same weights have their requests merged.
+  const bool few_tokens = tile.swapped() && choice.cluster_q == 1 && layout.q_units <= 4;
+  fill(choice.band, few_tokens ? 2 : std::max(2048 / (tile.rows * choice.cluster_p), 1));
   fill(choice.streams, (tile.swapped() ? layout.q_units : layout.p_units) == 1 && shape.batch == 1 ? 1 : 0);
   fill(choice.prefetch,
        choice.streams == 1
-           ? std::min(choice.stages, kBytesPrefetched / (tile.swapped() ? layout.p_bytes : tile.q_bytes()))
+           ? std::min(choice.stages, kBytesPrefetched / (tile.swapped() ? layout.p_bytes : layout.q_bytes))
            : 0);
   fill(choice.lead, 8);  // any later, and the next blocks are placed unevenly as these exit
   return choice;

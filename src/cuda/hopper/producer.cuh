@@ -66,9 +66,9 @@ class Producer {
   TW_DEVICE Producer(const Params& params, Ring ring, Seat seat, int operand)
       : params_(params), load_(params.loads[operand]), ring_(ring), seat_(seat), is_p_(operand == 0) {
     const Schedule& schedule = params.schedule;
-    const Seat peer = is_p_ ? Seat{seat.p, seat.q ^ 1, seat.k} : Seat{seat.p ^ 1, seat.q, seat.k};
-    const bool shared = (is_p_ ? schedule.cluster_q : schedule.cluster_p) > 1;
-    peers_ = shared ? (1U << schedule.rank_of(seat)) | (1U << schedule.rank_of(peer)) : 0;
+    const uint32_t along_q = (1U << schedule.rank_of({seat.p, 0, seat.k})) * ((1U << schedule.cluster_p) + 1);
+    const uint32_t along_p = ((1U << schedule.cluster_p) - 1) << schedule.rank_of({0, seat.q, seat.k});
+    if (slices() > 1) peers_ = is_p_ ? along_q : along_p;
   }
 
   TW_DEVICE void run() {
@@ -78,7 +78,7 @@ class Producer {
       const Work work = schedule.work_of(unit, seat_);
       const int tile = is_p_ ? work.p : work.q;
       const Walker walker(load_, params_.taps, tile, slice(), work);
-      bytes_ = bytes_of(tile, 0) + (peers_ != 0 ? bytes_of(tile, 1) : 0);
+      bytes_ = bytes_of(tile);
       const int admit_at = unit + schedule.clusters < schedule.units ? 0 : lesser(params_.lead_steps + 1, work.steps);
       if (unit == first) {
         prefetch(walker, lesser(work.steps, load_.prefetch_steps));
@@ -94,10 +94,14 @@ class Producer {
 
  private:
   [[nodiscard]] TW_DEVICE int slice() const { return is_p_ ? seat_.q : seat_.p; }
+  [[nodiscard]] TW_DEVICE int slices() const { return is_p_ ? params_.schedule.cluster_q : params_.schedule.cluster_p; }
 
-  [[nodiscard]] TW_DEVICE int bytes_of(int tile, int slice) const {
-    return (tile * load_.per_tile.y) + (slice * load_.per_slice.y) < load_.edge_y ? load_.slice_bytes
-                                                                                  : load_.edge_bytes;
+  [[nodiscard]] TW_DEVICE int bytes_of(int tile) const {
+    int bytes = 0;
+    TW_NO_UNROLL
+    for (int left = slices(), y = tile * load_.per_tile.y; left > 0; --left, y += load_.per_slice.y)
+      bytes += y < load_.edge_y ? load_.slice_bytes : load_.edge_bytes;
+    return bytes;
   }
 
   /// L2 is coherent, so this is safe even while the previous kernel is still writing the operand.
@@ -152,7 +156,7 @@ class Producer {
   Ring ring_;
   Seat seat_;
   bool is_p_;
-  uint16_t peers_;
+  uint16_t peers_ = 0;
   int bytes_ = 0;  ///< that a step of the current tile brings
 };
 

@@ -31,7 +31,7 @@ class Ring {
   TW_DEVICE void join_as_reader(int lane, Seat seat) {
     const Schedule& schedule = params_.schedule;
     releases_ = lane < schedule.cluster_p + schedule.cluster_q - 1;
-    if (releases_ && lane > 0) (lane < schedule.cluster_p ? seat.p : seat.q) ^= 1;
+    if (releases_) lane < schedule.cluster_p ? seat.p ^= lane : seat.q ^= 1;
     release_to_ = ptx::address_in(schedule.rank_of(seat), barriers_ + (kMaxStages * 8));
   }
 

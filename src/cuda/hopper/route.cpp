@@ -1,7 +1,9 @@
 // The route "hopper".
 #include <bit>
 #include <stdexcept>
+#include <tuple>
 
+#include "core/backend.hpp"
 #include "cuda/hopper/bind.hpp"
 #include "cuda/hopper/instances.hpp"
 #include "cuda/hopper/planner.hpp"
@@ -18,6 +20,24 @@ const void* kernel_of(int tile) {
     if (tile % kParts != Part) return kernel_of<Part + 1>(tile);
   }
   return kernel_in_part<Part>(tile);
+}
+
+ClusterCounts count_clusters(const DeviceFacts& device) {
+  static_assert(kTiles[0].residents == 1);
+  const int previous = cuda::backend().exchange_device(device.index);
+  ClusterCounts counts{0, device.processors};
+  for (int size = 2; size <= kMaxCluster; ++size)
+    counts.at(size) = cuda::resident_clusters(kernel_of(0), kTiles[0].threads(), size);
+  std::ignore = cuda::backend().exchange_device(previous);
+  return counts;
+}
+
+Shape shape_on(const DeviceFacts& device, const GemmProblem& problem) {
+  thread_local std::vector<ClusterCounts> known;
+  if (std::ssize(known) <= device.index) known.resize(device.index + 1);
+  ClusterCounts& counts = known[device.index];
+  if (counts[1] == 0) counts = count_clusters(device);
+  return shape_of(problem, device, counts);
 }
 
 Choice forced_choice(std::string_view variant, const Shape& shape) {
@@ -38,7 +58,7 @@ class HopperRoute final : public GemmRoute {
 
   [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device,
                           std::string_view variant) const override {
-    const Shape shape = shape_of(problem, device);
+    const Shape shape = shape_on(device, problem);
     const Choice choice = variant.empty() ? best_choice(shape) : forced_choice(variant, shape);
     const int64_t partials = Layout(shape, choice).defers ? choice.splits * shape.batch * shape.m * shape.n : 0;
     return {.workspace_bytes = static_cast<size_t>(partials) * sizeof(float),
@@ -48,7 +68,7 @@ class HopperRoute final : public GemmRoute {
   [[nodiscard]] std::vector<std::string> variants(const GemmProblem& problem,
                                                   const DeviceFacts& device) const override {
     std::vector<std::string> names;
-    for (const Choice& choice : candidates(shape_of(problem, device))) names.push_back(name_of(choice));
+    for (const Choice& choice : candidates(shape_on(device, problem))) names.push_back(name_of(choice));
     return names;
   }
 
@@ -57,7 +77,7 @@ class HopperRoute final : public GemmRoute {
   }
 
   void launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const override {
-    const Shape shape = shape_of(problem, context.device);
+    const Shape shape = shape_on(context.device, problem);
     const Choice choice = completed(std::bit_cast<Choice>(plan.choices), shape);
     const Layout layout(shape, choice);
     auto* const partials = reinterpret_cast<float*>(context.workspace);

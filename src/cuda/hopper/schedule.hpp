@@ -19,7 +19,8 @@ struct Work {
 
 /// A unit is one cluster's tiles. Units run down bands of P, so that those in flight share operands in L2.
 struct Schedule {
-  int cluster_p = 1, cluster_q = 1;  ///< 1 or 2
+  int cluster_p = 1;  ///< 1, 2 or 4
+  int cluster_q = 1;  ///< 1 or 2
   int cluster_k = 1;
   int units = 0;
   int clusters = 0;  ///< launched; each takes every `clusters`-th unit
@@ -32,7 +33,7 @@ struct Schedule {
   [[nodiscard]] TW_FN int rank_of(Seat seat) const { return seat.p + (cluster_p * (seat.q + (cluster_q * seat.k))); }
 
   [[nodiscard]] TW_FN Seat seat_of(int rank) const {
-    const int rest = rank >> (cluster_p - 1);
+    const int rest = rank >> (cluster_p / 2);
     return {rank & (cluster_p - 1), rest & (cluster_q - 1), rest >> (cluster_q - 1)};
   }
 

@@ -52,7 +52,7 @@ struct Arguments {
     if (shape.swizzle_bytes == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
     if (shape.swizzle_bytes == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
     span_bytes = shape.extents[0] * bytes;
-    for (int axis = 0; axis < shape.rank; ++axis) {
+    for (int axis = 0; axis < kMapRank; ++axis) {
       extents[axis] = shape.extents[axis];
       box[axis] = shape.box[axis];
       if (axis == 0) continue;
@@ -84,7 +84,7 @@ TensorMap finish(const Arguments& arguments, Encode encode) {
 TensorMap encode_boxes(const MapShape& shape) {
   const Arguments in(shape);
   return finish(in, [&](CUtensorMap* map) {
-    return driver().tiled(map, in.type, shape.rank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
+    return driver().tiled(map, in.type, kMapRank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
                           in.box.data(), in.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, in.swizzle,
                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
@@ -98,8 +98,8 @@ TensorMap encode_pixels(const MapShape& shape, const ConvGeometry& conv) {
   const std::array upper{static_cast<int>(upper_corner(conv.width, conv.out_width, conv.pad_left, conv.stride_w)),
                          static_cast<int>(upper_corner(conv.height, conv.out_height, conv.pad_top, conv.stride_h))};
   return finish(in, [&](CUtensorMap* map) {
-    return driver().im2col(map, in.type, shape.rank, const_cast<void*>(shape.data), in.extents.data(),
-                           in.strides.data(), lower.data(), upper.data(), in.box[0], in.box[1], in.steps.data(),
+    return driver().im2col(map, in.type, kMapRank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
+                           lower.data(), upper.data(), in.box[0], in.box[1], in.steps.data(),
                            CU_TENSOR_MAP_INTERLEAVE_NONE, in.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });

@@ -7,11 +7,12 @@
 
 namespace tilewright::hopper {
 
+inline constexpr int kMapRank = 4;
+
 /// Axis 0 is dense. Axes of extent 1 need no stride.
 struct MapShape {
   const void* data = nullptr;
   DType dtype = DType::u8;
-  int rank = 4;
   std::array<int64_t, 4> extents{1, 1, 1, 1};
   std::array<int64_t, 4> strides{};  ///< in elements
   std::array<int, 4> box{1, 1, 1, 1};

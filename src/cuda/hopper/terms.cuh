@@ -12,20 +12,19 @@ class Terms {
       : output_(output), epilogue_(output.epilogue), shared_(shared) {}
 
   /// Starts the loads, and uses none of them: the first step must not wait for memory.
-  TW_DEVICE void fetch(const Work& work, int first_p) {
+  TW_DEVICE void fetch(int batch, int first_p, int first_q) {
     for (Term& term : along_p_) term = {};  // ends the old values' lives
     for (Term& term : along_q_) term = {};
     if (has_p_terms()) {
       TW_UNROLL
       for (int i = 0; i < 2 * T.blocks(); ++i) {
         const int p = first_p + (i / 2 * kBlockRows) + (i % 2 * 8) + static_cast<int>(threadIdx.x % 32 / 4);
-        along_p_[i] = fetch_term<T.swapped()>(work.batch, p);
+        along_p_[i] = fetch_term<T.swapped()>(batch, p);
       }
     }
     if (has_q_terms()) {
       TW_UNROLL
-      for (int i = 0; i < kQEach; ++i)
-        along_q_[i] = fetch_term<!T.swapped()>(work.batch, (work.q * T.width) + q_index(i));
+      for (int i = 0; i < kQEach; ++i) along_q_[i] = fetch_term<!T.swapped()>(batch, first_q + q_index(i));
     }
   }
 
@@ -56,7 +55,7 @@ class Terms {
   }
 
  private:
-  static constexpr int kTeam = T.team() * kWarpgroup;
+  static constexpr int kTeam = T.terms_team() * kWarpgroup;
   static constexpr int kQEach = ceil_div(T.width, kTeam);
 
   struct Term {

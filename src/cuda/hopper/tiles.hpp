@@ -1,10 +1,10 @@
 // The tile shapes that are compiled. wgmma multiplies P, in blocks of 64 rows, by Q, which is `width` rows.
-// P is the activations and Q the weights, unless the tile is swapped.
+// P is the activations and Q the weights, unless the tile is swapped. A launch may use less than a tile's width.
 #pragma once
 
 #include <array>
 
-#include "kernels/portable.hpp"
+#include "kernels/numeric.hpp"
 
 namespace tilewright::hopper {
 
@@ -34,14 +34,18 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromotes) != 0; }
 
   /// Warpgroups that work on one tile together.
-  [[nodiscard]] TW_FN constexpr int team() const { return pingpong() || rows == kBlockRows ? 1 : 2; }
+  [[nodiscard]] TW_FN constexpr int team() const {
+    if (pingpong()) return 1;
+    return rows == 4 * kBlockRows ? 2 : rows / kBlockRows;
+  }
   [[nodiscard]] TW_FN constexpr int consumers() const { return pingpong() ? 2 : team(); }
   /// Row blocks of one consumer.
   [[nodiscard]] TW_FN constexpr int blocks() const { return rows / kBlockRows / team(); }
   [[nodiscard]] TW_FN constexpr int sum_registers() const { return (blocks() + (promotes() ? 1 : 0)) * width / 2; }
-  [[nodiscard]] TW_FN constexpr int warp_sum_bytes() const { return blocks() * width * 64; }
+  [[nodiscard]] TW_FN constexpr int warp_sum_bytes(int used_width) const { return blocks() * used_width * 64; }
   /// Moving registers from the producer to the consumers takes a whole producer warpgroup.
-  [[nodiscard]] TW_FN constexpr bool trades_registers() const { return consumers() == 2 && sum_registers() > 80; }
+  [[nodiscard]] TW_FN constexpr bool trades_registers() const { return consumers() > 1 && sum_registers() > 80; }
+  [[nodiscard]] TW_FN constexpr int traded_registers() const { return consumers() == 2 ? 240 : 160; }
   [[nodiscard]] TW_FN constexpr int threads() const {
     return (consumers() * kWarpgroup) + (trades_registers() ? kWarpgroup : 64);
   }
@@ -50,23 +54,30 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr int depth() const { return decodes() && width <= 64 ? 2 : 1; }
   [[nodiscard]] TW_FN constexpr int q_bytes() const { return width * kRowBytes * depth(); }
 
+  /// The least width that has loops of its own. Those below it belong to a smaller tile.
+  [[nodiscard]] TW_FN constexpr int narrowest() const {
+    return decodes() || promotes() || width <= 64 ? width : ((width - 1) / 64 * 64) + 8;
+  }
+
   /// Rows of Q that the epilogue finishes at a time.
   [[nodiscard]] TW_FN constexpr int chunk() const {
-    const bool short_of_registers = blocks() * width > 256 || swapped() || residents > 1;
-    if (width % 32 != 0) return 16;
+    const bool short_of_registers = blocks() * width > 256 || swapped() || residents > 1 || consumers() > 2;
+    if (width < 32) return width;
     return width % 64 == 0 && !short_of_registers ? 64 : 32;
   }
   /// Output staging for each warp. Narrow tiles store straight from registers.
   [[nodiscard]] TW_FN constexpr int staging_bytes() const {
     if (width < 64) return 0;
-    return residents > 1 || rows + width > 384 ? 2048 : 4096;  // leaves room for four stages
+    return residents > 1 || rows + width > 384 || consumers() > 2 ? 2048 : 4096;  // leaves room for four stages
   }
+  /// Warpgroups that share one copy of the terms along Q. FP8's do not wait for each other.
+  [[nodiscard]] TW_FN constexpr int terms_team() const { return promotes() ? 1 : team(); }
   [[nodiscard]] TW_FN constexpr int terms_bytes() const { return width * 8; }
 
   // Shared memory holds the ring, then these three.
   [[nodiscard]] TW_FN constexpr int terms_offset() const { return consumers() * 4 * staging_bytes(); }
   [[nodiscard]] TW_FN constexpr int barriers_offset() const {
-    return terms_offset() + (consumers() / team() * terms_bytes());
+    return terms_offset() + (consumers() / terms_team() * terms_bytes());
   }
   [[nodiscard]] TW_FN constexpr int fixed_bytes() const { return barriers_offset() + (((2 * kMaxStages) + 1) * 8); }
 };
@@ -75,14 +86,21 @@ struct Tile {
 template <Tile T>
 using Sums = uint32_t[T.blocks()][T.width / 2];
 
+/// The step between the widths that a type has loops for; 0 if it has only the tile's own.
+TW_FN constexpr int width_step(DType type) {
+  if (type == DType::bf16 || type == DType::f16) return 8;
+  return type == DType::i8 ? 16 : 0;
+}
+
 inline constexpr std::array kTiles = {
     Tile{128, 256},
-    Tile{256, 128},
-    Tile{256, 160},
     Tile{128, 192},
-    Tile{128, 160},
     Tile{128, 128},
     Tile{128, 64, 0, 2},
+    Tile{192, 192},
+    Tile{192, 128},
+    Tile{256, 160},
+    Tile{256, 128},
     Tile{128, 192, kPingpong},
     Tile{128, 128, kPingpong},
     Tile{128, 64, kPingpong},
@@ -90,14 +108,15 @@ inline constexpr std::array kTiles = {
     Tile{64, 32, kSwapped, 4},
     Tile{64, 64, kSwapped, 2},
     Tile{64, 128, kSwapped, 2},
-    Tile{128, 96},
-    Tile{128, 80},
-    Tile{128, 224},
-    Tile{128, 176, kSwapped},
-    Tile{128, 144, kSwapped},
-    Tile{128, 144, kSwapped | kPingpong},
-    Tile{256, 144, kSwapped},
-    Tile{128, 96, kSwapped},
+    Tile{128, 128, kSwapped},
+    Tile{128, 192, kSwapped},
+    Tile{128, 256, kSwapped},
+    Tile{192, 128, kSwapped},
+    Tile{192, 192, kSwapped},
+    Tile{256, 128, kSwapped},
+    Tile{256, 160, kSwapped},
+    Tile{128, 192, kSwapped | kPingpong},
+    Tile{192, 128, kPromotes},
     Tile{256, 128, kPromotes},
     Tile{128, 192, kPromotes},
     Tile{128, 128, kPromotes},

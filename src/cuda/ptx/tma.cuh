@@ -1,4 +1,4 @@
-// The tensor memory accelerator (sm_90). Loads use four-dimensional maps, and stores three-dimensional ones.
+// The tensor memory accelerator (sm_90). Every map has four dimensions.
 #pragma once
 
 #include <stdint.h>
@@ -59,11 +59,11 @@ __device__ __forceinline__ void prefetch_box(const void* map, int4 at, uint64_t 
 __device__ __forceinline__ void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Each store is a group of its own.
-__device__ __forceinline__ void store_box(const void* map, int x, int y, int z, uint32_t address) {
+__device__ __forceinline__ void store_box(const void* map, int4 at, uint32_t address) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(map),
-      "r"(x), "r"(y), "r"(z), "r"(address)
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(address)
       : "memory");
 }
 

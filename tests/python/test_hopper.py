@@ -1,0 +1,67 @@
+"""Every width of every Hopper tile, since `explain` lists only those that suit a shape."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from helpers import BF16, F16, F32, I8, check, expected_of, integers, name_of, normal, powers_of_two
+
+import tilewright as tw
+
+M, N, K = 530, 608, 272
+
+
+def every_width(op, *args, **kwargs):
+    listed = (re.fullmatch(r"hopper:(\d+)x\d+([-a-z]*)", name) for name in tw.explain(op, *args, **kwargs).algos)
+    tiles = sorted({match.groups() for match in listed if match})
+    if not tiles:
+        pytest.skip("no Hopper GPU")
+    settings = itertools.cycle([",p=2", ",q=2", ",k=2", ",blocks=2", ",splits=2", ",p=4", ",p=4,q=2"])
+
+    def accepts(algo):
+        try:
+            return tw.explain(op, *args, **kwargs, algo=algo)
+        except ValueError:
+            return False
+
+    names = [f"hopper:{rows}x{width}{traits}" for rows, traits in tiles for width in range(8, 257, 8)]
+    names = list(filter(accepts, names))
+    assert len(names) > 2 * len(tiles)
+    return names + list(filter(accepts, map(str.__add__, names, settings)))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("dtype", "layout"), [(BF16, "pitched"), (F16, "odd")], ids=name_of)
+def test_plain_products(gpu, dtype, layout):
+    args = integers((M, K), dtype, gpu), integers((N, K), dtype, gpu), integers((N,), dtype, gpu)
+    check(tw.linear, *args, layout=layout, algos=every_width(tw.linear, *args))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+def test_batches_with_a_residual(gpu, dtype):
+    a, b = integers((2, M, K), BF16, gpu), integers((2, N, K), BF16, gpu).mT
+    check(tw.matmul, a, b, dtype=dtype, algos=every_width(tw.matmul, a, b))
+    x, w, residual = a[0], b[0].T, integers((M, N), BF16, gpu)
+    check(tw.linear, x, w, residual=residual, dtype=dtype, algos=every_width(tw.linear, x, w))
+
+
+def test_swiglu(gpu):
+    x, w, bias = normal((M, K), BF16, gpu), normal((N, K), BF16, gpu, K**-0.5), normal((N,), BF16, gpu)
+    algos = every_width(tw.linear, x, w, activation="swiglu")
+    check(tw.linear, x, w, bias, activation="swiglu", slack=2e-5, algos=algos)
+
+
+def test_int8(gpu):
+    args = integers((M, K), I8, gpu), integers((N, K), I8, gpu), powers_of_two((M,), gpu), powers_of_two((N,), gpu)
+    check(tw.scaled_linear, *args, algos=every_width(tw.scaled_linear, *args))
+
+
+def test_convolutions(gpu):
+    x, w = (
+        integers(shape, BF16, gpu).contiguous(memory_format=torch.channels_last)
+        for shape in [(2, 64, 17, 17), (280, 64, 3, 3)]
+    )
+    args = x, w, None, 1, 1
+    expected = expected_of(tw.conv2d, *args).round()
+    check(tw.conv2d, *args, expected=expected, order=(0, 2, 3, 1), algos=every_width(tw.conv2d, *args))
