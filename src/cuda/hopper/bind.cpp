@@ -160,7 +160,6 @@ void bind_output(Output& output, const GemmProblem& problem, const Shape& shape,
   output.lean = output.by_tma && shape.plain_epilogue();
   const Tile& tile = layout.tile;
   output.span = layout.width / (shape.gated && !layout.defers && !tile.swapped() ? 2 : 1);
-  output.last_tile = ((tile.swapped() ? output.rows : output.cols) - 1) / output.span;
   if (!output.by_tma) return;
   const int piece_cols = (tile.swapped() ? 16 : tile.chunk()) / (shape.gated ? 2 : 1);
   MapShape map{.data = out.data,
@@ -170,11 +169,13 @@ void bind_output(Output& output, const GemmProblem& problem, const Shape& shape,
                .box = {piece_cols, tile.swapped() ? tile.chunk() : 16, 1, 1},
                .swizzle_bytes = 2 * piece_cols};
   output.map = encode_boxes(map);
-  output.clips_tiles = layout.width % tile.chunk() != 0 && output.last_tile > 0;
-  if (!output.clips_tiles) return;
+  // Where a tile's last chunk overhangs, the map must stop it. The output's own edge does so for the last tile.
+  if (layout.width % tile.chunk() != 0)
+    output.clipped_tiles = ((tile.swapped() ? output.rows : output.cols) - 1) / output.span;
+  if (output.clipped_tiles == 0) return;
   const int along_q = tile.swapped() ? 1 : 0;
   map.extents[along_q] = output.span;
-  map.extents[2] = output.last_tile;
+  map.extents[2] = output.clipped_tiles;
   map.strides[2] = output.span * map.strides[along_q];
   output.tile_map = encode_boxes(map);
 }

@@ -67,7 +67,7 @@ TW_DEVICE void run_body(const Params& params) {
       ptx::prefetch_map(&params.loads[warp - kProducerWarp].edge_map);
     }
     if (warp == kProducerWarp && params.output.by_tma) ptx::prefetch_map(&params.output.map);
-    if (warp == kProducerWarp + 1 && params.output.clips_tiles) ptx::prefetch_map(&params.output.tile_map);
+    if (warp == kProducerWarp + 1 && params.output.clipped_tiles > 0) ptx::prefetch_map(&params.output.tile_map);
     if (warp == kProducerWarp + 1 && schedule.cluster_k > 1) Gather<T>(params, seat, shared).initialise();
   }
   __syncthreads();

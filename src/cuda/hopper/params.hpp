@@ -52,11 +52,10 @@ struct Output {
   TensorMap tile_map;  ///< clips at the end of a tile, whose index is its third axis
   EpilogueParams epilogue;
   int rows = 0, cols = 0;
-  int span = 0;       ///< of a tile, in the output's rows or columns
-  int last_tile = 0;  ///< along Q
-  float unit = 1.0F;  ///< the power of two that decoding left out of the weights
+  int span = 0;           ///< of a tile, in the output's rows or columns
+  int clipped_tiles = 0;  ///< how many along Q are stored through `tile_map`
+  float unit = 1.0F;      ///< the power of two that decoding left out of the weights
   bool by_tma = false;
-  bool clips_tiles = false;      ///< `tile_map` is valid
   bool lean = false;             ///< by TMA, with no residual and at most a short activation
   bool paired = false;           ///< two neighbouring columns are one aligned access
   bool residual_paired = false;  ///< the same, and bf16 or fp16

@@ -101,29 +101,27 @@ struct Piece {
   }
 
   static TW_DEVICE void stage(uint32_t slab, const Pairs& pairs) {
-    const int matrix = lane() / 8;
+    const auto line = static_cast<int>(threadIdx.x % 32);
+    const uint32_t own = slab + ptx::opaque(swizzled(matrix_row(line / 8) + (line % 8), matrix_col(line / 8)));
     TW_UNROLL
-    for (int i = 0; i < kPairs; i += 4) {
-      const int row = matrix_row(i) + matrix_row(matrix) + (lane() % 8);
-      ptx::store_matrices<kTransposed>(slab + swizzled(row, matrix_col(i) + matrix_col(matrix)), &pairs[i]);
-    }
+    for (int i = 0; i < kPairs; i += 4)
+      ptx::store_matrices<kTransposed>(own ^ (((matrix_row(i) * kCols) + matrix_col(i)) * 2), &pairs[i]);
   }
 
   /// `turn` counts this warp's stores, which use its slabs in rotation.
   static TW_DEVICE void store_by_tma(const Output& output, Corner at, const Pairs& pairs, uint32_t staging,
                                      uint32_t& turn) {
-    if (at.within >= output.span) return;
+    if (at.within >= T.narrowest() / (Gated ? 2 : 1) && at.within >= output.span) return;
     const uint32_t slab = staging + (turn++ % kSlabs * kBytes);
     ptx::wait_for_stores<kSlabs - 1>();
     __syncwarp();
     stage(slab, pairs);
     ptx::fence_async_reads();
     __syncwarp();
-    const bool overhangs = T.narrowest() < T.width && at.within + (kTransposed ? kRows : kCols) > output.span &&
-                           at.tile < output.last_tile;
-    int4 box{at.col, at.row, overhangs ? at.tile : 0, at.plane};
-    if (overhangs) (kTransposed ? box.y : box.x) = at.within;
-    if (ptx::elect_one()) ptx::store_box(&output.map + (overhangs ? 1 : 0), box, slab);
+    const bool clipped = T.narrowest() < T.width && at.tile < output.clipped_tiles;
+    const int q = at.within + (clipped ? 0 : at.tile * output.span);
+    const int4 box{kTransposed ? at.col : q, kTransposed ? q : at.row, clipped ? at.tile : 0, at.plane};
+    if (ptx::elect_one()) ptx::store_box(clipped ? &output.tile_map : &output.map, box, slab);
   }
 
   /// For 16-bit outputs that TMA cannot address: passing through a slab gives neighbouring lanes neighbouring columns.
