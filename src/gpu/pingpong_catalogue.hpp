@@ -27,6 +27,7 @@ struct Traits {
   static constexpr int kBankRowBytes = 128;  ///< of shared memory, after which the banks repeat
   static constexpr bool kCopiesAsynchronously = true;
   static constexpr bool kCopiesPartOfChunk = true;
+  static constexpr bool kPassesWithoutWaiting = true;
 };
 
 inline constexpr pingpong::Shape kLarge{128, 256};
@@ -74,6 +75,7 @@ struct Traits {
   static constexpr int kBankRowBytes = Architecture == kCdna3 ? 128 : 256;
   static constexpr bool kCopiesAsynchronously = Architecture != kCdna3;
   static constexpr bool kCopiesPartOfChunk = false;
+  static constexpr bool kPassesWithoutWaiting = false;
 };
 
 /// CDNA 3 has 64 KiB of shared memory, so its large tile is half as deep.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstring>
-#include <type_traits>
 
 #include "gpu/pingpong_route.hpp"
 #include "model/machine.hpp"
@@ -38,16 +37,14 @@ struct PingpongGpu : Traits {
   }
 
   static void await_turn(int group, bool joins) {
-    if (is_kept(joins)) barrier(kArrivesWithoutWaiting ? 1 + group : 0);
+    if (is_kept(joins)) barrier(Traits::kPassesWithoutWaiting ? 1 + group : 0);
   }
 
   static void pass_turn(int group, bool joins) {
-    if (is_kept(joins)) kArrivesWithoutWaiting ? arrive(2 - group) : barrier();
+    if (is_kept(joins)) Traits::kPassesWithoutWaiting ? arrive(2 - group) : barrier();
   }
 
  private:
-  static constexpr bool kArrivesWithoutWaiting = std::is_same_v<Traits, gpu::nvidia::Traits>;
-
   static bool is_kept(bool joins) { return joins && count_barrier() != faults.skipped_barrier; }
 };
 

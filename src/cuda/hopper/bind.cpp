@@ -1,5 +1,8 @@
 #include "cuda/hopper/bind.hpp"
 
+#include <algorithm>
+#include <bit>
+
 #include "cuda/hopper/tensor_map.hpp"
 
 namespace tilewright::hopper {
@@ -180,6 +183,17 @@ void bind_output(Output& output, const GemmProblem& problem, const Shape& shape,
   output.tile_map = encode_boxes(map);
 }
 
+/// The first blocks cover bands of tiles, so they share rows of P along a band, and rows of Q across it.
+void share_prefetching(Params& params, const Layout& layout, int steps) {
+  const int64_t band = params.schedule.band.value;
+  const std::array sharers = {std::clamp<int64_t>(params.schedule.clusters / band, 1, layout.q_units), band};
+  for (int operand = 0; operand < 2; ++operand) {
+    OperandLoad& load = params.loads[operand];
+    load.prefetch_stride = static_cast<int>(std::bit_floor(static_cast<uint64_t>(sharers.at(operand))));
+    load.prefetch_steps = load.pixels ? 0 : steps;
+  }
+}
+
 TapWalk walk_of(const GemmProblem& problem, const Layout& layout) {
   if (!problem.is_conv) return {.tap_steps = Divisor::of(layout.tap_steps)};
   const ConvGeometry& conv = problem.conv;
@@ -216,8 +230,12 @@ Params bind(const GemmProblem& problem, const Shape& shape, const Choice& choice
   bind_activations(swapped ? q : p, problem, shape);
   OperandLoad& weights = params.loads[swapped ? 0 : 1];
   bind_weights(swapped ? p : q, problem, shape, layout.defers);
-  weights.prefetch_steps = choice.prefetch;
-  if (choice.streams == 1) weights.policy = kEvictFirst;
+  if (choice.streams == 1) {
+    weights.policy = kEvictFirst;
+    weights.prefetch_steps = choice.prefetch;
+  } else {
+    share_prefetching(params, layout, choice.prefetch);
+  }
   if (shape.packed) {
     params.block_scales = {problem.packed.block_scales, static_cast<int>(ceil_div(problem.k, kScaleBlock))};
   }

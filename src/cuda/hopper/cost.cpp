@@ -35,7 +35,7 @@ class Model {
 
   [[nodiscard]] double total() const {
     const bool can_overlap = room() > residents();
-    double time = (can_overlap && choice_.prefetch > 0 ? 0 : rates_.cold_start) +
+    double time = (can_overlap && choice_.streams == 1 ? 0 : rates_.cold_start) +
                   (choice_.cluster_size() > 1 ? rates_.cluster : 0);
     if (choice_.cluster_size() > 2) time += rates_.large_cluster * std::min(blocks_ / shape_.processors, 1.0);
     time += soft_maximum(
@@ -131,7 +131,7 @@ class Model {
     const double own_sums = sums() * 2 / tile_.team();
     const double chunks = real(tile_.blocks() * ceil_div(layout_.width, tile_.chunk()));
     const bool by_tma = shape_.tma_output && !layout_.defers && tile_.staging_bytes() > 0;
-    double time = rates_.tile + (own_sums * (by_tma ? rates_.store : 0) * (tile_.swapped() ? rates_.swapped_store : 1));
+    double time = rates_.tile + (own_sums * (by_tma ? rates_.store : 0));
     if (!by_tma || !shape_.plain_epilogue()) time += rates_.chunk * chunks * own_sums;
     if (layout_.defers) return time;
     return time + (shape_.activates ? rates_.activation * own_sums : 0) +
@@ -168,8 +168,10 @@ class Model {
         real(shape_.batch * layout_.steps) *
         (tile_.swapped() ? real(layout_.p_extent) / tile_.rows * layout_.p_bytes : real(layout_.q_extent) * kRowBytes);
     const bool crowds = blocks_ > shape_.processors && rounds() < room();
-    const double share = weight_bytes / blocks_ * (rounds() + (crowds ? rates_.crowding : 0));
-    return share / kKib * rates_.stream_kib;
+    const double activation_bytes = real(shape_.batch * shape_.m * shape_.tap_k * size_of(shape_.type));
+    const double share = (weight_bytes + (rates_.cold_activations * activation_bytes)) / blocks_ *
+                         (rounds() + (crowds ? rates_.crowding : 0));
+    return share / kKib * rates_.stream_kib * (choice_.cluster_size() > 4 ? rates_.huddled_streams : 1);
   }
 
   /// Large products slow the clock, and then it is the work done that counts, however it is spread.

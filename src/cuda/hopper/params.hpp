@@ -35,6 +35,7 @@ struct OperandLoad {
   int edge_y = INT32_MAX;               ///< where the last slice starts; slices beyond it load it again
   int slice_bytes = 0, edge_bytes = 0;  ///< that one step brings
   int prefetch_steps = 0;               ///< brought to L2 while the previous kernel ends
+  int prefetch_stride = 1;              ///< a power of two: blocks that load the same tile take its steps in turn
   bool transposed = false;
   bool pixels = false;  ///< an im2col map: y counts output pixels
 };

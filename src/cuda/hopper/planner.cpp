@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kBytesInFlight = 52 << 10;
 constexpr int kBytesPrefetched = 64 << 10;
+constexpr int kStepsPrefetched = 4;  // of operands that several blocks read
 
 void add_if_valid(std::vector<Choice>& choices, const Choice& choice, const Shape& shape) {
   if (objection_to(choice, shape).empty()) choices.push_back(choice);
@@ -99,7 +100,7 @@ Choice completed(Choice choice, const Shape& shape) {
   fill(choice.prefetch,
        choice.streams == 1
            ? std::min(choice.stages, kBytesPrefetched / (tile.swapped() ? layout.p_bytes : layout.q_bytes))
-           : 0);
+           : kStepsPrefetched);
   fill(choice.lead, 8);  // any later, and the next blocks are placed unevenly as these exit
   return choice;
 }

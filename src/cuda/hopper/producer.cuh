@@ -81,7 +81,8 @@ class Producer {
       bytes_ = bytes_of(tile);
       const int admit_at = unit + schedule.clusters < schedule.units ? 0 : lesser(params_.lead_steps + 1, work.steps);
       if (unit == first) {
-        prefetch(walker, lesser(work.steps, load_.prefetch_steps));
+        const int turn = is_p_ ? work.q >> (schedule.cluster_q / 2) : work.p >> (schedule.cluster_p / 2);
+        prefetch(walker, turn & (load_.prefetch_stride - 1), lesser(work.steps, load_.prefetch_steps));
         ptx::wait_for_predecessor();
       }
       load_steps(walker, work.steps, admit_at);
@@ -105,10 +106,12 @@ class Producer {
   }
 
   /// L2 is coherent, so this is safe even while the previous kernel is still writing the operand.
-  TW_DEVICE void prefetch(Walker walker, int steps) const {
+  TW_DEVICE void prefetch(const Walker& walker, int step, int steps) const {
     TW_NO_UNROLL
-    for (; steps > 0; --steps, walker.advance()) {
+    for (; step < steps; step += load_.prefetch_stride) {
       int4 at = walker.box();
+      at.x += step * load_.per_step.x;
+      at.y += step * load_.per_step.y;
       TW_NO_UNROLL
       for (int box = 0; box < load_.boxes; ++box, at.x += 64) ptx::prefetch_box(walker.map(), at, load_.policy);
     }

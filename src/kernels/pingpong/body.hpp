@@ -1,7 +1,7 @@
 // The `pingpong` GEMM body. Each SIMD hosts a wave of each group; one multiplies while the other moves data.
 //
-// Phase p reads half p + 1 into registers, refills the slot of half p with half p + 8, waits for its copies of half
-// p + 2, and multiplies one quadrant. So a half is read one barrier or more after every wave has waited for it, and is
+// Phase p reads half p + 1 into registers, refills the slot of half p - lag, waits for its copies of half p + 2, and
+// multiplies one quadrant. So a half is read one barrier or more after every wave has waited for it, and is
 // overwritten one barrier or more after every wave has read it. Halves past the end of k are zeros.
 #pragma once
 
@@ -58,7 +58,8 @@ class Pipeline {
 
   TW_DEVICE Registers& run() {
     TW_UNROLL
-    for (int item = 0; item < kRingHalves - 1; ++item) copy<true>(item, item / kHalvesPerStage * Tile::kStageBytes);
+    for (int item = 0; item < kRingHalves - 1 - kLag; ++item)
+      copy<true>(item, item / kHalvesPerStage * Tile::kStageBytes);
     await<0>();
     Gpu::meet();
     Gpu::await_turn(group_, group_ == 1);
@@ -82,8 +83,11 @@ class Pipeline {
   static constexpr int kDepth = Tile::kLineBytes / size_of(Op::kOperand);
   static constexpr int kLead = Parts::kCopiesAsynchronously ? 2 : 3;  ///< stages by which loads run ahead
 
+  /// Where a wave passes its turn without waiting, its last reads may be under way, so their slot is left for a phase.
+  static constexpr int kLag = Gpu::kPassesWithoutWaiting ? 1 : 0;
+
   /// The halves that are on their way behind the one that a phase waits for.
-  static constexpr int kInFlight = kRingHalves - 2;
+  static constexpr int kInFlight = kRingHalves - 2 - kLag;
 
   static TW_FN constexpr int copies_behind(int item) {
     int copies = 0;
@@ -132,7 +136,7 @@ class Pipeline {
   template <int Phase, bool Bounded, bool Multiplies = true>
   TW_DEVICE void phase(int stage, int k) {
     read(Phase + 1, Phase + 1 == kHalvesPerStage ? Tile::kStageBytes - stage : stage);
-    copy<Bounded>(Phase, stage);
+    copy<Bounded>((Phase + kHalvesPerStage - kLag) % kHalvesPerStage, Phase < kLag ? Tile::kStageBytes - stage : stage);
     typename Registers::Factors scales{};
     if constexpr (Multiplies) scales = factors(Phase % 2, k);
     await<Phase + 2>();
