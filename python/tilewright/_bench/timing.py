@@ -21,7 +21,7 @@ _MOST_COPIES = 48
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 25, 2.0
 
 
-def _gpu_timer(calls: list[Call], launches: int) -> Timer:
+def gpu_timer(calls: list[Call], launches: int) -> Timer:
     graph, outputs = torch.cuda.CUDAGraph(), {}
     with torch.cuda.graph(graph):
         for launch in range(launches):
@@ -77,7 +77,7 @@ def measure(build: Callable[[], Case], on_gpu: bool) -> dict[str, Any]:
     def timer(calls: list[Call]) -> Timer:
         for call in calls:
             call()
-        return _gpu_timer(calls, launches) if on_gpu else _cpu_timer(calls)
+        return gpu_timer(calls, launches) if on_gpu else _cpu_timer(calls)
 
     peers = {name: timer([case.peers[name] for case in every]) for name, peer in first.peers.items() if _accepts(peer)}
     timers = {"ours": timer([case.ours for case in every])}

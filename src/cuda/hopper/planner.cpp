@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <limits>
-#include <optional>
+#include <unordered_map>
 #include <utility>
 
 #include "cuda/hopper/cost.hpp"
@@ -44,6 +44,15 @@ void add_clusters(std::vector<Choice>& choices, Choice choice, const Layout& alo
     if (p < 4) add_splits(choices, choice, shape);
   }
 }
+
+struct ShapeHash {
+  size_t operator()(const Shape& shape) const {
+    uint64_t hash = 0;
+    for (const int64_t term : {shape.batch, shape.m, shape.n, shape.tap_k * shape.taps})
+      hash = (hash + static_cast<uint64_t>(term)) * 0x9E3779B97F4A7C15U;
+    return hash;
+  }
+};
 
 Choice search(const Shape& shape) {
   Choice best;
@@ -105,19 +114,13 @@ Choice completed(Choice choice, const Shape& shape) {
   return choice;
 }
 
-/// A model calls few shapes many times, so a small direct-mapped cache spares it the search.
+/// A search takes some 200 us, and a model calls few shapes many times.
 Choice best_choice(const Shape& shape) {
-  constexpr int kBits = 8;
-  thread_local std::vector<std::optional<std::pair<Shape, Choice>>> cache(1U << kBits);
-  uint64_t hash = 0;
-  for (const int64_t term : {shape.batch, shape.m, shape.n, shape.tap_k * shape.taps, int64_t{shape.plain_epilogue()},
-                             int64_t{shape.activates}, static_cast<int64_t>(shape.type),
-                             shape.packed ? static_cast<int64_t>(shape.format) : -1}) {
-    hash = (hash + static_cast<uint64_t>(term)) * 0x9E3779B97F4A7C15U;
-  }
-  auto& entry = cache[hash >> (64 - kBits)];
-  if (!entry || entry->first != shape) entry.emplace(shape, search(shape));
-  return entry->second;
+  constexpr size_t kMostKept = 1 << 14;
+  thread_local std::unordered_map<Shape, Choice, ShapeHash> known;
+  if (const auto found = known.find(shape); found != known.end()) return found->second;
+  if (known.size() == kMostKept) known.clear();
+  return known.emplace(shape, search(shape)).first->second;
 }
 
 }  // namespace tilewright::hopper
