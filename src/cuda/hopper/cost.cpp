@@ -34,15 +34,15 @@ class Model {
         steps_(real(ceil_div(layout_.steps, choice.cluster_k * choice.splits))) {}
 
   [[nodiscard]] double total() const {
-    const bool can_overlap = room() > residents();
-    double time = (can_overlap && choice_.streams == 1 ? 0 : rates_.cold_start) +
+    double time = (can_overlap() && choice_.streams == 1 ? 0 : rates_.cold_start) +
                   (choice_.cluster_size() > 1 ? rates_.cluster : 0);
     if (choice_.cluster_size() > 2) time += rates_.large_cluster * std::min(blocks_ / shape_.processors, 1.0);
     time += soft_maximum(
         {busiest_processor(), memory(), streams(), blocks_ * steps_ * requests() / 8 * rates_.l2_kib, power()});
     time += store();
     if (tile_.swapped() || layout_.width * shape_.out_bytes % kRowBytes != 0)
-      time += (tile_.swapped() ? rates_.narrow_store : rates_.straddling_store) * outputs() / kKib / shape_.processors;
+      time += (tile_.swapped() ? rates_.narrow_store : rates_.straddling_store) *
+              (tile_.pingpong() ? rates_.hidden_narrow : 1) * outputs() / kKib / shape_.processors;
     if (choice_.cluster_k > 1) {
       time += rates_.gather + (rates_.gather_kib * sums() * 4 * (1 - (1.0 / choice_.cluster_k)));
       time += rates_.wave * (waves() - 1);
@@ -75,6 +75,8 @@ class Model {
   }
 
   [[nodiscard]] int residents() const { return static_cast<int>(std::min<double>(rounds(), room())); }
+
+  [[nodiscard]] bool can_overlap() const { return room() > residents(); }
 
   [[nodiscard]] double cluster_slowdown() const {
     const auto is_ragged = [](int64_t extent, int size) { return 5 * extent < 4 * round_up(extent, size); };
@@ -158,7 +160,9 @@ class Model {
     const double bytes = (real(shape_.batch * shape_.tap_k) *
                           ((real(shape_.n * shape_.taps) * weight_bytes) + real(shape_.m * size_of(shape_.type)))) +
                          (outputs() * shape_.out_bytes);
-    return bytes * 1e9 * std::pow(rates_.narrow_reads, residents() - 1) /
+    const bool pairs_up = can_overlap() && choice_.cluster_size() == 1 && blocks_ > 0.9 * shape_.processors &&
+                          blocks_ <= shape_.processors;
+    return bytes * 1e9 * (pairs_up ? rates_.pairing : 1) * std::pow(rates_.narrow_reads, residents() - 1) /
            (rates_.memory_share * (shape_.memory_bandwidth > 0 ? shape_.memory_bandwidth : kH100Bandwidth));
   }
 
