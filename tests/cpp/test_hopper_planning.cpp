@@ -106,8 +106,22 @@ TEST(HopperPlanning, ChoicesSuitTheirShapes) {
   EXPECT_EQ(large.cluster_k * large.splits, 1);
 }
 
+TEST(HopperPlanning, ChoicesThatCannotRunAreRefused) {
+  const Shape halves = on_h100({.m = 512, .n = 512, .tap_k = 512});
+  Shape bytes = halves;
+  bytes.type = DType::i8;
+  Shape unclustered = halves;
+  unclustered.clusters = {0, halves.processors};
+  EXPECT_EQ(objection_to(parse_choice("128x136,p=4"), halves), "");
+  EXPECT_NE(objection_to(parse_choice("128x136,p=3"), halves), "");
+  EXPECT_NE(objection_to(parse_choice("128x136"), bytes), "");
+  EXPECT_NE(objection_to(parse_choice("128x136,p=2"), unclustered), "");
+  EXPECT_EQ(best_choice(unclustered).cluster_size(), 1);
+}
+
 TEST(HopperPlanning, BadNamesAreRefused) {
-  for (const char* name : {"", "100x100", "128x256,", "128x256,p", "128x256,p=3", "128x256,p=2x", "128x256,z=1"}) {
+  for (const char* name :
+       {"", "100x100", "128x256,", "128x256,p", "128x132", "128x256,p=5", "128x256,p=2x", "128x256,z=1"}) {
     EXPECT_THROW(parse_choice(name), std::invalid_argument) << name;
   }
 }

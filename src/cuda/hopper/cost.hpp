@@ -31,10 +31,10 @@ struct Rates {
   double store = 36.6;                        ///< for 1,024 sums
   double chunk = 18.3;                        ///< and for each chunk, where the epilogue loops over them
   double activation = 52.1, residual = 1080;  ///< for 1,024 sums, and for a chunk
-  double narrow_store = 23.7;                 ///< for 1,024 sums that leave in rows of 32 bytes, and not hidden
-  double hidden_narrow = 0.561;               ///< the share of that which shows with ping-pong
+  double narrow_store = 23.7;                 ///< for 1,024 sums that leave in rows of 32 bytes
   double straddling_store = 16.5;             ///< the same, in other tiles that do not end at a cache line
-  double hidden_store = 0.0626;               ///< the share that shows when another consumer multiplies meanwhile
+  double hidden_narrow = 0.561;               ///< the share of these two that shows with ping-pong
+  double hidden_store = 0.0626;               ///< and of the rest, when another consumer multiplies meanwhile
   // One launch
   double cold_start = 807;  ///< if the block cannot start beside the previous kernel's
   double cluster = 563, large_cluster = 394;
@@ -47,7 +47,7 @@ struct Rates {
   double crowding = 0.668;     ///< blocks that start early land unevenly: the share of a spare place that is taken
   double pairing = 1.06;       ///< slowdown of memory where they nearly fill the device, and some therefore pair up
   double narrow_reads = 1.07;  ///< slowdown of memory for many blocks that each read little
-  double cold_activations = 0.602;  ///< the share that comes from memory
+  double cold_activations = 0.602;  ///< the share of them that comes from memory
   double stream_kib = 21;
   double huddled_streams = 1.1;  ///< the slowdown in large clusters, whose blocks share one path to memory
   double l2_kib = 0.0903;
