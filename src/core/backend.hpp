@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "core/jobs.hpp"
@@ -47,6 +48,22 @@ class Backend {
   /// Copies device memory to the host, and waits for the stream even if `bytes` is 0. Only packing needs this.
   virtual void read_back(void* host, const void* device, size_t bytes, const LaunchContext& context) const = 0;
 };
+
+/// Makes a device current while `action` runs.
+template <class Action>
+void on_device(const Backend& backend, int index, const Action& action) {
+  const int previous = backend.exchange_device(index);
+  const auto restore = [&] {
+    if (previous != index) std::ignore = backend.exchange_device(previous);
+  };
+  try {
+    action();
+  } catch (...) {
+    restore();
+    throw;
+  }
+  restore();
+}
 
 /// Those compiled in, the CPU first.
 std::span<const Backend* const> backends();

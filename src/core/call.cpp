@@ -27,21 +27,6 @@ class FixedWork final : public Work {
   Launcher launcher_;
 };
 
-template <class Action>
-void on_device(const Target& target, const Action& action) {
-  const int previous = target.backend->exchange_device(target.facts->index);
-  const auto restore = [&] {
-    if (previous != target.facts->index) std::ignore = target.backend->exchange_device(previous);
-  };
-  try {
-    action();
-  } catch (...) {
-    restore();
-    throw;
-  }
-  restore();
-}
-
 }  // namespace
 
 Target Target::of(Device device) {
@@ -70,13 +55,14 @@ void Call::run(void* stream, std::span<std::byte> workspace) const {
             int64_t{kWorkspaceAlignment}, " bytes");
   }
   const Target& target = work_->target();
-  on_device(target, [&] { work_->launch({.device = *target.facts, .stream = stream, .workspace = workspace.data()}); });
+  on_device(*target.backend, target.facts->index,
+            [&] { work_->launch({.device = *target.facts, .stream = stream, .workspace = workspace.data()}); });
 }
 
 void synchronize(Device device, void* stream) {
   const Target target = Target::of(device);
   const LaunchContext context{.device = *target.facts, .stream = stream, .workspace = nullptr};
-  on_device(target, [&] { target.backend->read_back(nullptr, nullptr, 0, context); });
+  on_device(*target.backend, target.facts->index, [&] { target.backend->read_back(nullptr, nullptr, 0, context); });
 }
 
 std::vector<BackendInfo> list_backends() {

@@ -22,7 +22,7 @@ struct Choice {
   int prefetch = kOpen;
   int lead = kOpen;
   int streams = kOpen;  ///< 1 if the weights should be the first to leave L2
-  int width = kOpen;    ///< if less than the tile's
+  int width = kOpen;    ///< at most the tile's, which it is if open
 
   [[nodiscard]] int cluster_size() const { return cluster_p * cluster_q * cluster_k; }
 };

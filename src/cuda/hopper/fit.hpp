@@ -10,7 +10,7 @@ namespace tilewright::hopper {
 
 inline constexpr int kMaxCluster = 8;
 
-/// For each size, how many clusters run at once if a block fills a multiprocessor. Chips of one model differ in this.
+/// For each size, how many clusters run at once if a block fills a multiprocessor. Chips of one model may differ.
 using ClusterCounts = std::array<int, kMaxCluster + 1>;
 
 /// Everything that a plan depends on. It holds no address, so it can key a cache.

@@ -1,7 +1,6 @@
 // The route "hopper".
 #include <bit>
 #include <stdexcept>
-#include <tuple>
 
 #include "core/backend.hpp"
 #include "cuda/hopper/bind.hpp"
@@ -24,11 +23,11 @@ const void* kernel_of(int tile) {
 
 ClusterCounts count_clusters(const DeviceFacts& device) {
   static_assert(kTiles[0].residents == 1);
-  const int previous = cuda::backend().exchange_device(device.index);
   ClusterCounts counts{0, device.processors};
-  for (int size = 2; size <= kMaxCluster; ++size)
-    counts.at(size) = cuda::resident_clusters(kernel_of(0), kTiles[0].threads(), size);
-  std::ignore = cuda::backend().exchange_device(previous);
+  on_device(cuda::backend(), device.index, [&] {
+    for (int size = 2; size <= kMaxCluster; ++size)
+      counts.at(size) = cuda::resident_clusters(kernel_of(0), kTiles[0].threads(), size);
+  });
   return counts;
 }
 
