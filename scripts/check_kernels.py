@@ -7,7 +7,7 @@ import pathlib
 import re
 import sys
 
-TUNED = re.compile("hopper|pingpong")
+TUNED = re.compile("hopper|pingpong|conv1d_rows|conv1d_vectors")
 PROPERTIES = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
 )

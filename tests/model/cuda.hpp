@@ -33,14 +33,25 @@ inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits);
 inline void __syncthreads() { tilewright::model::barrier(); }
 inline void __syncwarp() { tilewright::model::exchange({}); }
 
-inline int __syncthreads_count(bool vote) {
-  static int votes = 0;
-  votes += vote ? 1 : 0;
-  __syncthreads();
-  const int count = votes;
-  __syncthreads();
-  votes -= vote ? 1 : 0;
-  return count;
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
+inline int __ffs(uint32_t bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return static_cast<uint32_t>(((uint64_t{high} << 32) | low) >> (shift % 32));
+}
+
+inline uint32_t __ballot_sync(unsigned /*mask*/, bool vote) {
+  const auto& all = tilewright::model::exchange({.left = {vote ? 1.0F : 0.0F}});
+  uint32_t votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= static_cast<uint32_t>(all[lane].left[0]) << lane;
+  return votes;
+}
+
+inline int __reduce_min_sync(unsigned /*mask*/, int value) {
+  const auto& all = tilewright::model::exchange({.left = {std::bit_cast<float>(value)}});
+  for (int lane = 0; lane < 32; ++lane) value = std::min(value, std::bit_cast<int>(all[lane].left[0]));
+  return value;
 }
 
 template <class T>
@@ -81,7 +92,8 @@ namespace tilewright::ptx {
 
 inline void wait_for_predecessor() {}
 inline void admit_successor() {}
-inline void prefetch_to_l2(const void* /*address*/, int /*bytes*/ = 0) {}
+inline void pause(uint32_t /*cycles*/) {}
+inline void prefetch_to_l2(const void* /*address*/) {}
 
 template <class T>
 T opaque(T value) {

@@ -40,15 +40,19 @@ def offsets_of(lengths, device, dtype=torch.int32):
 
 
 def check(op, x, states, channel_last=True, layout="dense", slack=0.0, dtype=None, expected=None, **kwargs):
-    """Runs every algo on fresh states, and checks the output, the states and the bytes around both."""
+    """Runs every algo on fresh states, and checks the output, the states and the bytes around both.
+
+    `out_layout` and `states_last` (channel-last states) follow x unless they are given.
+    """
+    out_layout, states_last = kwargs.pop("out_layout", layout), kwargs.pop("states_last", channel_last)
     states_name = "conv_states" if op is varlen else "conv_state"
     order = order_of(x.dim(), channel_last and (op is varlen or x.dim() == 3))
     y, after = expected or expected_of(op, x, **{states_name: states}, **kwargs)
     x = laid_out(x, layout, order)
 
     def fresh():
-        pool = None if states is None else laid_out(states, layout, order_of(3, channel_last))
-        return {states_name: pool, "out": poisoned(x.shape, dtype or x.dtype, x.device, layout, order)}
+        pool = None if states is None else laid_out(states, layout, order_of(3, states_last))
+        return {states_name: pool, "out": poisoned(x.shape, dtype or x.dtype, x.device, out_layout, order)}
 
     def fault_of(algo):
         pool, out = (written := fresh()).values()
@@ -112,12 +116,40 @@ def test_any_pitch_and_offset(device, channels, layout, channel_last):
     check(update, **decode((3, channels, 5), 4, BF16, device), channel_last=channel_last, layout=layout)
 
 
+@pytest.mark.sanitize
+@by_order
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+@pytest.mark.parametrize("layouts", [("odd", "dense"), ("pitched", "odd")], ids="_to_".join)
+def test_an_output_aligned_differently_from_x(device, layouts, dtype, channel_last):
+    case = prefill([301, 2, 40], 139, 4, dtype, device)
+    check(varlen, **case, channel_last=channel_last, layout=layouts[0], out_layout=layouts[1])
+
+
+@by_order
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+@pytest.mark.parametrize(("width", "state_length"), [(2, 1), (2, 2), (3, 2), (3, 4), (4, 3), (4, 4)])
+def test_states_in_the_other_order_than_x(device, width, state_length, dtype, channel_last):
+    case = prefill([70, 1, 2, 3, 300, 14], 264, width, dtype, device, state_length)
+    check(varlen, **case, channel_last=channel_last, states_last=not channel_last)
+
+
+@by_order
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+@pytest.mark.parametrize("longest", [4, 36, 700])
+def test_the_usual_filter_on_random_lengths(device, longest, dtype, channel_last):
+    """Width 4 with SiLU has code of its own. Tiles have from no sequence starts to more than registers hold."""
+    case = prefill(torch.randint(longest, (2400 // longest + 5,)).tolist(), 40, 4, dtype, device)
+    for layout in ["pitched", "odd"]:
+        check(varlen, **case | {"activation": "silu"}, channel_last=channel_last, layout=layout, slack=2e-5)
+
+
 @by_order
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
 @pytest.mark.parametrize("layout", ["dense", "odd"])
 def test_a_sequence_starts_at_each_place_near_a_tile_edge(device, layout, dtype, channel_last):
-    """Starts run from 4 tokens before a multiple of 512 to 9 after one."""
-    case = prefill([508] + [513] * 13 + [1, 0, 2], 40, 4, dtype, device)
+    """Starts run from 14 tokens before a multiple of 512 to 9 after one."""
+    case = prefill([498] + [513] * 23 + [1, 0, 2], 40, 4, dtype, device)
+    check(varlen, **case, channel_last=channel_last, layout=layout)
     case["cache_indices"][2::5] = -1
     check(varlen, **case, channel_last=channel_last, layout=layout)
 

@@ -2,6 +2,7 @@
 // These kernels are limited by instructions, so addresses are worked out once, in bytes, and then only added.
 #pragma once
 
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/predicated.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "kernels/conv1d/accessor.hpp"
@@ -77,31 +78,24 @@ struct Strip {
   }
 };
 
-/// A sequence, with its places in memory as byte offsets that hold for every channel.
+/// A sequence, with its places in memory as byte offsets that hold for every channel, and the part that a tile has.
 struct alignas(16) Placed {
   int64_t read_offset, write_offset;  ///< within the states
   int64_t end_offset;                 ///< within x, just past the last token
-  int16_t start, stop;                ///< counted from some token nearby, and clamped
-  uint8_t lane;                       ///< the sequence's index, less that of the first one looked at with it
   Status status;
   bool resumes;
+  bool starts = true, ends = true;  ///< with this part
+  int16_t from = 0, to = 0;         ///< counted from the tile's first token
 
-  static TW_DEVICE Placed of(const Conv1dParams& params, const Sequence& sequence, int64_t origin, int lane) {
-    const auto position = [&](int64_t token) {
-      return static_cast<int16_t>(lesser<int64_t>(greater<int64_t>(token - origin, INT16_MIN), INT16_MAX));
-    };
+  static TW_DEVICE Placed of(const Conv1dParams& params, const Sequence& sequence) {
     const int64_t slot_bytes = params.states.batch_stride * float_bytes(params.states.dtype);
-    const int64_t end = sequence.start + sequence.length;
-    return {sequence.read_slot * slot_bytes,
-            sequence.write_slot * slot_bytes,
-            offset_of(params.x, sequence.index, 0, end) * float_bytes(params.x.dtype),
-            position(sequence.start),
-            position(end),
-            static_cast<uint8_t>(lane),
-            sequence.status,
-            sequence.resumes};
+    return {sequence.read_slot * slot_bytes, sequence.write_slot * slot_bytes,
+            offset_of(params.x, sequence.index, 0, sequence.start + sequence.length) * float_bytes(params.x.dtype),
+            sequence.status, sequence.resumes};
   }
 };
+
+TW_DEVICE float dead_output(Status status) { return status == Status::invalid ? quiet_nan() : 0.0F; }
 
 /// Most models have this filter, so the inner loops are compiled once more for it, with no tests.
 template <int Taps>
@@ -109,33 +103,63 @@ TW_FN bool is_usual(const Conv1dParams& params) {
   return params.width == Taps && params.activation == Activation::silu;
 }
 
-/// A filter narrower than `Taps` takes the last places. Its unused taps are skipped, since 0 * NaN is not 0.
+/// A filter narrower than `Taps` takes the last places.
+template <int Taps>
+struct Filter {
+  float taps[Taps];
+  float bias;
+};
+
+/// One channel's filter, whose loads may be in flight.
+template <int Taps>
+class PendingFilter {
+ public:
+  TW_DEVICE PendingFilter(const Conv1dParams& params, int64_t channel)
+      : params_(params),
+        weights_(Strip::of(params.weight, channel, params.width - Taps)),
+        bias_(Strip::of(params.bias, channel)) {}
+
+  TW_DEVICE void prefetch() const {
+    ptx::prefetch_to_l2(weights_.data + ((Taps - 1) * weights_.step));
+    if (params_.bias.data != nullptr) ptx::prefetch_to_l2(bias_.data);
+  }
+
+  TW_DEVICE void request() {
+    bias_.fetch(bias_bits_, params_.bias.data != nullptr ? 0 : 1);
+    weights_.fetch(tap_bits_, Taps - params_.width);
+  }
+
+  [[nodiscard]] TW_DEVICE Filter<Taps> get() const {
+    Filter<Taps> filter{.bias = bias_.widen(bias_bits_[0])};
+    TW_UNROLL
+    for (int i = 0; i < Taps; ++i) filter.taps[i] = weights_.widen(tap_bits_[i]);
+    return filter;
+  }
+
+ private:
+  const Conv1dParams& params_;
+  Strip weights_, bias_;
+  uint32_t bias_bits_[1] = {}, tap_bits_[Taps] = {};
+};
+
+/// Unused taps are skipped, since 0 * NaN is not 0.
 template <int Taps>
 class Channel {
  public:
-  /// Starts to fetch the filter; `prepare` must follow.
-  TW_DEVICE Channel(const Conv1dParams& params, int64_t index)
+  TW_DEVICE Channel(const Conv1dParams& params, int64_t index, const Filter<Taps>& filter)
       : params_(params),
         index_(index),
         unused_(Taps - params.width),
-        state_(Strip::of(params.states, index, params.state_length - Taps)) {
-    bias().fetch(bias_bits_, params.bias.data != nullptr ? 0 : 1);
-    weights().fetch(tap_bits_, unused_);
-  }
+        state_(Strip::of(params.states, index, params.state_length - Taps)),
+        filter_(filter) {}
 
-  TW_DEVICE void prepare() {
-    bias_ = bias().widen(bias_bits_[0]);
-    TW_UNROLL
-    for (int i = 0; i < Taps; ++i) taps_[i] = weights().widen(tap_bits_[i]);
-  }
-
-  /// Takes the inputs before the sequence's first token from its state. `first` is the index of lane 0's sequence.
-  TW_DEVICE void resume(const Placed& placed, int64_t first) {
+  /// Takes the inputs before the sequence's first token from its state.
+  TW_DEVICE void resume(const Placed& placed, int64_t sequence_index) {
     if (params_.ring_positions.data == nullptr) {
       state_.moved(placed.read_offset).load(window_, placed.resumes ? Taps - params_.state_length : Taps);
       return;
     }
-    const Sequence sequence = sequence_at(params_, first + placed.lane);
+    const Sequence sequence = sequence_at(params_, sequence_index);
     TW_NO_UNROLL
     for (int time = 1 - params_.width; time < 0; ++time) push(load_input(params_, sequence, index_, time));
   }
@@ -152,10 +176,10 @@ class Channel {
     TW_UNROLL
     for (float& value : values) {
       push(value);
-      value = bias_;
+      value = filter_.bias;
       TW_UNROLL
       for (int i = 0; i < Taps; ++i) {
-        if (Usual || i == Taps - 1 || i >= unused_) value = fmaf(taps_[i], window_[i], value);
+        if (Usual || i == Taps - 1 || i >= unused_) value = fmaf(filter_.taps[i], window_[i], value);
       }
     }
     if (!Usual && params_.activation != Activation::silu) return;
@@ -172,32 +196,61 @@ class Channel {
     chunk = encode<Type>(values);
   }
 
-  /// Unless the sequence's last token was the last one pushed (`at_end`), it must have `Taps` tokens or more.
-  TW_DEVICE void write_state(const Placed& placed, int64_t first, bool at_end) {
+  /// The part's tokens must have been pushed. Unless the sequence ends with them, it must have `Taps` tokens or more.
+  TW_DEVICE void write_state(const Placed& placed, int64_t sequence_index) {
     if (params_.states.data == nullptr) return;
     if (params_.state_length > Taps || params_.ring_positions.data != nullptr) {
-      advance_state(params_, sequence_at(params_, first + placed.lane), index_);
+      advance_state(params_, sequence_at(params_, sequence_index), index_);
       return;
     }
-    if (!at_end)
+    if (!placed.ends)
       Strip::of(params_.x, index_, -Taps).moved(placed.end_offset).load(window_, Taps - params_.state_length);
     state_.moved(placed.write_offset).store(window_, Taps - params_.state_length);
   }
 
- private:
-  [[nodiscard]] TW_DEVICE Strip weights() const { return Strip::of(params_.weight, index_, -unused_); }
-  [[nodiscard]] TW_DEVICE Strip bias() const { return Strip::of(params_.bias, index_); }
+  /// Filters a part in place, and deals with its states. `at(position)` is this channel's element. `hurry(position)`
+  /// may filter some tokens in a faster way, and move `position` past them.
+  template <DType Type, class At, class Hurry>
+  TW_DEVICE void take_part(const Placed& placed, int64_t sequence_index, At at, Hurry hurry) {
+    int position = placed.from;
+    if (placed.status != Status::live) {
+      TW_NO_UNROLL
+      for (; position < placed.to; ++position) at(position) = encode_one<Type>(dead_output(placed.status));
+      return;
+    }
+    if (placed.starts) {
+      resume(placed, sequence_index);
+    } else {
+      TW_UNROLL
+      for (int back = Taps - 1; back > 0; --back) push(decode_one<Type>(at(position - back)));
+    }
+    hurry(position);
+    filter_runs<Type, 4>(at, position, placed.to);
+    filter_runs<Type, 1>(at, position, placed.to);
+    if (placed.starts) write_state(placed, sequence_index);
+  }
 
+  /// Filters in place as many runs of `Count` tokens as there are before `end`.
+  template <DType Type, int Count, class At>
+  TW_DEVICE void filter_runs(At at, int& position, int end) {
+    TW_NO_UNROLL
+    for (; position + Count <= end; position += Count) {
+      float values[Count];
+      TW_UNROLL
+      for (int i = 0; i < Count; ++i) values[i] = decode_one<Type>(at(position + i));
+      filter(values);
+      TW_UNROLL
+      for (int i = 0; i < Count; ++i) at(position + i) = encode_one<Type>(values[i]);
+    }
+  }
+
+ private:
   const Conv1dParams& params_;
   int64_t index_;
   int unused_;
   Strip state_;
-  uint32_t bias_bits_[1] = {}, tap_bits_[Taps] = {};
-  float bias_ = 0.0F;
-  float taps_[Taps] = {};
+  Filter<Taps> filter_;
   float window_[Taps] = {};
 };
-
-TW_DEVICE float dead_output(Status status) { return status == Status::invalid ? quiet_nan() : 0.0F; }
 
 }  // namespace tilewright::conv1d

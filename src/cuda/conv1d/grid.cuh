@@ -5,14 +5,22 @@
 #include <charconv>
 #include <stdexcept>
 
+#include "cuda/conv1d/indices.cuh"
 #include "cuda/divisor.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/ptx/grid.cuh"
 #include "cuda/routes.hpp"
 
 namespace tilewright::conv1d {
 
 inline constexpr int kTileThreads = 128;
 inline constexpr int kShortFilter = 4;
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kTileWarps = kTileThreads / kWarpLanes;
+inline constexpr int kCacheLine = 128;  // bytes
+
+TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarpLanes); }
 
 /// For the kernels that keep a channel's whole filter and state in registers.
 inline std::string_view filter_refusal(const Conv1dParams& conv) {
@@ -21,33 +29,21 @@ inline std::string_view filter_refusal(const Conv1dParams& conv) {
   return fits ? "" : "it takes filters and linear states of at most 4 entries";
 }
 
-/// One of the caller's index arrays, in the form that is cheapest to load.
-struct IndexColumn {
-  const char* data;
-  int bytes;  ///< of an element; 0 if the array is absent
-  int64_t step;
-
-  explicit IndexColumn(const IndexRef& indices)
-      : data(static_cast<const char*>(indices.data)),
-        bytes(data == nullptr ? 0 : size_of(indices.dtype)),
-        step(indices.stride * bytes) {}
-};
-
 /// What every block would otherwise work out for itself. Blocks run along the dense axis first: those in flight then
 /// cover one stretch of memory, which is a tenth faster.
 struct Grid {
   int tile_channels, tile_tokens;
-  bool channel_last;
   int64_t blocks;
   Divisor inner, outer;
   float sequences_per_token;
   IndexColumn offsets, read_slots, write_slots, resumes;
+  int shared_bytes = 0;
   unsigned wave = 0;  ///< blocks that run at once
+  float delay = 0;    ///< cycles between those of the first wave
 
   Grid(const Conv1dParams& conv, int tile_channels, int tile_tokens, bool channel_last)
       : tile_channels(tile_channels),
         tile_tokens(tile_tokens),
-        channel_last(channel_last),
         sequences_per_token(static_cast<float>(conv.sequences) / static_cast<float>(greater<int64_t>(conv.tokens, 1))),
         offsets(conv.offsets),
         read_slots(conv.read_slots),
@@ -61,10 +57,28 @@ struct Grid {
     outer = Divisor::of(channel_last ? token_tiles : channel_tiles);
   }
 
-  [[nodiscard]] Grid with_residents(int residents, const DeviceFacts& device) const {
+  /// For a kernel whose registers allow this many blocks on each multiprocessor, and whose blocks have `shared_bytes`.
+  /// Before Hopper no kernel starts early, so there is no such wave.
+  [[nodiscard]] Grid on(const DeviceFacts& device, int residents, int shared_bytes, int element_bytes) const {
+    constexpr float kBytesPerCycle = 24;  // what a multiprocessor takes in while all are loading
     Grid grid = *this;
-    grid.wave = residents * device.processors;
+    grid.shared_bytes = shared_bytes;
+    if (device.architecture >= 90)
+      grid.wave = lesser(residents, device.shared_bytes / shared_bytes) * device.processors;
+    grid.delay = static_cast<float>(tile_channels * tile_tokens * element_bytes) /
+                 (kBytesPerCycle * static_cast<float>(device.processors));
     return grid;
+  }
+
+  /// Waits for the previous kernel. Blocks of the first wave may start long before it ends, so they call `prefetch`,
+  /// which is safe because L2 is coherent. They then set off one by one: together, all would load and then all filter.
+  template <class Prefetch>
+  TW_DEVICE void await_turn(Prefetch prefetch) const {
+    const bool early = blockIdx.x < wave;
+    if (early) prefetch();
+    ptx::wait_for_predecessor();
+    ptx::admit_successor();
+    if (early) ptx::pause(static_cast<uint32_t>(static_cast<float>(blockIdx.x) * delay));
   }
 
   [[nodiscard]] std::string_view refusal(const Conv1dParams& conv) const {
@@ -72,36 +86,42 @@ struct Grid {
     return std::max({blocks, conv.tokens, conv.channels, conv.sequences}) <= kMost ? "" : "its counts are 32-bit";
   }
 
-  [[nodiscard]] cuda::LaunchShape launch_shape(int shared_bytes) const {
-    return {
-        .grid = static_cast<unsigned>(blocks), .block = kTileThreads, .shared_bytes = shared_bytes, .overlaps = true};
+  [[nodiscard]] cuda::LaunchShape launch_shape(unsigned threads = kTileThreads) const {
+    return {.grid = static_cast<unsigned>(blocks), .block = threads, .shared_bytes = shared_bytes, .overlaps = true};
   }
 };
 
 /// This block's tile.
 struct Tile {
-  int batch, channel, token;
+  uint32_t batch, channel, token;
   int channels, tokens;
 
-  TW_DEVICE Tile(const Conv1dParams& conv, const Grid& grid, unsigned block = blockIdx.x)
-      : batch(static_cast<int>(block)) {
-    const int inner = grid.inner.take(batch);
-    const int outer = grid.outer.take(batch);
-    channel = (grid.channel_last ? inner : outer) * grid.tile_channels;
-    token = (grid.channel_last ? outer : inner) * grid.tile_tokens;
-    channels = lesser(grid.tile_channels, static_cast<int>(conv.channels) - channel);
-    tokens = lesser(grid.tile_tokens, static_cast<int>(conv.tokens) - token);
+  TW_DEVICE Tile(const Conv1dParams& conv, const Grid& grid, bool channel_last) {
+    int rest = static_cast<int>(blockIdx.x);
+    const int inner = grid.inner.take(rest);
+    const int outer = grid.outer.take(rest);
+    batch = rest;
+    channel = (channel_last ? inner : outer) * grid.tile_channels;
+    token = (channel_last ? outer : inner) * grid.tile_tokens;
+    channels = lesser(grid.tile_channels, static_cast<int>(conv.channels - channel));
+    tokens = lesser(grid.tile_tokens, static_cast<int>(conv.tokens - token));
+  }
+
+  /// An element of x or out, counted from the tile's corner. Unsigned coordinates multiply in fewer instructions.
+  template <class Element>
+  [[nodiscard]] TW_DEVICE Element* at(const MatrixRef& matrix, uint32_t row, int position) const {
+    return static_cast<Element*>(matrix.data) + offset_of(matrix, batch, channel + row, token + position);
   }
 };
 
-/// A route whose variants are the lengths of its tiles, in multiples of 8 tokens.
+/// A route whose variants are the lengths of its tiles, in tokens.
 class TileRoute : public Conv1dRoute {
  public:
   [[nodiscard]] Plan plan(const Conv1dParams& conv, const DeviceFacts& device, std::string_view variant) const final {
     if (variant.empty()) return {.choices = {best_length(conv, device)}};
     int tokens = 0;
     const bool parsed = std::from_chars(variant.begin(), variant.end(), tokens).ptr == variant.end();
-    if (!parsed || tokens <= 0 || tokens % kShortest != 0 || tokens > longest(conv)) {
+    if (!parsed || tokens < kShortest || tokens % granule() != 0 || tokens > longest(conv)) {
       throw std::invalid_argument("there is no tile of that many tokens");
     }
     return {.choices = {tokens}};
@@ -121,6 +141,8 @@ class TileRoute : public Conv1dRoute {
  protected:
   static constexpr int kShortest = 8;
 
+  /// Lengths are multiples of this.
+  [[nodiscard]] virtual int granule() const { return kShortest; }
   [[nodiscard]] virtual int longest(const Conv1dParams& conv) const = 0;
   [[nodiscard]] virtual Grid grid(const Conv1dParams& conv, int tile_tokens) const = 0;
   /// The length that suits a large problem.

@@ -3,6 +3,7 @@
 
 #include "cuda/conv1d/grid.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/shared.cuh"
 
 namespace tilewright::conv1d {
@@ -13,12 +14,13 @@ inline bool has_aligned_lines(const Conv1dParams& conv, int64_t pitch) {
          (pitch | conv.x.batch_stride) * size_of(conv.x.dtype) % kChunkBytes == 0;
 }
 
-/// Just past the last element of x in memory.
-inline const void* end_of_x(const Conv1dParams& conv) {
+/// Just past the last element of x in memory, if that cuts a chunk; otherwise null.
+inline const void* ragged_end_of_x(const Conv1dParams& conv) {
   const MatrixRef& x = conv.x;
   const int64_t last = offset_of(x, x.batch_stride > 0 ? conv.sequences - 1 : 0,
                                  x.row_stride > 0 ? conv.channels - 1 : 0, x.col_stride > 0 ? conv.tokens - 1 : 0);
-  return static_cast<const char*>(x.data) + ((last + 1) * size_of(x.dtype));
+  const void* const end = static_cast<const char*>(x.data) + ((last + 1) * size_of(x.dtype));
+  return is_aligned(end, kChunkBytes) ? nullptr : end;
 }
 
 /// A line in shared memory. `key` permutes the chunks within each 128 bytes.
@@ -34,88 +36,135 @@ struct SharedLine {
   }
 };
 
-/// Every thread of a block takes part. Eight lanes move one cache line at a time.
-/// `place(line)` is the SharedLine of a line.
-template <class Element, class Place>
+/// Which ends of a line move back to the start of a chunk.
+struct Rounding {
+  bool front = false, back = false;
+};
+
+/// Every thread of a block takes part. There are at most `Most` lines, and `place(line)` is the SharedLine of one.
+template <int Most, class Element, class Place>
 struct Lines {
   Element* global;
   int64_t pitch;
   int count, length;
   Place place;
 
+  TW_DEVICE void prefetch() const {
+    for_each_line<kLoaders>([&](const char* from, SharedLine /*to*/, int lane) {
+      if (lane * kCacheLine < bytes()) ptx::prefetch_to_l2(from + (lane * kCacheLine));
+    });
+  }
+
   /// Whole chunks are copied, so lines must be aligned alike at both ends, with room around them in shared memory.
-  /// No copy crosses `limit`. They are left in flight.
+  /// No copy crosses `limit`, if there is one. They are left in flight.
   TW_DEVICE void load(const void* limit) const {
-    for_each_line([&](const char* from, SharedLine to) {
-      const int cut =
-          from + bytes() + kChunkBytes > limit ? static_cast<int>(address_of(from + bytes()) % kChunkBytes) : 0;
-      const auto copy = [](const char* chunk, uint32_t shared) { ptx::copy_chunk_async(shared, chunk, kChunkBytes); };
-      for_each_chunk(from, to, 1 - kChunkBytes, bytes() - cut, copy);
-      if (const int at = bytes() - cut + (lane() * kBytes); at >= 0 && at < bytes())
-        ptx::shared_at<Element>(to.address(at)) = *reinterpret_cast<const Element*>(from + at);
+    for_each_line<kLoaders>([&](const char* from, SharedLine to, int lane) {
+      int whole = bytes();
+      if (limit != nullptr && from + bytes() > static_cast<const char*>(limit) - kChunkBytes) {
+        whole -= static_cast<int>(address_of(from + bytes()) % kChunkBytes);
+        TW_NO_UNROLL
+        for (int at = greater(whole, 0) + (lane * kBytes); at < bytes(); at += kLoaders * kBytes)
+          ptx::shared_at<Element>(to.address(at)) = *reinterpret_cast<const Element*>(from + at);
+      }
+      for_each_chunk<kLoaders>(from, to, 1 - kChunkBytes, whole, [](const char* chunk, SharedLine place, int ahead) {
+        ptx::copy_chunk_async(place.address(0) + ahead, chunk, kChunkBytes);
+      });
     });
     ptx::commit_async_copies();
   }
 
-  TW_DEVICE void store() const {
-    for_each_line([&](char* to, SharedLine from) {
-      const auto copy_before = [&](int stop, int byte) {
-        if (byte < stop) *reinterpret_cast<Element*>(to + byte) = ptx::shared_at<Element>(from.address(byte));
-      };
-      if ((from.start - address_of(to)) % kChunkBytes != 0) {
-        for (int at = lane() * kBytes; at < bytes(); at += kLanes * kBytes) copy_before(bytes(), at);
-        return;
+  /// Lines may be aligned differently at the two ends, unless they are rounded.
+  TW_DEVICE void store(Rounding rounding = {}) const {
+    for_each_line<kStorers>([&](char* to, SharedLine from, int lane) {
+      const int least = rounding.front ? 1 - kChunkBytes : 0;
+      const int end = bytes() - kChunkBytes + 1;
+      if ((from.start - address_of(to)) % kChunkBytes == 0) {
+        for_each_chunk<kStorers>(to, from, least, end, [](char* chunk, SharedLine place, int ahead) {
+          store_words(chunk, ptx::shared_at<Chunk>(place.address(0) + ahead));
+        });
+      } else {
+        for_each_chunk<kStorers>(to, from, least, end, [](char* chunk, SharedLine place, int ahead) {
+          store_words(chunk, gather(place, ahead));
+        });
       }
-      const auto copy = [](char* chunk, uint32_t shared) { store_words(chunk, ptx::shared_at<Chunk>(shared)); };
-      for_each_chunk(to, from, 0, bytes() - kChunkBytes + 1, copy);
-      if ((address_of(to) | bytes()) % kChunkBytes == 0) return;
+      if ((rounding.front && rounding.back) || (address_of(to) | bytes()) % kChunkBytes == 0) return;
       // Lanes take one element each of both ragged ends.
-      const int head = lesser(static_cast<int>(-address_of(to) % kChunkBytes), bytes());
-      copy_before(head, lane() * kBytes);
-      copy_before(bytes(), head + ((bytes() - head) & -kChunkBytes) + (lane() * kBytes));
+      const auto copy_before = [&](int stop, int at) {
+        if (at < stop) *reinterpret_cast<Element*>(to + at) = ptx::shared_at<Element>(from.address(at));
+      };
+      const int front = rounding.front ? least : lesser(static_cast<int>(-address_of(to) % kChunkBytes), bytes());
+      const int back = greater(bytes() - static_cast<int>(address_of(to + bytes()) % kChunkBytes), front);
+      copy_before(front, lane * kBytes);
+      if (!rounding.back) copy_before(bytes(), back + (lane * kBytes));
     });
   }
 
  private:
   static constexpr int kBytes = sizeof(Element);
-  static constexpr int kLanes = 8;
-  static constexpr int kStride = kLanes * kChunkBytes;
-  static constexpr int kLinesAtOnce = kTileThreads / kLanes;
+  /// Lanes to a line. Fewer mean fewer lines for each to set up, but stores do best in whole cache lines.
+  static constexpr int kLoaders = 4, kStorers = kCacheLine / kChunkBytes;
 
-  static TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % kLanes); }
   [[nodiscard]] TW_DEVICE int bytes() const { return length * kBytes; }
 
-  /// Calls visit(global, shared) for this lane's chunks that start in [least, end). The compiler's own unrolling would
-  /// put lanes out of step, and so split their requests.
-  template <class Byte, class Visit>
-  static TW_DEVICE void for_each_chunk(Byte* line, SharedLine place, int least, int end, Visit visit) {
-    constexpr int kUnrolled = 4;
-    const int at = (lane() * kChunkBytes) - static_cast<int>(address_of(line) % kStride);
-    uint32_t shared = place.address(at);
-    line += at;
-    if (at >= least && at < end) visit(line, shared);
-    TW_NO_UNROLL
-    for (int left = end - at; left > kStride; left -= kUnrolled * kStride) {
-      TW_UNROLL
-      for (int i = 1; i <= kUnrolled; ++i) {
-        if (i * kStride < left) visit(line + (i * kStride), shared + (i * kStride));
-      }
-      line += kUnrolled * kStride;
-      shared += kUnrolled * kStride;
+  /// The chunk `ahead` bytes into a line that is aligned only to an element. No word wholly outside it is read.
+  static TW_DEVICE Chunk gather(SharedLine place, int ahead) {
+    const int odd = kBytes < 4 ? static_cast<int>(place.start % 4) : 0;
+    const auto word_at = [&](int byte) { return ptx::shared_at<uint32_t>(place.address(byte) + ahead); };
+    Chunk chunk;
+    uint32_t low = word_at(-odd);
+    TW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t high = word_at(i < 3 ? (4 * i) + 4 - odd : 12 + odd);
+      chunk.word[i] = __funnelshift_r(low, high, 8 * odd);
+      low = high;
     }
+    return chunk;
   }
 
-  template <class Visit>
+  /// Calls visit(global, place, ahead) for this lane's chunks that start in [least, end). Each is `ahead` bytes into
+  /// `place`, a constant that costs no address arithmetic. The compiler's own unrolling would put lanes out of step,
+  /// and so split their requests.
+  template <int Lanes, class Byte, class Visit>
+  static TW_DEVICE void for_each_chunk(Byte* line, SharedLine place, int least, int end, Visit visit) {
+    constexpr int kStride = Lanes * kChunkBytes;
+    constexpr int kRound = (4 * kCacheLine) + kStride;  // covers a usual line, wherever it starts
+    const int at = static_cast<int>((threadIdx.x % Lanes * kChunkBytes) - (address_of(line) % kStride));
+    place.start += at;
+    line = ptx::opaque(line + at);
+    bool begun = at >= least;
+    int left = end - at;
+    TW_NO_UNROLL
+    do {
+      TW_UNROLL
+      for (int ahead = 0; ahead < kRound; ahead += kStride) {
+        const int within = ahead % kCacheLine;
+        if ((ahead > 0 || begun) && ahead < left)
+          visit(line + ahead, SharedLine{place.start + within, place.key}, ahead - within);
+      }
+      begun = true;
+      line += kRound;
+      place.start += kRound;
+      left -= kRound;
+    } while (left > 0);
+  }
+
+  /// Calls visit(global, shared, lane) for this thread's lines.
+  template <int Lanes, class Visit>
   TW_DEVICE void for_each_line(Visit visit) const {
-    int line = static_cast<int>(threadIdx.x / kLanes);
+    constexpr int kAtOnce = kTileThreads / Lanes;
+    uint32_t line = threadIdx.x / Lanes;
     char* first = reinterpret_cast<char*>(global + (line * pitch));
     TW_NO_UNROLL
-    for (; line < count; line += kLinesAtOnce, first += pitch * kLinesAtOnce * kBytes) visit(first, place(line));
+    for (; static_cast<int>(line) < count; line += kAtOnce, first += pitch * kAtOnce * kBytes) {
+      first = ptx::opaque(first);
+      visit(first, place(line), static_cast<int>(threadIdx.x % Lanes));
+      if (Most <= kAtOnce) break;
+    }
   }
 };
 
-template <class Element, class Place>
-TW_DEVICE Lines<Element, Place> lines_at(Element* global, int64_t pitch, int count, int length, Place place) {
+template <int Most, class Element, class Place>
+TW_DEVICE Lines<Most, Element, Place> lines_at(Element* global, int64_t pitch, int count, int length, Place place) {
   return {global, pitch, count, length, place};
 }
 

@@ -1,254 +1,287 @@
-// The route "rows", for channel-first prefill. A block brings a kilobyte of each of 32 rows to shared memory, and a
-// lane has one row. Warps filter their parts in place as if there were no sequences, and then mend what that got
-// wrong: each sequence's first tokens (its head), and tokens of no live sequence.
+// The route "rows", for channel-first prefill. A block brings half a kilobyte of each of 32 rows to shared memory, and
+// a lane has one row. Warps filter their quarters in place as if there were no sequences, and then mend what that got
+// wrong: each sequence's first tokens (its head).
+#include <bit>
+
 #include "cuda/conv1d/lines.cuh"
-#include "cuda/conv1d/prefetch.cuh"
 #include "cuda/conv1d/sequences.cuh"
-#include "cuda/ptx/grid.cuh"
 
 namespace tilewright::conv1d {
 namespace {
 
 constexpr int kTaps = kShortFilter;
 constexpr int kHead = kTaps - 1;
-constexpr int kTileRows = 32;
-constexpr int kWarps = kTileThreads / 32;
-constexpr int kLongestRow = 1024;  // bytes
-constexpr int kLine = 128;         // bytes
-constexpr int kResidents = 5;
-constexpr int kBatch = 4;  // of one warp's heads, whose loads are in flight together
+constexpr int kTileRows = kWarpLanes;
+constexpr int kUsualRow = 512;  // bytes
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kResidents = 6;  // shared memory holds no more
+#else
+constexpr int kResidents = 8;
+#endif
+
+/// How many heads a warp can keep in registers.
+constexpr TW_FN int batch_of(DType dtype) { return dtype == DType::f32 ? 2 : 4; }
 
 struct RowsParams {
   Conv1dParams conv;
   Grid grid;
   const void* x_end;
-  int absent;          ///< how many of four entries a state lacks
-  int64_t entry_step;  ///< in bytes
-  int part_chunks;     ///< of a row, for each warp
-  int shared_pitch;    ///< in bytes
+  char* newest_entry;               ///< of the first state
+  int64_t state_pitch, entry_step;  ///< in bytes
+  int entries;                      ///< of a state; 0 if there are none
+  int slack;                        ///< the bytes by which a row's first chunk may begin before it
+  uint32_t alike;    ///< all ones if each row of out starts at the same place within a chunk as its row of x
+  int shared_pitch;  ///< in bytes
+  int key_shift;     ///< how many bits of a row's number the swizzle drops
+};
+
+struct RowsShared {
+  SequenceTable table;
+  Filter<kTaps> filters[kTileRows];
 };
 
 /// Positions count tokens from the tile's first.
-template <DType Type>
+template <DType Type, bool Usual>
 class RowsJob {
  public:
-  TW_DEVICE RowsJob(const RowsParams& params, uint32_t shared)
+  TW_DEVICE RowsJob(const RowsParams& params, uint32_t memory, RowsShared& shared)
       : params_(params),
         conv_(params.conv),
-        tile_(conv_, params.grid),
-        present_(lane() < tile_.channels),
-        channel_(tile_.channel + (present_ ? lane() : 0)),
-        shared_(shared),
-        corner_(static_cast<uint32_t>(address_of(element(conv_.x, tile_.channel, 0)))),
-        mine_(place_of(lane(), 0)),
-        state_(static_cast<char*>(conv_.states.data) + (channel_ * conv_.states.row_stride * kBytes) -
-               (params.absent * params.entry_step)) {}
+        filters_(shared.filters),
+        table_(shared.table),
+        tile_(conv_, params.grid, false),
+        sequences_(conv_, params.grid, tile_, shared.table, warp() == kListingWarp),
+        memory_(memory),
+        corner_(tile_.at<Element>(conv_.x, 0, 0)),
+        mine_(place_of(lane(), 0)) {}
 
-  TW_DEVICE void run(SequenceTable& table) {
-    prefetch_own_tile<kBytes>(conv_, params_.grid);
-    ptx::wait_for_predecessor();
-    ptx::admit_successor();
-    Sequences sequences(conv_, params_.grid, tile_, table);
-    Channel<kTaps> filter(conv_, channel_);
-    lines(conv_.x, tile_.token == 0 ? 0 : -kTaps, tile_.tokens).load(params_.x_end);
-    sequences.list();
-    filter.prepare();
-    ptx::wait_for_async_copies<0>();
-    __syncthreads();
-
-    // All that is needed of other warps' parts is read before any is overwritten.
-    const int part = (warp() * params_.part_chunks * kChunkBytes) - static_cast<int>(mine_.start % kChunkBytes);
-    const Chunk before = ptx::shared_at<Chunk>(mine_.address(part - kChunkBytes));
-    const Placed* next = sequences.begin() + warp();
-    Head heads[kBatch];
-    fetch(heads, next, sequences.end(), [&](int position) { return mine_.at<Element>(position); });
-    __syncthreads();
-    prefetch_later_tile<kBytes>(conv_, params_.grid);
-    filter_part(filter, part, before);
-    __syncthreads();
-
-    int from = 0;
-    if (sequences.begin() < sequences.end()) from = finish_front(*sequences.begin());
-    int to = tile_.tokens;
-    int covered = 0;
-    for (bool more = true; more;) {
-      finish(heads, next, sequences.end(), filter);
-      next += kBatch * kWarps;
-      if (next - warp() >= sequences.end()) {
-        if (const Placed* last = sequences.end() - 1; last >= sequences.begin()) {
-          to = leaves(*last) ? last->start : tile_.tokens;
-          covered = last->stop;
-        }
-        more = sequences.list_more();
-        next = sequences.begin() + warp();
-      }
-      if (more)
-        fetch(heads, next, sequences.end(),
-              [row = element(conv_.x, channel_, 0)](int position) { return row[position]; });
+  TW_DEVICE void run() const {
+    load();
+    const int heads = table_.count - table_.first_head;
+    if ((table_.dead | table_.disordered | table_.more) != 0 || heads > kBatch * kTileWarps) {
+      walk_parts();
+    } else {
+      filter_and_mend(heads);
     }
-    if (warp() == 1) fill(covered, tile_.tokens, 0.0F);
-    __syncthreads();
-    lines(conv_.out, from, to).store();
+    lines(tile_.at<Element>(conv_.out, 0, 0), conv_.out.row_stride, table_.begin, table_.end)
+        .store({.front = rounds(table_.smooth_front), .back = rounds(table_.smooth_back)});
   }
 
  private:
   static constexpr int kBytes = size_of(Type);
   static constexpr int kCount = kChunkBytes / kBytes;
+  static constexpr int kBatch = batch_of(Type);
+  static constexpr int kListingWarp = 0, kFilterWarp = 1;
   using Element = Bits<kBytes>;
 
   /// What one sequence needs of a row: its old state, and its first and last inputs.
   struct Head {
-    uint32_t old[kTaps], first[kHead], last[kTaps];
+    uint32_t old[kHead];
+    Run<Type, kTaps> first, last;
   };
 
-  static TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % 32); }
-  static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32); }
+  /// Single elements are dear to store. So at a smooth edge, tiles meet where each row starts a chunk.
+  [[nodiscard]] TW_DEVICE bool rounds(uint32_t smooth) const { return (smooth & params_.alike) != 0; }
 
-  [[nodiscard]] TW_DEVICE Element* element(const MatrixRef& matrix, int channel, int position) const {
-    return static_cast<Element*>(matrix.data) + offset_of(matrix, tile_.batch, channel, 0) + tile_.token + position;
+  /// Lanes past the last row repeat it.
+  [[nodiscard]] TW_DEVICE uint32_t my_channel() const { return tile_.channel + lesser(lane(), tile_.channels - 1); }
+
+  /// The newest entry of this lane's state in slot 0.
+  [[nodiscard]] TW_DEVICE char* my_state() const {
+    return ptx::opaque(params_.newest_entry + (my_channel() * params_.state_pitch));
   }
 
   /// A cache line of x must land in one line of shared memory, or cp.async asks for it twice. So rows cannot be padded,
   /// and are swizzled. Each has a chunk before position 0.
-  [[nodiscard]] TW_DEVICE SharedLine place_of(int row, int position) const {
-    const auto lead = (corner_ + (row * static_cast<uint32_t>(conv_.x.row_stride) * kBytes) - kChunkBytes) % kLine;
-    return {shared_ + (row * params_.shared_pitch) + kChunkBytes + lead + (position * kBytes), row % 8U * kChunkBytes};
+  [[nodiscard]] TW_DEVICE SharedLine place_of(uint32_t row, int position) const {
+    const uint32_t lead = (address_of(corner_ + (row * conv_.x.row_stride)) - kChunkBytes) % kCacheLine;
+    return {memory_ + (row * params_.shared_pitch) + kChunkBytes + lead + (position * kBytes),
+            (row % 8 >> params_.key_shift) * kChunkBytes};
   }
 
-  [[nodiscard]] TW_DEVICE auto lines(const MatrixRef& matrix, int from, int to) const {
-    return lines_at(element(matrix, tile_.channel, from), matrix.row_stride, tile_.channels, greater(to - from, 0),
-                    [this, from](int row) { return place_of(row, from); });
+  [[nodiscard]] TW_DEVICE auto lines(Element* corner, int64_t pitch, int from, int to) const {
+    return lines_at<kTileRows>(corner + from, pitch, tile_.channels, to - from,
+                               [this, from](uint32_t row) { return place_of(row, from); });
   }
 
-  /// One thread must read a sequence's old state and write its new one, so a head is never cut: the next tile has it.
-  [[nodiscard]] TW_DEVICE bool leaves(const Placed& placed) const {
-    return placed.status == Status::live && placed.stop > tile_.tokens && placed.start > tile_.tokens - kTaps;
-  }
-
-  [[nodiscard]] TW_DEVICE bool owns(const Placed& placed) const {
-    return placed.status == Status::live && placed.start > -kTaps && placed.stop > placed.start && !leaves(placed);
-  }
-
-  TW_DEVICE void filter_part(Channel<kTaps>& filter, int part, Chunk before) const {
-    for (const float input : decode<Type, kCount>(before).items) filter.push(input);
-    const int end = part + (params_.part_chunks * kChunkBytes);
-    if (is_usual<kTaps>(conv_)) {
-#pragma unroll 2
-      for (; part < end; part += kChunkBytes) filter.template filter_chunk<Type, true>(mine_.address(part));
+  TW_DEVICE void load() const {
+    params_.grid.await_turn([&] {
+      sequences_.prefetch();
+      if (warp() == kFilterWarp) PendingFilter<kTaps>(conv_, my_channel()).prefetch();
+      if (blockIdx.x < params_.grid.wave / 2) lines(corner_, conv_.x.row_stride, 0, tile_.tokens).prefetch();
+    });
+    sequences_.list(
+        [&] { lines(corner_, conv_.x.row_stride, tile_.token == 0 ? 0 : -kCount, tile_.tokens).load(params_.x_end); });
+    if (warp() == kFilterWarp) {
+      PendingFilter<kTaps> filter(conv_, my_channel());
+      filter.request();
+      filters_[lane()] = filter.get();
     }
+    ptx::wait_for_async_copies<0>();
+    __syncthreads();
+  }
+
+  /// Warps take the heads in turn. Old states arrive while the rows are filtered, so nothing may touch their registers
+  /// before `mend`: one early move or spill costs a tenth of the speed.
+  TW_DEVICE void filter_and_mend(int all) const {
+    Channel<kTaps> channel(conv_, 0, filters_[lane()]);
+    const int count = all - warp();
+    const auto mine = [&](int k) { return table_.places[table_.first_head + warp() + (k * kTileWarps)]; };
+    const auto has_tail = [&] { return warp() == kTileWarps - 1 && table_.outlasting >= 0; };
+    Head heads[kBatch];
+    if (count > 0) {
+      char* const state = my_state();
+      TW_UNROLL
+      for (int k = 0; k < kBatch && k * kTileWarps < count; ++k) heads[k] = open(mine(k), state);
+    }
+    uint32_t tail[kTaps];
+    if (has_tail()) fetch_tail(tail);
+    filter_quarter(channel);
+    __syncthreads();
+    if (all == 0) return;
+    char* const state = my_state();
+    // One copy of the code serves all heads, which move up in turn.
     TW_NO_UNROLL
-    for (; part < end; part += kChunkBytes) filter.template filter_chunk<Type>(mine_.address(part));
+    for (int k = 0; k * kTileWarps < count; ++k) {
+      mend(heads[0], mine(k), state, channel);
+      TW_UNROLL
+      for (int i = 1; i < kBatch; ++i) heads[i - 1] = heads[i];
+    }
+    __syncthreads();
+    if (has_tail()) write_state(tail, state + table_.places[table_.outlasting].write_offset);
   }
 
-  /// Entry `i` of a state that is padded in front to four.
-  [[nodiscard]] TW_DEVICE Element& entry(int64_t slot_offset, int i) const {
-    return *reinterpret_cast<Element*>(state_ + slot_offset + (i * params_.entry_step));
+  TW_DEVICE void filter_quarter(Channel<kTaps>& channel) const {
+    const uint32_t bytes = (tile_.tokens * kBytes) + (rounds(table_.smooth_back) ? 0 : params_.slack);
+    const uint32_t chunks = (bytes + kChunkBytes - 1) / kChunkBytes;
+    const uint32_t first = warp() * chunks / kTileWarps;
+    int left = static_cast<int>(((warp() + 1) * chunks / kTileWarps) - first);
+    SharedLine next{(mine_.start / kChunkBytes * kChunkBytes) + (first * kChunkBytes), mine_.key};
+    // All that is needed of other warps' quarters is read before any is overwritten.
+    const Chunk before = ptx::shared_at<Chunk>(next.address(-kChunkBytes));
+    __syncthreads();
+    for (const float input : decode<Type, kCount>(before).items) channel.push(input);
+    TW_NO_UNROLL
+    for (; left >= 2; left -= 2, next.start += 2 * kChunkBytes) {
+      channel.template filter_chunk<Type, Usual>(next.address(0));
+      channel.template filter_chunk<Type, Usual>(next.address(kChunkBytes));
+    }
+    if (left > 0) channel.template filter_chunk<Type, Usual>(next.address(0));
   }
 
-  /// `input(position)` reads this lane's row, wherever that is still to be had.
-  template <class Input>
-  TW_DEVICE void fetch(Head (&heads)[kBatch], const Placed* next, const Placed* end, Input input) const {
+  /// Calls visit(entry, i) for the last `count` entries of a state that is padded or cut in front to `Most`.
+  template <int Most, class Visit>
+  TW_DEVICE void for_each_entry(char* newest, int count, Visit visit) const {
     TW_UNROLL
-    for (Head& head : heads) {
-      head = {};
-      if (const Placed placed = next < end ? *next : Placed{}; owns(placed)) {
-        const int length = placed.stop - placed.start;
-        TW_UNROLL
-        for (int i = 0; i < kTaps; ++i) {
-          if (placed.resumes && i >= params_.absent) head.old[i] = entry(placed.read_offset, i);
-          if (i < lesser(length, kHead)) head.first[i % kHead] = input(placed.start + i);
-          if (length >= kTaps && placed.stop <= tile_.tokens) head.last[i] = input(placed.stop - kTaps + i);
-        }
-        if (placed.stop > tile_.tokens) fetch_last(head, placed);
-      }
-      next += kWarps;
+    for (int back = 0; back < Most; ++back, newest -= params_.entry_step) {
+      newest = ptx::opaque(newest);
+      if (back < count) visit(*reinterpret_cast<Element*>(newest), Most - 1 - back);
     }
   }
 
-  TW_DEVICE void fetch_last(Head& head, const Placed& placed) const {
-    const auto* const end =
-        reinterpret_cast<const Element*>(static_cast<const char*>(conv_.x.data) + placed.end_offset);
+  TW_DEVICE void write_state(const uint32_t (&entries)[kTaps], char* newest) const {
+    for_each_entry<kTaps>(newest, lane() < tile_.channels ? params_.entries : 0,
+                          [&](Element& entry, int i) { entry = static_cast<Element>(entries[i]); });
+  }
+
+  /// Starts to load a head's old state. A short sequence reads some of its neighbours' tokens, which go unused.
+  [[nodiscard]] TW_DEVICE Head open(const Placed& placed, char* state) const {
+    Head head{};
+    for_each_entry<kHead>(state + placed.read_offset, placed.resumes ? params_.entries : 0,
+                          [&](Element& entry, int i) { head.old[i] = entry; });
     TW_UNROLL
     for (int i = 0; i < kTaps; ++i) {
-      if (i >= params_.absent) head.last[i] = end[(channel_ * conv_.x.row_stride) - kTaps + i];
+      if (i < kHead) set_element<kBytes>(head.first, i, mine_.at<Element>(placed.from + i));
+      set_element<kBytes>(head.last, i, mine_.at<Element>(placed.to - kTaps + i));
     }
+    return head;
   }
 
-  TW_DEVICE void finish(Head (&heads)[kBatch], const Placed* next, const Placed* end, Channel<kTaps>& filter) const {
-    TW_UNROLL
-    for (Head& head : heads) {
-      if (next >= end) return;
-      const Placed placed = *next;
-      if (owns(placed)) finish_head(head, placed, filter);
-      if (placed.status != Status::live) fill(placed.start, placed.stop, dead_output(placed.status));
-      next += kWarps;
-    }
-  }
-
-  TW_DEVICE void finish_head(Head& head, const Placed& placed, Channel<kTaps>& filter) const {
-    const int length = placed.stop - placed.start;
+  /// The new state is written only now, since L2 stalls on a store to a line that it is still fetching.
+  TW_DEVICE void mend(const Head& head, const Placed placed, char* state, Channel<kTaps>& channel) const {
+    const int length = placed.to - placed.from;
     float values[kHead];
     TW_UNROLL
     for (int i = 0; i < kHead; ++i) {
-      filter.push(decode_one<Type>(head.old[i + 1]));
-      values[i] = decode_one<Type>(head.first[i]);
+      channel.push(decode_one<Type>(head.old[i]));
+      values[i] = decode<Type, kTaps>(head.first)[i];
     }
-    filter.filter(values);
-    TW_UNROLL
-    for (int i = 0; i < kHead; ++i) {
-      if (i < length) mine_.at<Element>(placed.start + i) = encode_one<Type>(values[i]);
-    }
-    if (length < kTaps) keep_history(head, length);
+    channel.template filter<Usual>(values);
+    uint32_t last[kTaps];
     TW_UNROLL
     for (int i = 0; i < kTaps; ++i) {
-      if (present_ && i >= params_.absent) entry(placed.write_offset, i) = static_cast<Element>(head.last[i]);
+      if (i == 0 || (i < kHead && i < length)) mine_.at<Element>(placed.from + i) = encode_one<Type>(values[i % kHead]);
+      last[i] = element_of<kBytes>(head.last, i);
     }
+    if (length < kTaps) keep_history(last, head.old[0], head.old[1], head.old[2], length);
+    if (placed.ends) write_state(last, state + placed.write_offset);
   }
 
   /// A short sequence ends with part of its old state.
-  static TW_DEVICE void keep_history(Head& head, int length) {
+  static TW_DEVICE void keep_history(uint32_t (&last)[kTaps], uint32_t oldest, uint32_t older, uint32_t old,
+                                     int length) {
+    last[0] = length == 1 ? oldest : length == 2 ? older : old;
+    if (length < 3) last[1] = length == 1 ? older : old;
+    if (length < 2) last[2] = old;
+  }
+
+  /// The last inputs of the sequence that starts in this tile and outlasts it.
+  TW_DEVICE void fetch_tail(uint32_t (&tail)[kTaps]) const {
+    const char* const end = static_cast<const char*>(conv_.x.data) + table_.places[table_.outlasting].end_offset;
+    const Element* const mine = reinterpret_cast<const Element*>(end) + (my_channel() * conv_.x.row_stride);
     TW_UNROLL
-    for (int count = 1; count < kTaps; ++count) {
-      TW_UNROLL
-      for (int i = 0; i < kTaps; ++i) {
-        if (count == length)
-          head.last[i] = i + count < kTaps ? head.old[(i + count) % kTaps] : head.first[(i + count) % kTaps];
-      }
-    }
+    for (int i = 0; i < kTaps; ++i) tail[i] = mine[i - kTaps];
   }
 
-  /// Clears what precedes the tile's first sequence, and returns where the tile's outputs begin.
-  [[nodiscard]] TW_DEVICE int finish_front(const Placed& first) const {
-    if (warp() == 0) fill(0, first.start, 0.0F);
-    return owns(first) ? lesser<int>(first.start, 0) : 0;
-  }
-
-  TW_DEVICE void fill(int from, int to, float value) const {
-    TW_NO_UNROLL
-    for (from = greater(from, 0); from < lesser(to, tile_.tokens); ++from)
-      mine_.at<Element>(from) = encode_one<Type>(value);
+  /// For a tile with padding, or with more heads than registers hold: each warp takes whole parts, token by token.
+  TW_DEVICE void walk_parts() const {
+    Channel<kTaps> channel(conv_, my_channel(), filters_[lane()]);
+    sequences_.for_each(my_channel(), warp(), kTileWarps, [&](Placed placed, int sequence) {
+      if (lane() >= tile_.channels) return;
+      if (rounds(table_.smooth_front) && !placed.starts) placed.from -= mine_.start % kChunkBytes / kBytes;
+      channel.template take_part<Type>(
+          placed, sequence, [&](int position) -> Element& { return mine_.at<Element>(position); },
+          [](int& /*position*/) {});
+    });
+    __syncthreads();
   }
 
   const RowsParams& params_;
   const Conv1dParams& conv_;
+  Filter<kTaps>* filters_;
+  const SequenceTable& table_;
   Tile tile_;
-  bool present_;
-  int channel_;
-  uint32_t shared_;
-  uint32_t corner_;  ///< the low bits of the tile's address in x
+  Sequences<kTaps> sequences_;
+  uint32_t memory_;
+  Element* corner_;  ///< of the tile in x
   SharedLine mine_;
-  char* state_;
 };
 
-template <DType Type>
+template <DType Type, bool Usual>
 __global__ void __launch_bounds__(kTileThreads, kResidents) conv1d_rows(const __grid_constant__ RowsParams params) {
-  extern __shared__ __align__(kLine) unsigned char memory[];
-  __shared__ SequenceTable table;
-  RowsJob<Type>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory))).run(table);
+  extern __shared__ __align__(kCacheLine) unsigned char memory[];
+  __shared__ RowsShared shared;
+  RowsJob<Type, Usual>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory)), shared).run();
 }
 
-/// The bytes by which a row's first chunk may begin before it.
-int slack_of(const Conv1dParams& conv) { return has_aligned_lines(conv, conv.x.row_stride) ? 0 : kChunkBytes; }
+template <bool Usual>
+auto kernel_for(DType dtype) {
+  if (dtype == DType::f32) return conv1d_rows<DType::f32, Usual>;
+  return dtype == DType::bf16 ? conv1d_rows<DType::bf16, Usual> : conv1d_rows<DType::f16, Usual>;
+}
+
+bool are_alike(const Conv1dParams& conv) {
+  const int64_t strides = (conv.x.row_stride - conv.out.row_stride) | (conv.x.batch_stride - conv.out.batch_stride);
+  return (address_of(conv.x.data) - address_of(conv.out.data)) % kChunkBytes == 0 &&
+         strides * size_of(conv.x.dtype) % kChunkBytes == 0;
+}
+
+/// Eight lanes read eight rows at once, from different banks if their chunks differ. The pitch makes the high bits of
+/// that difference, and the key must make the rest.
+int key_shift_of(const Conv1dParams& conv) {
+  const auto pitch = static_cast<uint64_t>(conv.x.row_stride * size_of(conv.x.dtype));
+  return 3 - std::countr_zero(((pitch + (kChunkBytes / 2)) / kChunkBytes) | 8);
+}
 
 class RowsRoute final : public TileRoute {
  public:
@@ -265,34 +298,44 @@ class RowsRoute final : public TileRoute {
 
   /// Short rows leave most of a block idle.
   [[nodiscard]] bool volunteers(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
-    return conv.tokens * size_of(conv.x.dtype) >= kLongestRow / 8;
+    return conv.tokens * size_of(conv.x.dtype) >= kUsualRow / 4;
   }
 
   void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
     const DType dtype = conv.x.dtype;
-    const int chunks = ceil_div((plan.choices[0] * size_of(dtype)) + slack_of(conv), kWarps * kChunkBytes);
-    const RowsParams params{.conv = conv,
-                            .grid = grid(conv, plan.choices[0]).with_residents(kResidents, context.device),
-                            .x_end = end_of_x(conv),
-                            .absent = conv.states.data != nullptr ? kTaps - conv.state_length : kTaps,
-                            .entry_step = conv.states.col_stride * size_of(dtype),
-                            .part_chunks = chunks,
-                            .shared_pitch = round_up(kWarps * chunks * kChunkBytes, kLine) + kLine};
-    const auto kernel = dtype == DType::bf16  ? conv1d_rows<DType::bf16>
-                        : dtype == DType::f16 ? conv1d_rows<DType::f16>
-                                              : conv1d_rows<DType::f32>;
-    cuda::launch(kernel, params.grid.launch_shape(kTileRows * params.shared_pitch), params, context);
+    const int bytes = size_of(dtype);
+    const int slack = has_aligned_lines(conv, conv.x.row_stride) ? 0 : kChunkBytes;
+    const MatrixRef& states = conv.states;
+    const int entries = states.data != nullptr ? conv.state_length : 0;
+    const int shared_pitch = round_up((plan.choices[0] * bytes) + slack, kCacheLine) + kCacheLine;
+    const int shared_bytes = (kTileRows * shared_pitch) + kCacheLine;  // a head may read a little past its row
+    const RowsParams params{
+        .conv = conv,
+        .grid = grid(conv, plan.choices[0]).on(context.device, kResidents, shared_bytes, bytes),
+        .x_end = ragged_end_of_x(conv),
+        .newest_entry = static_cast<char*>(states.data) + (offset_of(states, 0, 0, entries - 1) * bytes),
+        .state_pitch = states.row_stride * bytes,
+        .entry_step = states.col_stride * bytes,
+        .entries = entries,
+        .slack = slack,
+        .alike = are_alike(conv) ? ~0U : 0,
+        .shared_pitch = shared_pitch,
+        .key_shift = key_shift_of(conv)};
+    const auto kernel = is_usual<kTaps>(conv) ? kernel_for<true>(dtype) : kernel_for<false>(dtype);
+    cuda::launch(kernel, params.grid.launch_shape(), params, context);
   }
 
  protected:
   [[nodiscard]] int enough_tiles() const override { return 1; }
-  [[nodiscard]] int longest(const Conv1dParams& conv) const override { return kLongestRow / size_of(conv.x.dtype); }
+  [[nodiscard]] int longest(const Conv1dParams& conv) const override { return 2 * kUsualRow / size_of(conv.x.dtype); }
 
-  /// Equal tiles, short enough that most have one batch of heads.
+  /// Equal tiles, short enough that few are crowded.
   [[nodiscard]] int usual_length(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
+    const int usual = kUsualRow / size_of(conv.x.dtype);
     const int64_t tokens = greater<int64_t>(conv.tokens, 1);
-    const int64_t each = conv.offsets.data != nullptr ? tokens / greater<int64_t>(conv.sequences, 1) : tokens;
-    const int64_t most = std::clamp<int64_t>(each * (kBatch - 1) * kWarps, longest(conv) / 4, longest(conv));
+    const int64_t heads = int64_t{batch_of(conv.x.dtype)} * kTileWarps * 2 / 3;
+    const int64_t sequences = conv.offsets.data != nullptr ? greater<int64_t>(conv.sequences, 1) : 1;
+    const int64_t most = std::clamp<int64_t>(tokens * heads / sequences, usual / 4, usual);
     return static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), kShortest));
   }
 

@@ -1,5 +1,6 @@
-// Finding the sequences of a tile. Loads return in order, so each one that depends on another waits behind whole tiles
-// of x. A block therefore guesses where its sequences are, and asks for all their indices before anything else.
+// Finding the sequences of a tile. One warp does it for the block, with a lane for each. Loads return in order, so each
+// one that depends on another waits behind whole tiles of x. The warp therefore guesses where its sequences are, and
+// asks for all their indices before anything else.
 #pragma once
 
 #include "cuda/conv1d/channel.cuh"
@@ -8,169 +9,232 @@
 
 namespace tilewright::conv1d {
 
-/// An index whose load may be in flight. Each size has registers of its own, or one load would wait for another.
-class PendingIndex {
+/// The parts of sequences that a tile has, in order, as many as one warp can list.
+struct SequenceTable {
+  Placed places[kWarpLanes];
+  int sequences[kWarpLanes];  ///< whose they are
+  alignas(16) int count;
+  int first_head;  ///< 1 if the first part continues a sequence, and otherwise 0
+  int outlasting;  ///< the place of a part that starts its sequence and does not end it, or -1
+  // These are nonzero if true: whole words are the cheapest to test.
+  uint32_t dead;          ///< some part is not live
+  uint32_t disordered;    ///< offsets decrease, so parts may overlap
+  uint32_t more;          ///< another list follows
+  uint32_t smooth_front;  ///< a sequence runs over the tile's first edge, well past its head
+  uint32_t smooth_back;
+  int next;        ///< the first sequence of the next list
+  int begin, end;  ///< the tile's outputs; final once all are listed
+};
+
+/// Fills a tile's table. The tokens before the first packed sequence and after the last count as padding, with the
+/// indices -1 and `sequences`.
+///
+/// One thread must read a sequence's old state and write its new one. So a sequence that starts fewer than `Taps`
+/// tokens before a tile's end, and outlasts it, belongs wholly to the next tile.
+template <int Taps>
+class Sequences {
  public:
-  TW_DEVICE void request(const IndexColumn& column, uint32_t at) {
-    const char* const address = column.data + (at * column.step);
-    if (column.bytes == 1) byte_ = *reinterpret_cast<const uint8_t*>(address);
-    if (column.bytes >= 4) low_ = reinterpret_cast<const int32_t*>(address)[0];
-    if (column.bytes == 8) high_ = reinterpret_cast<const int32_t*>(address)[1];
+  TW_DEVICE Sequences(const Conv1dParams& conv, const Grid& grid, const Tile& tile, SequenceTable& table, bool lists)
+      : conv_(conv), grid_(grid), tile_(tile), table_(table), lists_(lists) {}
+
+  TW_DEVICE void prefetch() const {
+    const int index = guess() + lane();
+    if (!lists_ || !exists(index)) return;
+    for (const IndexColumn* column : {&grid_.offsets, &grid_.read_slots, &grid_.write_slots, &grid_.resumes}) {
+      if (column->bytes != 0) ptx::prefetch_to_l2(column->at(index));
+    }
   }
 
-  [[nodiscard]] TW_DEVICE int64_t number_or(const IndexColumn& column, int64_t absent) const {
-    if (column.bytes == 0) return absent;
-    return bit_cast<int64_t>(int2{low_, column.bytes == 8 ? high_ : low_ >> 31});
+  /// Calls `meanwhile` between asking for the indices and using them. A barrier must follow.
+  template <class Meanwhile>
+  TW_DEVICE void list(Meanwhile meanwhile) const {
+    const bool may_miss = is_packed() && places() > kWarpLanes;
+    int first = 0;
+    Pending pending;
+    PendingIndex probe;
+    if (lists_) {
+      first = guess();
+      pending = request(first);
+      if (may_miss) probe = request_probe(-1, places());
+    }
+    meanwhile();
+    if (!lists_) return;
+    if (may_miss && is_missed(first, pending)) {
+      first = search(probe);
+      pending = request(first);
+    }
+    fill(first, pending, true);
   }
 
-  [[nodiscard]] TW_DEVICE bool flag_or(const IndexColumn& column, bool absent) const {
-    return column.bytes == 0 ? absent : (byte_ | low_ | high_) != 0;
+  /// Calls visit(part, index of its sequence) for every `step`th part from `first`. Before that it brings to L2 the
+  /// history that they have for `channel`. Parts that may overlap all go to those that start from 0. Every thread takes
+  /// part.
+  template <class Visit>
+  TW_DEVICE void for_each(uint32_t channel, int first, int step, Visit visit) const {
+    do {
+      if (table_.count > table_.first_head) prefetch_states(channel, first, step);
+      if (table_.disordered != 0 && first != 0) continue;
+      TW_NO_UNROLL
+      for (int place = first; place < table_.count; place += table_.disordered != 0 ? 1 : step)
+        visit(table_.places[place], table_.sequences[place]);
+    } while (list_more());
   }
 
  private:
-  int32_t byte_ = 0, low_ = 0, high_ = 0;
-};
+  /// A list that starts this many places early still has room for a tile's usual sequences.
+  static constexpr int kNearEnough = 20;
 
-using SequenceTable = Placed[kTileThreads];
+  /// A sequence has begun this long before an edge that is smooth: room for a chunk, and for its history.
+  static constexpr int kSmooth = 8 + Taps;
 
-/// The sequences of a tile, as many at a time as the block has threads. Every thread takes part in each step.
-class Sequences {
- public:
-  /// Starts the loads; `list` must follow.
-  TW_DEVICE Sequences(const Conv1dParams& conv, const Grid& grid, const Tile& tile, SequenceTable& table)
-      : conv_(conv),
-        grid_(grid),
-        table_(table),
-        token_(tile.token),
-        tokens_(tile.tokens),
-        first_(tile.batch),
-        count_(tile.batch + 1) {
-    if (grid.offsets.bytes != 0) {
-      count_ = static_cast<int>(conv.sequences);
-      const auto guess = static_cast<int>(static_cast<float>(tile.token) * grid.sequences_per_token);
-      first_ = greater(lesser(guess - (kTileThreads / 2), count_ - kTileThreads), 0);
-    }
-    request();
-  }
+  struct Pending {
+    PendingIndex start, stop, read_slot, write_slot, resumes;
+  };
 
-  TW_DEVICE void list() {
-    const int started = fill();
-    const bool missed = started == 0 ? first_ > 0 : started == kTileThreads && first_ + kTileThreads < count_;
-    if (!missed) return;
-    search();
-    request();
-    fill();
-  }
-
-  /// Lists the next sequences, if the tile has more.
-  TW_DEVICE bool list_more() {
-    if (end_ < kTileThreads || first_ + kTileThreads >= count_) return false;
-    first_ += kTileThreads;
-    request();
+  [[nodiscard]] TW_DEVICE bool list_more() const {
+    if (table_.more == 0) return false;
+    const int first = table_.next;
     __syncthreads();
-    fill();
-    begin_ = 0;
+    if (lists_) fill(first, request(first), false);
+    __syncthreads();
     return true;
   }
 
-  [[nodiscard]] TW_DEVICE const Placed* begin() const { return table_ + begin_; }
-  [[nodiscard]] TW_DEVICE const Placed* end() const { return table_ + end_; }
-  /// The index of the sequence in the table's first place.
-  [[nodiscard]] TW_DEVICE int first() const { return first_; }
-
-  /// Brings to L2 the states of the first few sequences, for `Lines` runs of channels that lie `step` apart.
-  template <int Lines = 1>
-  TW_DEVICE void prefetch_states(int channel, int step = 0) const {
-    const int lane = static_cast<int>(threadIdx.x % 32);
-    channel += lane % Lines * step;
-    if (begin_ + (lane / Lines) >= end_ || channel >= conv_.channels) return;
-    const Placed& placed = begin()[lane / Lines];
-    if (!placed.resumes || placed.status != Status::live || placed.start < -kMaxConv1dWidth) return;
-    Strip strip = Strip::of(conv_.states, channel, conv_.state_length - 1).moved(placed.read_offset);
+  TW_DEVICE void prefetch_states(uint32_t channel, int first, int step) const {
+    const Strip newest = Strip::of(conv_.states, channel, conv_.state_length - 1);
     TW_NO_UNROLL
-    for (int tap = 1; tap < conv_.width; ++tap, strip.data -= strip.step) ptx::prefetch_to_l2(strip.data);
-  }
-
- private:
-  [[nodiscard]] TW_DEVICE int mine() const { return first_ + static_cast<int>(threadIdx.x); }
-
-  TW_DEVICE void request() {
-    start_ = stop_ = read_slot_ = write_slot_ = resumes_ = {};
-    if (mine() >= count_) return;
-    start_.request(grid_.offsets, mine());
-    stop_.request(grid_.offsets, mine() + 1);
-    read_slot_.request(grid_.read_slots, mine());
-    write_slot_.request(grid_.write_slots, mine());
-    resumes_.request(grid_.resumes, mine());
-  }
-
-  /// Returns how many of the listed sequences start at or before the tile's first token.
-  TW_DEVICE int fill() {
-    Indices indices{.start = start_.number_or(grid_.offsets, 0), .end = stop_.number_or(grid_.offsets, conv_.tokens)};
-    const bool wanted = mine() < count_ && indices.start < token_ + tokens_;
-    Placed placed{.stop = INT16_MIN, .status = Status::padding};
-    if (wanted && indices.end > token_) {
-      indices.read_slot = read_slot_.number_or(grid_.read_slots, mine());
-      indices.write_slot = write_slot_.number_or(grid_.write_slots, indices.read_slot);
-      indices.resumes = resumes_.flag_or(grid_.resumes, conv_.resumes);
-      placed = Placed::of(conv_, checked_sequence(conv_, mine(), indices), token_, static_cast<int>(threadIdx.x));
-    }
-    table_[threadIdx.x] = placed;
-    const int started = __syncthreads_count(wanted && indices.start <= token_);
-    begin_ = greater(started - 1, 0);
-    end_ = __syncthreads_count(wanted);
-    return started;
-  }
-
-  /// Moves to a window that holds the last sequence to start at or before the tile. Wrong offsets give some window.
-  TW_DEVICE void search() {
-    first_ = 0;
-    for (int count = count_; count > kTileThreads;) {
-      const int stride = ceil_div(count, kTileThreads);
-      const int probe = static_cast<int>(threadIdx.x) * stride;
-      const int started = __syncthreads_count(probe < count && index_or(conv_.offsets, first_ + probe, 0) <= token_);
-      const int skipped = greater(started - 1, 0) * stride;
-      first_ += skipped;
-      count = lesser(stride, count - skipped);
+    for (int place = first; place < table_.count; place += step) {
+      const Placed& placed = table_.places[place];
+      if (!placed.starts || !placed.resumes || placed.status != Status::live) continue;
+      TW_UNROLL
+      for (int back = 0; back < Taps - 1; ++back) {
+        if (back < conv_.width - 1) ptx::prefetch_to_l2(newest.data + placed.read_offset - (back * newest.step));
+      }
     }
   }
+
+  [[nodiscard]] TW_DEVICE bool is_packed() const { return grid_.offsets.bytes != 0; }
+  [[nodiscard]] TW_DEVICE int count() const { return static_cast<int>(conv_.sequences); }
+  [[nodiscard]] TW_DEVICE int places() const { return count() + 2; }
+  [[nodiscard]] TW_DEVICE bool exists(int index) const { return index >= 0 && index < count(); }
+  /// The last index that may have tokens in this tile's batch entry.
+  [[nodiscard]] TW_DEVICE int last() const { return is_packed() ? count() : static_cast<int>(tile_.batch); }
+
+  [[nodiscard]] TW_DEVICE int guess() const {
+    if (!is_packed()) return last();
+    const auto middle =
+        static_cast<int>(static_cast<float>(tile_.token + (tile_.tokens / 2)) * grid_.sequences_per_token);
+    return greater(lesser(middle - (kWarpLanes / 2), count() + 1 - kWarpLanes), -1);
+  }
+
+  [[nodiscard]] TW_DEVICE Pending request(int first) const {
+    const int index = first + lane();
+    Pending pending;
+    if (index >= 0 && index <= count()) pending.start.request(grid_.offsets, index);
+    if (index < count()) pending.stop.request(grid_.offsets, index + 1);
+    if (!exists(index)) return pending;
+    pending.read_slot.request(grid_.read_slots, index);
+    pending.write_slot.request(grid_.write_slots, index);
+    pending.resumes.request(grid_.resumes, index);
+    return pending;
+  }
+
+  [[nodiscard]] TW_DEVICE Indices bounds(int index, const Pending& pending) const {
+    return {.start = pending.start.number_or(grid_.offsets, 0),
+            .end = index < count() ? pending.stop.number_or(grid_.offsets, conv_.tokens) : conv_.tokens};
+  }
+
+  [[nodiscard]] TW_DEVICE bool has_more(int index, const Indices& indices) const {
+    return ballot(index < last() && indices.end < tile_.token + tile_.tokens) >> (kWarpLanes - 1) != 0;
+  }
+
+  [[nodiscard]] TW_DEVICE bool is_missed(int first, const Pending& pending) const {
+    const int index = first + lane();
+    const Indices indices = bounds(index, pending);
+    const int started = __popc(ballot(index <= last() && indices.start <= tile_.token));
+    return started == 0 || (has_more(index, indices) && started > 1);
+  }
+
+  /// Lanes spread evenly over `span` indices from `first`, which is known to start at or before the tile.
+  [[nodiscard]] TW_DEVICE PendingIndex request_probe(int first, int span) const {
+    PendingIndex probe;
+    const int place = lane() * ceil_div(span, kWarpLanes);
+    if (place > 0 && place < span) probe.request(grid_.offsets, first + place);
+    return probe;
+  }
+
+  /// An index shortly before that of the last sequence to start at or before the tile. Wrong offsets give some index.
+  [[nodiscard]] TW_DEVICE int search(PendingIndex probe) const {
+    int first = -1;
+    TW_NO_UNROLL
+    for (int span = places();; probe = request_probe(first, span)) {
+      const int stride = ceil_div(span, kWarpLanes);
+      const int started = __popc(ballot(lane() * stride < span && probe.number_or(grid_.offsets, 0) <= tile_.token));
+      const int skipped = (started - 1) * stride;
+      first += skipped;
+      span = lesser(stride, span - skipped);
+      if (span <= kNearEnough) return first;
+    }
+  }
+
+  TW_DEVICE void fill(int first, const Pending& pending, bool is_first) const {
+    const int index = first + lane();
+    Indices indices = bounds(index, pending);
+    indices.read_slot = pending.read_slot.number_or(grid_.read_slots, index);
+    indices.write_slot = pending.write_slot.number_or(grid_.write_slots, indices.read_slot);
+    indices.resumes = pending.resumes.flag_or(grid_.resumes, conv_.resumes);
+    Sequence sequence = checked_sequence(conv_, index, indices);
+    if (!exists(index)) sequence.status = Status::padding;
+
+    const int start = static_cast<int>(sequence.start) - static_cast<int>(tile_.token);
+    const int stop = start + static_cast<int>(sequence.length);
+    const bool meets = index <= last() && greater(start, 0) < lesser(stop, tile_.tokens);
+    const bool leaves = meets && stop > tile_.tokens && start > tile_.tokens - Taps;
+    Placed placed = Placed::of(conv_, sequence);
+    placed.starts = start > -Taps;
+    placed.ends = stop <= tile_.tokens;
+    const int from = placed.starts ? start : 0;
+    placed.from = static_cast<int16_t>(from);
+    placed.to = static_cast<int16_t>(lesser(stop, tile_.tokens));
+
+    const bool listed = meets && !leaves;
+    const uint32_t parts = ballot(listed);
+    if (listed) {
+      const int place = __popc(parts & ((1U << lane()) - 1));
+      table_.places[place] = placed;
+      table_.sequences[place] = index;
+    }
+    const uint32_t continuing = ballot(!placed.starts) & parts;
+    const uint32_t outlasting = ballot(placed.starts && !placed.ends) & parts;
+    const uint32_t dead = ballot(listed && placed.status != Status::live);
+    const uint32_t disordered = ballot(indices.end < indices.start);
+    const uint32_t smooth_front = ballot(listed && start <= -kSmooth);
+    const uint32_t smooth_back = ballot(listed && !placed.ends && start <= tile_.tokens - kSmooth);
+    const bool more = has_more(index, indices);
+    const int begin = __reduce_min_sync(kAllLanes, listed ? from : 0);
+    const int end = __reduce_min_sync(kAllLanes, leaves ? start : tile_.tokens);
+    if (lane() != 0) return;
+    table_.count = __popc(parts);
+    table_.first_head = continuing != 0 ? 1 : 0;
+    table_.outlasting = outlasting != 0 ? __popc(parts & ~outlasting & (outlasting - 1)) : -1;
+    table_.dead = dead;
+    table_.disordered = disordered;
+    table_.more = more;
+    table_.smooth_front = (is_first ? 0 : table_.smooth_front) | smooth_front;
+    table_.smooth_back = smooth_back;
+    table_.next = first + kWarpLanes;
+    table_.begin = lesser(is_first ? 0 : table_.begin, begin);
+    table_.end = end;
+  }
+
+  static constexpr uint32_t kAllLanes = ~0U;
+  static TW_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 
   const Conv1dParams& conv_;
   const Grid& grid_;
+  Tile tile_;
   SequenceTable& table_;
-  int token_, tokens_;
-  int first_, count_;
-  int begin_ = 0, end_ = 0;
-  PendingIndex start_, stop_, read_slot_, write_slot_, resumes_;
-};
-
-/// The outputs that a tile owns, and how far they are finished. Positions count tokens from the tile's first.
-/// One thread must read a sequence's old state and write its new one, so a sequence that starts fewer than `Taps`
-/// tokens before a tile boundary belongs wholly to the later tile.
-template <int Taps>
-struct Span {
-  int begin = 0, done = 0, end = 0;
-
-  /// In order, calls live(placed, from, to) for each part of a live sequence and dead(from, to, value) for the rest.
-  template <class Live, class Dead>
-  TW_DEVICE void run(Sequences& sequences, Live live, Dead dead) {
-    do {
-      TW_NO_UNROLL
-      for (const Placed& placed : sequences) {
-        const int start = placed.start;
-        const int stop = placed.stop;
-        if (greater(start, done) >= lesser(stop, end)) continue;
-        if (done == 0 && start < 0 && start > -Taps) begin = done = start;
-        const int from = greater(start, done);
-        if (stop > end && start > end - Taps) end = from;
-        dead(done, from, 0.0F);
-        done = lesser(stop, end);
-        if (from >= done) continue;
-        placed.status == Status::live ? live(placed, from, done) : dead(from, done, dead_output(placed.status));
-      }
-    } while (sequences.list_more());
-    dead(done, end, 0.0F);
-  }
+  bool lists_;  ///< this warp does
 };
 
 }  // namespace tilewright::conv1d

@@ -31,13 +31,14 @@ __global__ void __launch_bounds__(kThreads) conv1d_short(const __grid_constant__
   const int64_t sequence = block_sequence();
   if (sequence >= params.sequences) return;
   const int64_t index = lesser(thread_across(), params.channels - 1);
-  Channel<Taps> channel(params, index);
-  if (threadIdx.x == 0) placed = Placed::of(params, sequence_at(params, sequence), 0, 0);
+  PendingFilter<Taps> filter(params, index);
+  filter.request();
+  if (threadIdx.x == 0) placed = Placed::of(params, sequence_at(params, sequence));
   __syncthreads();
   if (index != thread_across()) return;
   const bool live = placed.status == Status::live;
+  Channel<Taps> channel(params, index, filter.get());
   if (live) channel.resume(placed, sequence);
-  channel.prepare();
   Strip x = Strip::of(params.x, index, 0).moved(sequence * params.x.batch_stride * size_of(params.x.dtype));
   Strip out = Strip::of(params.out, index, 0).moved(sequence * params.out.batch_stride * size_of(params.out.dtype));
   TW_NO_UNROLL
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) conv1d_short(const __grid_constant__
     if (!live) value[0] = dead_output(placed.status);
     out.store(value, 0);
   }
-  if (live) channel.write_state(placed, sequence, true);
+  if (live) channel.write_state(placed, sequence);
 }
 
 /// Bypasses L1, so a value that was read too early does not linger there.

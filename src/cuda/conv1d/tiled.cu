@@ -4,7 +4,6 @@
 #include "cuda/conv1d/lines.cuh"
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/launch.hpp"
-#include "cuda/ptx/grid.cuh"
 #include "cuda/routes.hpp"
 #include "kernels/run.hpp"
 
@@ -12,7 +11,8 @@ namespace tilewright::conv1d {
 namespace {
 
 constexpr int kTileChannels = kTileThreads;
-constexpr int kResidents = 6;
+
+TW_FN constexpr int residents_for(int taps) { return taps == 4 ? 6 : 4; }
 
 template <DType Type>
 constexpr int kPerChunk = kChunkBytes / size_of(Type);
@@ -37,29 +37,34 @@ class TileJob {
   TW_DEVICE TileJob(const TiledParams& params, uint32_t shared)
       : params_(params),
         conv_(params.conv),
-        tile_(conv_, params.grid),
+        tile_(conv_, params.grid, ChannelLast),
         origin_(shared + round_up(Taps * token_pitch(), kChunkBytes) + kChunkBytes +
                 (address_of(corner(conv_.x, 0)) % kChunkBytes)),
         mine_(origin_ + (threadIdx.x * (ChannelLast ? kBytes : params.shared_pitch))) {}
 
   TW_DEVICE void run(SequenceTable& table) {
-    ptx::wait_for_predecessor();
-    ptx::admit_successor();
-    Sequences sequences(conv_, params_.grid, tile_, table);
-    Channel<Taps> channel(conv_, tile_.channel + lesser(static_cast<int>(threadIdx.x), tile_.channels - 1));
-    lines(conv_.x, tile_.token == 0 ? 0 : -Taps, tile_.tokens).load(params_.x_end);
-    sequences.list();
-    sequences.prefetch_states(tile_.channel + (threadIdx.x / 32 * 32));
-    channel.prepare();
+    const Sequences<Taps> sequences(conv_, params_.grid, tile_, table, warp() == 0);
+    const uint32_t index = tile_.channel + lesser(static_cast<int>(threadIdx.x), tile_.channels - 1);
+    PendingFilter<Taps> filter(conv_, index);
+    params_.grid.await_turn([&] {
+      sequences.prefetch();
+      filter.prefetch();
+      lines(conv_.x, 0, tile_.tokens).prefetch();
+    });
+    sequences.list([&] {
+      filter.request();
+      lines(conv_.x, tile_.token == 0 ? 0 : -Taps, tile_.tokens).load(params_.x_end);
+    });
+    Channel<Taps> channel(conv_, index, filter.get());
     ptx::wait_for_async_copies<0>();
     __syncthreads();
-    Span<Taps> span{.end = tile_.tokens};
-    span.run(
-        sequences,
-        [&](const Placed& placed, int from, int to) { take_part(channel, placed, sequences.first(), from, to); },
-        [&](int from, int to, float value) { fill(from, to, value); });
+    sequences.for_each(index, 0, 1, [&](const Placed& placed, int sequence) {
+      if (static_cast<int>(threadIdx.x) >= tile_.channels) return;
+      channel.template take_part<Type>(placed, sequence, elements(token_pitch()),
+                                       [&](int& position) { hurry(channel, position, placed.to); });
+    });
     __syncthreads();
-    lines(conv_.out, span.begin, span.end).store();
+    lines(conv_.out, table.begin, table.end).store();
   }
 
  private:
@@ -68,75 +73,38 @@ class TileJob {
 
   [[nodiscard]] TW_DEVICE int token_pitch() const { return ChannelLast ? params_.shared_pitch : kBytes; }
 
-  TW_DEVICE void take_part(Channel<Taps>& channel, const Placed& placed, int64_t first, int from, int to) const {
-    if (static_cast<int>(threadIdx.x) >= tile_.channels) return;
-    if (from == placed.start) {
-      channel.resume(placed, first);
-    } else {
-      TW_UNROLL
-      for (int i = 1 - Taps; i < 0; ++i) channel.push(read(mine_ + ((from + i) * token_pitch())));
-    }
-    walk(channel, from, to);
-    if (from == placed.start) channel.write_state(placed, first, to == placed.stop);
-  }
-
   [[nodiscard]] TW_DEVICE Element* corner(const MatrixRef& matrix, int at) const {
-    return static_cast<Element*>(matrix.data) + offset_of(matrix, tile_.batch, tile_.channel, tile_.token + at);
+    return tile_.at<Element>(matrix, 0, at);
   }
 
   [[nodiscard]] TW_DEVICE auto lines(const MatrixRef& matrix, int from, int to) const {
-    return lines_at(corner(matrix, from), ChannelLast ? matrix.col_stride : matrix.row_stride,
-                    ChannelLast ? to - from : tile_.channels, ChannelLast ? tile_.channels : to - from,
-                    [this, from](int line) {
-                      return SharedLine{origin_ + (from * token_pitch()) + (line * params_.shared_pitch)};
-                    });
+    return lines_at<kTileChannels>(
+        corner(matrix, from), ChannelLast ? matrix.col_stride : matrix.row_stride,
+        ChannelLast ? to - from : tile_.channels, ChannelLast ? tile_.channels : to - from, [this, from](int line) {
+          return SharedLine{origin_ + (from * token_pitch()) + (line * params_.shared_pitch)};
+        });
   }
 
-  static TW_DEVICE float read(uint32_t address) { return decode_one<Type>(ptx::shared_at<Element>(address)); }
-
-  static TW_DEVICE void write(uint32_t address, float value) {
-    ptx::shared_at<Element>(address) = encode_one<Type>(value);
+  /// This thread's elements by position. A constant `pitch` spares two instructions for each.
+  [[nodiscard]] TW_DEVICE auto elements(int pitch) const {
+    return [first = mine_, pitch](int position) -> Element& {
+      return ptx::shared_at<Element>(first + (position * pitch));
+    };
   }
 
-  TW_DEVICE void fill(int from, int to, float value) const {
-    TW_NO_UNROLL
-    for (; from < to; ++from) write(mine_ + (from * token_pitch()), value);
-  }
-
-  /// A constant `pitch` spares two instructions for each element.
-  template <int Count>
-  TW_DEVICE void filter_runs(Channel<Taps>& channel, int& at, int to, int pitch) const {
-    TW_NO_UNROLL
-    for (; at + Count <= to; at += Count) {
-      Element* const run = &ptx::shared_at<Element>(mine_ + (at * pitch));
-      float values[Count];
-      TW_UNROLL
-      for (int i = 0; i < Count; ++i) values[i] = decode_one<Type>(run[i * (pitch / kBytes)]);
-      channel.filter(values);
-      TW_UNROLL
-      for (int i = 0; i < Count; ++i) run[i * (pitch / kBytes)] = encode_one<Type>(values[i]);
-    }
-  }
-
-  TW_DEVICE void filter_chunks(Channel<Taps>& channel, int& at, int to) const {
-#pragma unroll 2
-    for (; at + kPerChunk<Type> <= to; at += kPerChunk<Type>)
-      channel.template filter_chunk<Type>(mine_ + (at * kBytes));
-  }
-
-  TW_DEVICE void walk(Channel<Taps>& channel, int at, int to) const {
+  TW_DEVICE void hurry(Channel<Taps>& channel, int& position, int end) const {
     if (!params_.aligned) {
-      filter_runs<16>(channel, at, to, token_pitch());
+      channel.template filter_runs<Type, 16>(elements(token_pitch()), position, end);
     } else if constexpr (ChannelLast) {
-      filter_runs<16>(channel, at, to, padded_line(kTileChannels * kBytes, true));
+      channel.template filter_runs<Type, 16>(elements(padded_line(kTileChannels * kBytes, true)), position, end);
     } else {
-      const int boundary = lesser((at + kPerChunk<Type> - 1) & -kPerChunk<Type>, to);
-      filter_runs<4>(channel, at, boundary, kBytes);
-      filter_runs<1>(channel, at, boundary, kBytes);
-      filter_chunks(channel, at, to);
+      const int boundary = lesser((position + kPerChunk<Type> - 1) & -kPerChunk<Type>, end);
+      channel.template filter_runs<Type, 4>(elements(kBytes), position, boundary);
+      channel.template filter_runs<Type, 1>(elements(kBytes), position, boundary);
+#pragma unroll 2
+      for (; position + kPerChunk<Type> <= end; position += kPerChunk<Type>)
+        channel.template filter_chunk<Type>(mine_ + (position * kBytes));
     }
-    filter_runs<4>(channel, at, to, token_pitch());
-    filter_runs<1>(channel, at, to, token_pitch());
   }
 
   const TiledParams& params_;
@@ -146,7 +114,7 @@ class TileJob {
 };
 
 template <DType Type, int Taps, bool ChannelLast>
-__global__ void __launch_bounds__(kTileThreads, Taps == 4 ? kResidents : 4)
+__global__ void __launch_bounds__(kTileThreads, residents_for(Taps))
     conv1d_tiled(const __grid_constant__ TiledParams params) {
   extern __shared__ __align__(128) unsigned char memory[];
   __shared__ SequenceTable table;
@@ -184,17 +152,17 @@ class TiledRoute final : public TileRoute {
     const int64_t pitch = channel_last ? conv.x.col_stride : conv.x.row_stride;
     const int left_over = static_cast<int>((pitch * bytes) & (kChunkBytes - 1));
     const bool aligned = has_aligned_lines(conv, pitch);
-    const TiledParams params{
-        .conv = conv,
-        .grid = grid(conv, tokens),
-        .x_end = end_of_x(conv),
-        .shared_pitch = padded_line((channel_last ? kTileChannels : tokens + taps) * bytes, aligned) + left_over,
-        .aligned = aligned};
+    const int shared_pitch = padded_line((channel_last ? kTileChannels : tokens + taps) * bytes, aligned) + left_over;
+    const int shared_bytes = ((channel_last ? tokens + taps : kTileChannels) * shared_pitch) + (6 * kChunkBytes);
+    const TiledParams params{.conv = conv,
+                             .grid = grid(conv, tokens).on(context.device, residents_for(taps), shared_bytes, bytes),
+                             .x_end = ragged_end_of_x(conv),
+                             .shared_pitch = shared_pitch,
+                             .aligned = aligned};
     const auto kernel = conv.x.dtype == DType::bf16  ? kernel_for<DType::bf16>(taps, channel_last)
                         : conv.x.dtype == DType::f16 ? kernel_for<DType::f16>(taps, channel_last)
                                                      : kernel_for<DType::f32>(taps, channel_last);
-    const int shared_bytes = ((channel_last ? tokens + taps : kTileChannels) * params.shared_pitch) + (6 * kChunkBytes);
-    cuda::launch(kernel, params.grid.launch_shape(shared_bytes), params, context);
+    cuda::launch(kernel, params.grid.launch_shape(), params, context);
   }
 
  protected:

@@ -1,8 +1,7 @@
 // The route "vectors", for aligned channel-last prefill. A thread takes 16 bytes of channels along a range of tokens.
 // They wait in shared memory, so that all are in flight at once and any may be read next.
-#include "cuda/conv1d/prefetch.cuh"
+#include "cuda/conv1d/columns.cuh"
 #include "cuda/conv1d/sequences.cuh"
-#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "kernels/epilogue_run.hpp"
@@ -11,14 +10,18 @@ namespace tilewright::conv1d {
 namespace {
 
 constexpr int kTaps = kShortFilter;
-constexpr int kResidents = 4;
+constexpr int kResidentWarps = 16;
 constexpr int kHalo = kTaps - 1;
-constexpr int kTokenBytes = kTileThreads * kChunkBytes;
+constexpr int kTokenBytes = kWarpLanes * kChunkBytes;  // of one warp
+
+/// The tokens that a warp keeps in shared memory: a tile, its halo, and the tail of a sequence that outlasts it.
+TW_FN int places_for(int tile_tokens) { return kHalo + tile_tokens + kTaps; }
 
 struct VectorParams {
   Conv1dParams conv;
   Grid grid;
-  bool vector_filters, vector_states;
+  Packing filters, states;  ///< filters count as scattered if their bias is
+  uint32_t ahead;           ///< how many tokens on lies the tile that a block brings to L2; 0 for none
 };
 
 template <DType Type>
@@ -27,58 +30,78 @@ class VectorJob {
   TW_DEVICE VectorJob(const VectorParams& params, uint32_t shared)
       : params_(params),
         conv_(params.conv),
-        tile_(conv_, params.grid),
+        tile_(conv_, params.grid, true),
         active_(static_cast<int>(threadIdx.x) * kCount < tile_.channels),
-        channel_(tile_.channel + (active_ ? threadIdx.x * kCount : 0)),
-        mine_(shared + (kHalo * kTokenBytes) + (threadIdx.x * kChunkBytes)) {}
+        row_(active_ ? threadIdx.x * kCount : 0),
+        mine_(shared + (((warp() * places_for(params.grid.tile_tokens)) + kHalo) * kTokenBytes) +
+              (lane() * kChunkBytes)) {}
 
   TW_DEVICE void run(SequenceTable& table) {
-    prefetch_own_tile<kBytes>(conv_, params_.grid);
-    ptx::wait_for_predecessor();
-    ptx::admit_successor();
-    Sequences sequences(conv_, params_.grid, tile_, table);
-    const auto filters = fetch_filters();
-    const int first = tile_.token == 0 ? 0 : -kHalo;
-    if (active_) load(at(conv_.x, first), first, tile_.tokens);
-    sequences.list();
-    sequences.prefetch_states<4>(tile_.channel + (threadIdx.x / 32 * 32 * kCount), 8 * kCount);
-    ptx::wait_for_async_copies<0>();
-    prefetch_later_tile<kBytes>(conv_, params_.grid);
+    const Sequences<kTaps> sequences(conv_, params_.grid, tile_, table, warp() == 0);
+    params_.grid.await_turn([&] {
+      sequences.prefetch();
+      PendingFilter<kTaps>(conv_, channel()).prefetch();
+      prefetch(0);
+    });
+    Filters filters{};
+    sequences.list([&] {
+      filters = fetch_filters();
+      const int first = tile_.token == 0 ? 0 : -kHalo;
+      if (active_) load(at(conv_.x, first), first, tile_.tokens);
+    });
     prepare(filters);
-    Span<kTaps> span{.end = tile_.tokens};
-    span.run(
-        sequences,
-        [&](const Placed& placed, int from, int to) {
-          if (active_) take_part(placed, from, to);
-        },
-        [&](int from, int to, float value) {
-          Values values;
-          for (float& each : values.items) each = value;
-          TW_NO_UNROLL
-          for (; active_ && from < to; ++from) store_words(at(conv_.out, from), encode<Type>(values));
-        });
+    __syncthreads();
+    ptx::wait_for_async_copies<0>();
+    if (params_.ahead != 0) prefetch(params_.ahead);
+    sequences.for_each(channel(), 0, 1, [&](const Placed& placed, int /*sequence*/) {
+      if (active_) placed.status == Status::live ? take_part(placed) : fill(placed);
+    });
   }
 
  private:
   static constexpr int kBytes = size_of(Type);
   static constexpr int kCount = kChunkBytes / kBytes;
-  using Values = Array<float, kCount>;
+  using Values = Columns<Type>::Values;
+
+  [[nodiscard]] TW_DEVICE uint32_t channel() const { return tile_.channel + ptx::opaque(row_); }
 
   [[nodiscard]] TW_DEVICE Bits<kBytes>* at(const MatrixRef& matrix, int position) const {
     return static_cast<Bits<kBytes>*>(matrix.data) + offset_of(matrix, tile_.batch, 0, tile_.token + position) +
-           ptx::opaque(channel_);
+           channel();
   }
 
   [[nodiscard]] TW_DEVICE const Bits<kBytes>* at_sequence_end(const Placed& placed) const {
     return reinterpret_cast<const Bits<kBytes>*>(static_cast<const char*>(conv_.x.data) + placed.end_offset) +
-           ptx::opaque(channel_);
+           channel();
+  }
+
+  /// Brings to L2 the tile that starts `ahead` tokens on. Lanes that share a cache line take different tokens.
+  TW_DEVICE void prefetch(uint32_t ahead) const {
+    constexpr int kSharers = kCacheLine / kChunkBytes;
+    const uint32_t end = lesser<uint32_t>(ahead + tile_.tokens, conv_.tokens - tile_.token);
+    TW_NO_UNROLL
+    for (ahead += threadIdx.x % kSharers; ahead < end; ahead += kSharers) ptx::prefetch_to_l2(at(conv_.x, ahead));
   }
 
   TW_DEVICE void load(const Bits<kBytes>* source, int position, int end) const {
-#pragma unroll 4
-    for (; position < end; ++position, source += conv_.x.col_stride)
-      ptx::copy_chunk_async(mine_ + (position * kTokenBytes), source, kChunkBytes);
+    constexpr int kUnrolled = 5;
+    TW_NO_UNROLL
+    for (; position < end; position += kUnrolled) {
+      TW_UNROLL
+      for (int i = 0; i < kUnrolled; ++i, source = ptx::opaque(source + conv_.x.col_stride)) {
+        if (i == 0 || position + i < end)
+          ptx::copy_chunk_async(mine_ + ((position + i) * kTokenBytes), source, kChunkBytes);
+      }
+    }
     ptx::commit_async_copies();
+  }
+
+  TW_DEVICE void fill(const Placed& placed) const {
+    Values values;
+    for (float& each : values.items) each = dead_output(placed.status);
+    TW_NO_UNROLL
+    for (int position = placed.from; position < placed.to; ++position)
+      store_words(at(conv_.out, position), encode<Type>(values));
   }
 
   /// Moves the window on by one token.
@@ -88,104 +111,61 @@ class VectorJob {
     window[kTaps - 1] = decode<Type, kCount>(ptx::shared_at<Chunk>(mine_ + (position * kTokenBytes)));
   }
 
-  /// Fills `rows` from strips that start at `first` and lie `stride` elements apart, one for each channel.
-  static TW_DEVICE void load_strips(Strip first, int64_t stride, int skipped, Values (&rows)[kTaps]) {
-    stride = ptx::opaque(stride);
-    TW_UNROLL
-    for (int c = 0; c < kCount; ++c) {
-      float values[kTaps];
-      first.moved(c * stride * float_bytes(first.dtype)).load(values, skipped);
-      TW_UNROLL
-      for (int i = 0; i < kTaps; ++i) rows[i][c] = values[i];
-    }
+  [[nodiscard]] TW_DEVICE Columns<Type> weights() const {
+    return {conv_.weight, params_.filters, conv_.width, channel()};
   }
-
-  static TW_DEVICE void load_chunks(Strip strip, int skipped, Values (&rows)[kTaps]) {
-    Array<Chunk, kTaps> chunks{};
-    TW_UNROLL
-    for (int i = 0; i < kTaps; ++i) {
-      if (i >= skipped) chunks[i] = load_words<4>(strip.data + (i * strip.step));
-    }
-    TW_UNROLL
-    for (int i = 0; i < kTaps; ++i) rows[i] = decode<Type, kCount>(chunks[i]);
+  [[nodiscard]] TW_DEVICE Columns<Type> states() const {
+    return {conv_.states, params_.states, conv_.state_length, channel()};
   }
 
   struct Filters {
-    Words<4 * kTaps> taps;
+    Columns<Type>::Chunks taps;
     Chunk bias;
   };
 
   [[nodiscard]] TW_DEVICE Filters fetch_filters() const {
-    Filters filters{};
-    if (!params_.vector_filters) return filters;
-    filters.taps =
-        load_words<4 * kTaps>(static_cast<const Bits<kBytes>*>(conv_.weight.data) + (int64_t{channel_} * kTaps));
-    if (conv_.bias.data != nullptr)
-      filters.bias = load_words<4>(static_cast<const Bits<kBytes>*>(conv_.bias.data) + channel_);
+    Filters filters{.taps = weights().request(0)};
+    if (params_.filters != Packing::scattered && conv_.bias.data != nullptr)
+      filters.bias = load_words<4>(static_cast<const Bits<kBytes>*>(conv_.bias.data) + channel());
     return filters;
   }
 
   TW_DEVICE void prepare(const Filters& filters) {
-    if (!params_.vector_filters) {
-      load_strips(Strip::of(conv_.weight, channel_, conv_.width - kTaps), conv_.weight.row_stride, kTaps - conv_.width,
-                  taps_);
-      bias_ = run_or<kCount>(conv_.bias, 0, channel_, kCount, 0.0F);
-      return;
-    }
-    const auto values = decode<Type, kTaps * kCount>(filters.taps);
-    TW_UNROLL
-    for (int i = 0; i < kTaps * kCount; ++i) taps_[i % kTaps][i / kTaps] = values[i];
-    bias_ = decode<Type, kCount>(filters.bias);
+    weights().finish(0, filters.taps, taps_);
+    bias_ = params_.filters == Packing::scattered ? run_or<kCount>(conv_.bias, 0, channel(), kCount, 0.0F)
+                                                  : decode<Type, kCount>(filters.bias);
   }
 
-  TW_DEVICE void take_part(const Placed& placed, int from, int to) {
-    const int absent = kTaps - conv_.state_length;
-    const auto state_at = [&](int64_t offset) {
-      return Strip::of(conv_.states, ptx::opaque(channel_), -absent).moved(offset);
-    };
-    const bool writes = from == placed.start && conv_.states.data != nullptr;
+  TW_DEVICE void take_part(const Placed& placed) {
+    const bool writes = placed.starts && conv_.states.data != nullptr;
     // The last tokens of a sequence that outlasts the tile land behind the tile's.
-    const int tail = writes && to != placed.stop ? params_.grid.tile_tokens : 0;
+    const int tail = writes && !placed.ends ? params_.grid.tile_tokens : 0;
     if (tail != 0) load(at_sequence_end(placed) - (kTaps * conv_.x.col_stride), tail, tail + kTaps);
     Values window[kTaps] = {};
-    if (from != placed.start) {
+    if (!placed.starts) {
       TW_UNROLL
-      for (int back = kHalo; back > 0; --back) push(window, from - back);
-    } else if (placed.resumes && params_.vector_states) {
-      load_chunks(state_at(placed.read_offset), absent, window);
+      for (int position = -kHalo; position < 0; ++position) push(window, position);
     } else if (placed.resumes) {
-      load_strips(state_at(placed.read_offset), conv_.states.row_stride, absent, window);
+      states().finish(placed.read_offset, states().request(placed.read_offset), window);
     }
-    walk(window, from, to);
+    walk(window, placed.from, placed.to);
     if (tail != 0) {
       ptx::wait_for_async_copies<0>();
       TW_UNROLL
       for (int i = 0; i < kTaps; ++i) push(window, tail + i);
     }
-    if (writes) write_state(state_at(placed.write_offset), absent, window);
-  }
-
-  TW_DEVICE void write_state(Strip state, int absent, const Values (&window)[kTaps]) const {
-    if (params_.vector_states) {
-      TW_UNROLL
-      for (int i = 0; i < kTaps; ++i) {
-        if (i >= absent) store_words(state.data + (i * state.step), encode<Type>(window[i]));
-      }
-      return;
-    }
-    const int64_t stride = ptx::opaque(conv_.states.row_stride);
-    TW_UNROLL
-    for (int c = 0; c < kCount; ++c) {
-      const float values[kTaps] = {window[0][c], window[1][c], window[2][c], window[3][c]};
-      state.moved(c * stride * float_bytes(state.dtype)).store(values, absent);
-    }
+    if (writes) states().store(placed.write_offset, window);
   }
 
   TW_DEVICE void walk(Values (&window)[kTaps], int from, int to) const {
     Bits<kBytes>* target = at(conv_.out, from);
     if (is_usual<kTaps>(conv_)) {
-#pragma unroll 4
-      for (; from < to; ++from, target += conv_.out.col_stride) store_words(target, filter<true>(window, from));
+      TW_NO_UNROLL
+      for (; from + kTaps <= to; from += kTaps) {
+        TW_UNROLL
+        for (int i = 0; i < kTaps; ++i, target += conv_.out.col_stride)
+          store_words(target, filter<true>(window, from + i));
+      }
     }
     TW_NO_UNROLL
     for (; from < to; ++from, target += conv_.out.col_stride) store_words(target, filter<false>(window, from));
@@ -212,13 +192,13 @@ class VectorJob {
   const Conv1dParams& conv_;
   Tile tile_;
   bool active_;
-  uint32_t channel_;
+  uint32_t row_;   ///< this thread's first, in the tile
   uint32_t mine_;  ///< this thread's chunk of position 0
   Values taps_[kTaps] = {}, bias_ = {};
 };
 
 template <DType Type>
-__global__ void __launch_bounds__(kTileThreads, kResidents)
+__global__ void __launch_bounds__(kTileThreads, kResidentWarps / kTileWarps)
     conv1d_vectors(const __grid_constant__ VectorParams params) {
   extern __shared__ __align__(128) unsigned char memory[];
   __shared__ SequenceTable table;
@@ -226,6 +206,12 @@ __global__ void __launch_bounds__(kTileThreads, kResidents)
 }
 
 int chunk_channels(const Conv1dParams& conv) { return kChunkBytes / size_of(conv.x.dtype); }
+
+/// Equal blocks, as wide as may be.
+int warps_for(const Conv1dParams& conv) {
+  const int64_t warps = greater<int64_t>(ceil_div(conv.channels, kWarpLanes * chunk_channels(conv)), 1);
+  return static_cast<int>(ceil_div(warps, ceil_div(warps, kTileWarps)));
+}
 
 bool is_vectors(const Conv1dParams& conv, const MatrixRef& matrix) {
   return matrix.dtype == conv.x.dtype && matrix.row_stride == 1 && is_aligned(matrix.data, kChunkBytes) &&
@@ -246,33 +232,38 @@ class VectorsRoute final : public TileRoute {
 
   void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
     const DType dtype = conv.x.dtype;
-    const MatrixRef& weight = conv.weight;
+    const int warps = warps_for(conv);
     const VectorRef& bias = conv.bias;
-    const VectorParams params{
-        .conv = conv,
-        .grid = grid(conv, plan.choices[0]).with_residents(kResidents, context.device),
-        .vector_filters =
-            conv.width == kTaps && weight.dtype == dtype && weight.row_stride == kTaps && weight.col_stride == 1 &&
-            is_aligned(weight.data, kChunkBytes) &&
-            (bias.data == nullptr || (bias.dtype == dtype && bias.stride == 1 && is_aligned(bias.data, kChunkBytes))),
-        .vector_states = is_vectors(conv, conv.states)};
+    const bool vector_bias =
+        bias.data == nullptr || (bias.dtype == dtype && bias.stride == 1 && is_aligned(bias.data, kChunkBytes));
+    const int shared_bytes = warps * places_for(plan.choices[0]) * kTokenBytes;
+    const Grid tiles =
+        grid(conv, plan.choices[0]).on(context.device, kResidentWarps / warps, shared_bytes, size_of(dtype));
+    // Blocks with the shortest tiles have too few bytes in flight. A whole wave more would not stay in L2.
+    const bool looks_ahead = tiles.tile_tokens == kShortest;
+    const VectorParams params{.conv = conv,
+                              .grid = tiles,
+                              .filters = vector_bias ? packing_of(conv.weight, conv.width, dtype) : Packing::scattered,
+                              .states = packing_of(conv.states, conv.state_length, dtype),
+                              .ahead = looks_ahead ? tiles.wave * 3 / 4 / tiles.inner.value * kShortest : 0};
     const auto kernel = dtype == DType::bf16  ? conv1d_vectors<DType::bf16>
                         : dtype == DType::f16 ? conv1d_vectors<DType::f16>
                                               : conv1d_vectors<DType::f32>;
-    cuda::launch(kernel, params.grid.launch_shape((kHalo + plan.choices[0] + kTaps) * kTokenBytes), params, context);
+    cuda::launch(kernel, params.grid.launch_shape(warps * kWarpLanes), params, context);
   }
 
  protected:
-  [[nodiscard]] int enough_tiles() const override { return 16; }
+  [[nodiscard]] int enough_tiles() const override { return 6; }
+  [[nodiscard]] int granule() const override { return kTaps; }
   [[nodiscard]] int longest(const Conv1dParams& /*conv*/) const override { return 32; }
 
   /// Short tiles use memory best, but past some 30 bytes a nanosecond a multiprocessor cannot set up so many.
   [[nodiscard]] int usual_length(const Conv1dParams& /*conv*/, const DeviceFacts& device) const override {
-    return device.memory_bandwidth > 30e9 * device.processors ? 2 * kShortest : kShortest;
+    return device.memory_bandwidth > 30e9 * device.processors ? kShortest + granule() : kShortest;
   }
 
   [[nodiscard]] Grid grid(const Conv1dParams& conv, int tile_tokens) const override {
-    return {conv, kTileThreads * chunk_channels(conv), tile_tokens, true};
+    return {conv, warps_for(conv) * kWarpLanes * chunk_channels(conv), tile_tokens, true};
   }
 };
 

@@ -22,16 +22,6 @@ TW_DEVICE void copy_async(uint32_t target, const void* source, bool wanted) {
 
 TW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// The whole chunks among these bytes. Before sm_90 it does nothing.
-TW_DEVICE void prefetch_to_l2([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  const int skipped = static_cast<int>(-address_of(first) % kChunkBytes);
-  const int whole = (bytes - skipped) & -kChunkBytes;
-  if (whole > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address_of(first) + skipped), "r"(whole));
-#endif
-}
-
 TW_DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Groups>

@@ -1,6 +1,8 @@
 // Programmatic dependent launch. Before sm_90 kernels do not overlap, and these do nothing.
 #pragma once
 
+#include <stdint.h>
+
 namespace tilewright::ptx {
 
 /// Blocks until the previous kernel of the stream has ended and its writes are visible.
@@ -15,6 +17,11 @@ __device__ __forceinline__ void admit_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/// Idles for at least this many cycles. One long nanosleep would be too coarse.
+__device__ __forceinline__ void pause(uint32_t cycles) {
+  for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < cycles;) __nanosleep(40);
 }
 
 }  // namespace tilewright::ptx

@@ -15,4 +15,12 @@ __device__ __forceinline__ int64_t opaque(int64_t value) {
   return value;
 }
 
+/// For an address in global memory.
+template <class T>
+__device__ __forceinline__ T* opaque(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 }  // namespace tilewright::ptx
