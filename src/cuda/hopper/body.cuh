@@ -17,7 +17,7 @@ struct Chores {
   int consumer;
   bool other_has_work;
 
-  TW_DEVICE void midway() { epilogue.midway(kTeamBarrier + (T.terms_team() < T.consumers() ? consumer : 0)); }
+  TW_DEVICE void midway() { epilogue.midway(kTeamBarrier + T.terms_copy(consumer)); }
   TW_DEVICE void issued() const {
     if (T.pingpong() && other_has_work) ptx::arrive_named(kTurnBarrier + (consumer ^ 1), 2 * kWarpgroup);
   }

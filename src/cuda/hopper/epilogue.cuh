@@ -13,8 +13,7 @@ class Epilogue {
   TW_DEVICE Epilogue(const Params& params, uint32_t shared, int warp)
       : params_(params),
         output_(params.output),
-        terms_(params.output,
-               shared + T.terms_offset() + (T.terms_team() < T.consumers() ? warp / 4 * T.terms_bytes() : 0)),
+        terms_(params.output, shared + T.terms_offset() + (T.terms_copy(warp / 4) * T.terms_bytes())),
         staging_(shared + (warp * T.staging_bytes())),
         row_in_tile_((warp / 4 % T.team() * T.blocks() * kBlockRows) + (warp % 4 * 16)) {}
 

@@ -72,6 +72,7 @@ struct Tile {
   }
   /// Warpgroups that share one copy of the terms along Q. FP8's do not wait for each other.
   [[nodiscard]] TW_FN constexpr int terms_team() const { return promotes() ? 1 : team(); }
+  [[nodiscard]] TW_FN constexpr int terms_copy(int consumer) const { return terms_team() < consumers() ? consumer : 0; }
   [[nodiscard]] TW_FN constexpr int terms_bytes() const { return width * 8; }
 
   // Shared memory holds the ring, then these three.
