@@ -84,14 +84,20 @@ struct alignas(16) Placed {
   int64_t end_offset;                 ///< within x, just past the last token
   Status status;
   bool resumes;
-  bool starts = true, ends = true;  ///< with this part
-  int16_t from = 0, to = 0;         ///< counted from the tile's first token
+  bool starts, ends;  ///< with this part
+  int16_t from, to;   ///< counted from the tile's first token
 
   static TW_DEVICE Placed of(const Conv1dParams& params, const Sequence& sequence) {
     const int64_t slot_bytes = params.states.batch_stride * float_bytes(params.states.dtype);
-    return {sequence.read_slot * slot_bytes, sequence.write_slot * slot_bytes,
+    return {sequence.read_slot * slot_bytes,
+            sequence.write_slot * slot_bytes,
             offset_of(params.x, sequence.index, 0, sequence.start + sequence.length) * float_bytes(params.x.dtype),
-            sequence.status, sequence.resumes};
+            sequence.status,
+            sequence.resumes,
+            /*starts=*/true,
+            /*ends=*/true,
+            0,
+            0};
   }
 };
 

@@ -122,8 +122,8 @@ class Sequences {
 
   [[nodiscard]] TW_DEVICE int guess() const {
     if (!is_packed()) return last();
-    const auto middle =
-        static_cast<int>(static_cast<float>(tile_.token + (tile_.tokens / 2)) * grid_.sequences_per_token);
+    const uint32_t token = tile_.token + (tile_.tokens / 2);
+    const auto middle = static_cast<int>(static_cast<float>(token) * grid_.sequences_per_token);
     return greater(lesser(middle - (kWarpLanes / 2), count() + 1 - kWarpLanes), -1);
   }
 
