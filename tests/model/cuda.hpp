@@ -111,6 +111,12 @@ inline void copy_chunk_async(uint32_t target, const void* source, int bytes) {
   model::start_copy(&shared_at<Chunk>(target), source, bytes, kChunkBytes);
 }
 
+template <int Bytes>
+void copy_async(uint32_t target, const void* source, bool wanted) {
+  if (!is_aligned(source, Bytes)) throw std::logic_error("a misaligned copy");
+  model::start_copy(&shared_at<Words<Bytes / 4>>(target), source, wanted ? Bytes : 0, Bytes);
+}
+
 inline void commit_async_copies() { model::commit_copies(); }
 
 template <int Groups>

@@ -125,6 +125,20 @@ def test_an_output_aligned_differently_from_x(device, layouts, dtype, channel_la
     check(varlen, **case, channel_last=channel_last, layout=layouts[0], out_layout=layouts[1])
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (0, 2), (4, 0), (2, 6), (4, 4)])
+def test_a_slice_of_a_projection(device, before, after, dtype):
+    case = prefill([40, 2, 1, 75], 264, 4, dtype, device)
+    x, states = case.pop("x"), case.pop("states")
+    y, new_states = expected_of(varlen, x, conv_states=states, **case)
+    x = F.pad(x.T, (before, after), value=torch.nan).contiguous()[:, before : before + len(x)].T
+    for algo in algos_of(varlen, x, conv_states=states, **case):
+        pool = states.clone()
+        assert_matches(varlen(x, conv_states=pool, **case, algo=algo), y)
+        assert_matches(pool, new_states)
+
+
 @by_order
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 @pytest.mark.parametrize(("width", "state_length"), [(2, 1), (2, 2), (3, 2), (3, 4), (4, 3), (4, 4)])

@@ -1,5 +1,7 @@
-// The route "vectors", for aligned channel-last prefill. A thread takes 16 bytes of channels along a range of tokens.
+// The route "vectors", for channel-last prefill. A thread takes 16 bytes of channels along a range of tokens.
 // They wait in shared memory, so that all are in flight at once and any may be read next.
+#include <bit>
+
 #include "cuda/conv1d/columns.cuh"
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/ptx/opaque.cuh"
@@ -21,6 +23,7 @@ struct VectorParams {
   Conv1dParams conv;
   Grid grid;
   Packing filters, states;  ///< filters count as scattered if their bias is
+  int grain;                ///< the bytes to which x is aligned: 16, 8 or 4
   uint32_t ahead;           ///< how many tokens on lies the tile that a block brings to L2; 0 for none
 };
 
@@ -84,6 +87,25 @@ class VectorJob {
   }
 
   TW_DEVICE void load(const Bits<kBytes>* source, int position, int end) const {
+    if (params_.grain == kChunkBytes) {
+      load_chunks(source, position, end);
+    } else {
+      params_.grain == 8 ? load_pieces<8>(source, position, end) : load_pieces<4>(source, position, end);
+    }
+    ptx::commit_async_copies();
+  }
+
+  template <int Grain>
+  TW_DEVICE void load_pieces(const Bits<kBytes>* source, int position, int end) const {
+    TW_NO_UNROLL
+    for (; position < end; ++position, source += conv_.x.col_stride) {
+      TW_UNROLL
+      for (int at = 0; at < kChunkBytes; at += Grain)
+        ptx::copy_async<Grain>(mine_ + (position * kTokenBytes) + at, source + (at / kBytes), true);
+    }
+  }
+
+  TW_DEVICE void load_chunks(const Bits<kBytes>* source, int position, int end) const {
     constexpr int kUnrolled = 5;
     TW_NO_UNROLL
     for (; position < end; position += kUnrolled) {
@@ -93,7 +115,6 @@ class VectorJob {
           ptx::copy_chunk_async(mine_ + ((position + i) * kTokenBytes), source, kChunkBytes);
       }
     }
-    ptx::commit_async_copies();
   }
 
   TW_DEVICE void fill(const Placed& placed) const {
@@ -213,9 +234,10 @@ int warps_for(const Conv1dParams& conv) {
   return static_cast<int>(ceil_div(warps, ceil_div(warps, kTileWarps)));
 }
 
-bool is_vectors(const Conv1dParams& conv, const MatrixRef& matrix) {
-  return matrix.dtype == conv.x.dtype && matrix.row_stride == 1 && is_aligned(matrix.data, kChunkBytes) &&
-         (matrix.batch_stride | matrix.col_stride) % chunk_channels(conv) == 0;
+/// The bytes, up to a chunk's, to which every token's channels are aligned; 0 if they are not dense.
+int grain_of(const MatrixRef& matrix) {
+  const auto strides = static_cast<uint64_t>((matrix.batch_stride | matrix.col_stride) * size_of(matrix.dtype));
+  return matrix.row_stride == 1 ? 1 << std::countr_zero(address_of(matrix.data) | strides | kChunkBytes) : 0;
 }
 
 class VectorsRoute final : public TileRoute {
@@ -224,8 +246,9 @@ class VectorsRoute final : public TileRoute {
 
   [[nodiscard]] std::string_view refusal(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
     if (const std::string_view reason = filter_refusal(conv); !reason.empty()) return reason;
-    if (conv.channels % chunk_channels(conv) != 0 || !is_vectors(conv, conv.x) || !is_vectors(conv, conv.out)) {
-      return "x and out must have one type, and channels in aligned runs of 16 bytes";
+    if (conv.out.dtype != conv.x.dtype || conv.channels % chunk_channels(conv) != 0 || grain_of(conv.x) < 4 ||
+        grain_of(conv.out) < kChunkBytes) {
+      return "x and out must have one type, and channels in runs of 16 bytes, aligned to 4 in x and to 16 in out";
     }
     return grid(conv, kShortest).refusal(conv);
   }
@@ -245,6 +268,7 @@ class VectorsRoute final : public TileRoute {
                               .grid = tiles,
                               .filters = vector_bias ? packing_of(conv.weight, conv.width, dtype) : Packing::scattered,
                               .states = packing_of(conv.states, conv.state_length, dtype),
+                              .grain = grain_of(conv.x),
                               .ahead = looks_ahead ? tiles.wave * 3 / 4 / tiles.inner.value * kShortest : 0};
     const auto kernel = dtype == DType::bf16  ? conv1d_vectors<DType::bf16>
                         : dtype == DType::f16 ? conv1d_vectors<DType::f16>
