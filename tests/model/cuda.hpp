@@ -31,11 +31,8 @@ struct int2 {
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline void __syncthreads() { tilewright::model::barrier(); }
-inline void __syncwarp() { tilewright::model::exchange({}); }
 
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
-inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
-inline int __ffs(uint32_t bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>(((uint64_t{high} << 32) | low) >> (shift % 32));
@@ -51,15 +48,6 @@ inline uint32_t __ballot_sync(unsigned /*mask*/, bool vote) {
 inline int __reduce_min_sync(unsigned /*mask*/, int value) {
   const auto& all = tilewright::model::exchange({.left = {std::bit_cast<float>(value)}});
   for (int lane = 0; lane < 32; ++lane) value = std::min(value, std::bit_cast<int>(all[lane].left[0]));
-  return value;
-}
-
-template <class T>
-T __shfl_sync(unsigned /*mask*/, T value, int source, int width = 32) {
-  tilewright::model::Operands mine{};
-  std::memcpy(mine.left.data(), &value, sizeof(T));
-  const int lane = (tilewright::model::lane() & -width) + (source & (width - 1));
-  std::memcpy(&value, tilewright::model::exchange(mine)[lane].left.data(), sizeof(T));
   return value;
 }
 // NOLINTEND(bugprone-reserved-identifier)

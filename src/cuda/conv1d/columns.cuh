@@ -15,10 +15,9 @@ enum class Packing : unsigned char {
 };
 
 inline Packing packing_of(const MatrixRef& matrix, int columns, DType dtype) {
-  const auto is_chunks = [&](int64_t stride) { return stride * size_of(dtype) % kChunkBytes == 0; };
-  if (matrix.dtype != dtype || !is_aligned(matrix.data, kChunkBytes) || !is_chunks(matrix.batch_stride))
-    return Packing::scattered;
-  if (matrix.row_stride == 1 && (columns == 1 || is_chunks(matrix.col_stride))) return Packing::vectors;
+  if (matrix.dtype != dtype || grain_of(matrix, 0) < kChunkBytes) return Packing::scattered;
+  if (matrix.row_stride == 1 && (columns == 1 || grain_of(matrix, matrix.col_stride) == kChunkBytes))
+    return Packing::vectors;
   return matrix.row_stride == columns && matrix.col_stride == 1 ? Packing::interleaved : Packing::scattered;
 }
 

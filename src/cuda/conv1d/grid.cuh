@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <stdexcept>
 
@@ -10,6 +11,7 @@
 #include "cuda/launch.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/routes.hpp"
+#include "kernels/registers.hpp"
 
 namespace tilewright::conv1d {
 
@@ -21,6 +23,12 @@ inline constexpr int kCacheLine = 128;  // bytes
 
 TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarpLanes); }
+
+/// The bytes, up to a chunk's, to which all lines of a matrix are aligned if they are `pitch` elements apart.
+inline int grain_of(const MatrixRef& matrix, int64_t pitch) {
+  const auto strides = static_cast<uint64_t>((matrix.batch_stride | pitch) * size_of(matrix.dtype));
+  return 1 << std::countr_zero(address_of(matrix.data) | strides | kChunkBytes);
+}
 
 /// For the kernels that keep a channel's whole filter and state in registers.
 inline std::string_view filter_refusal(const Conv1dParams& conv) {
@@ -107,10 +115,10 @@ struct Tile {
     tokens = lesser(grid.tile_tokens, static_cast<int>(conv.tokens - token));
   }
 
-  /// An element of x or out, counted from the tile's corner. Unsigned coordinates multiply in fewer instructions.
+  /// The tile's first channel in x or out, at this position. Unsigned coordinates multiply in fewer instructions.
   template <class Element>
-  [[nodiscard]] TW_DEVICE Element* at(const MatrixRef& matrix, uint32_t row, int position) const {
-    return static_cast<Element*>(matrix.data) + offset_of(matrix, batch, channel + row, token + position);
+  [[nodiscard]] TW_DEVICE Element* at(const MatrixRef& matrix, int position) const {
+    return static_cast<Element*>(matrix.data) + offset_of(matrix, batch, channel, token + position);
   }
 };
 

@@ -8,12 +8,6 @@
 
 namespace tilewright::conv1d {
 
-/// Whether every line of x starts a chunk, if they are `pitch` elements apart.
-inline bool has_aligned_lines(const Conv1dParams& conv, int64_t pitch) {
-  return is_aligned(conv.x.data, kChunkBytes) &&
-         (pitch | conv.x.batch_stride) * size_of(conv.x.dtype) % kChunkBytes == 0;
-}
-
 /// Just past the last element of x in memory, if that cuts a chunk; otherwise null.
 inline const void* ragged_end_of_x(const Conv1dParams& conv) {
   const MatrixRef& x = conv.x;

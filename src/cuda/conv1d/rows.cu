@@ -52,7 +52,7 @@ class RowsJob {
         tile_(conv_, params.grid, false),
         sequences_(conv_, params.grid, tile_, shared.table, warp() == kListingWarp),
         memory_(memory),
-        corner_(tile_.at<Element>(conv_.x, 0, 0)),
+        corner_(tile_.at<Element>(conv_.x, 0)),
         mine_(place_of(lane(), 0)) {}
 
   TW_DEVICE void run() const {
@@ -63,7 +63,7 @@ class RowsJob {
     } else {
       filter_and_mend(heads);
     }
-    lines(tile_.at<Element>(conv_.out, 0, 0), conv_.out.row_stride, table_.begin, table_.end)
+    lines(tile_.at<Element>(conv_.out, 0), conv_.out.row_stride, table_.begin, table_.end)
         .store({.front = rounds(table_.smooth_front), .back = rounds(table_.smooth_back)});
   }
 
@@ -122,7 +122,7 @@ class RowsJob {
   }
 
   /// Warps take the heads in turn. Old states arrive while the rows are filtered, so nothing may touch their registers
-  /// before `mend`: one early move or spill costs a tenth of the speed.
+  /// before `mend`: a move or a spill would wait for them.
   TW_DEVICE void filter_and_mend(int all) const {
     Channel<kTaps> channel(conv_, 0, filters_[lane()]);
     const int count = all - warp();
@@ -304,7 +304,7 @@ class RowsRoute final : public TileRoute {
   void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
     const DType dtype = conv.x.dtype;
     const int bytes = size_of(dtype);
-    const int slack = has_aligned_lines(conv, conv.x.row_stride) ? 0 : kChunkBytes;
+    const int slack = grain_of(conv.x, conv.x.row_stride) == kChunkBytes ? 0 : kChunkBytes;
     const MatrixRef& states = conv.states;
     const int entries = states.data != nullptr ? conv.state_length : 0;
     const int shared_pitch = round_up((plan.choices[0] * bytes) + slack, kCacheLine) + kCacheLine;

@@ -39,7 +39,7 @@ class TileJob {
         conv_(params.conv),
         tile_(conv_, params.grid, ChannelLast),
         origin_(shared + round_up(Taps * token_pitch(), kChunkBytes) + kChunkBytes +
-                (address_of(corner(conv_.x, 0)) % kChunkBytes)),
+                (address_of(tile_.at<Element>(conv_.x, 0)) % kChunkBytes)),
         mine_(origin_ + (threadIdx.x * (ChannelLast ? kBytes : params.shared_pitch))) {}
 
   TW_DEVICE void run(SequenceTable& table) {
@@ -73,13 +73,9 @@ class TileJob {
 
   [[nodiscard]] TW_DEVICE int token_pitch() const { return ChannelLast ? params_.shared_pitch : kBytes; }
 
-  [[nodiscard]] TW_DEVICE Element* corner(const MatrixRef& matrix, int at) const {
-    return tile_.at<Element>(matrix, 0, at);
-  }
-
   [[nodiscard]] TW_DEVICE auto lines(const MatrixRef& matrix, int from, int to) const {
     return lines_at<kTileChannels>(
-        corner(matrix, from), ChannelLast ? matrix.col_stride : matrix.row_stride,
+        tile_.at<Element>(matrix, from), ChannelLast ? matrix.col_stride : matrix.row_stride,
         ChannelLast ? to - from : tile_.channels, ChannelLast ? tile_.channels : to - from, [this, from](int line) {
           return SharedLine{origin_ + (from * token_pitch()) + (line * params_.shared_pitch)};
         });
@@ -151,7 +147,7 @@ class TiledRoute final : public TileRoute {
     // What x's pitch leaves over a chunk must be left over in shared memory too.
     const int64_t pitch = channel_last ? conv.x.col_stride : conv.x.row_stride;
     const int left_over = static_cast<int>((pitch * bytes) & (kChunkBytes - 1));
-    const bool aligned = has_aligned_lines(conv, pitch);
+    const bool aligned = grain_of(conv.x, pitch) == kChunkBytes;
     const int shared_pitch = padded_line((channel_last ? kTileChannels : tokens + taps) * bytes, aligned) + left_over;
     const int shared_bytes = ((channel_last ? tokens + taps : kTileChannels) * shared_pitch) + (6 * kChunkBytes);
     const TiledParams params{.conv = conv,

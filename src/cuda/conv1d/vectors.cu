@@ -1,7 +1,5 @@
 // The route "vectors", for channel-last prefill. A thread takes 16 bytes of channels along a range of tokens.
 // They wait in shared memory, so that all are in flight at once and any may be read next.
-#include <bit>
-
 #include "cuda/conv1d/columns.cuh"
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/ptx/opaque.cuh"
@@ -234,10 +232,8 @@ int warps_for(const Conv1dParams& conv) {
   return static_cast<int>(ceil_div(warps, ceil_div(warps, kTileWarps)));
 }
 
-/// The bytes, up to a chunk's, to which every token's channels are aligned; 0 if they are not dense.
-int grain_of(const MatrixRef& matrix) {
-  const auto strides = static_cast<uint64_t>((matrix.batch_stride | matrix.col_stride) * size_of(matrix.dtype));
-  return matrix.row_stride == 1 ? 1 << std::countr_zero(address_of(matrix.data) | strides | kChunkBytes) : 0;
+bool is_channel_last(const MatrixRef& matrix, int least_grain) {
+  return matrix.row_stride == 1 && grain_of(matrix, matrix.col_stride) >= least_grain;
 }
 
 class VectorsRoute final : public TileRoute {
@@ -246,8 +242,8 @@ class VectorsRoute final : public TileRoute {
 
   [[nodiscard]] std::string_view refusal(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
     if (const std::string_view reason = filter_refusal(conv); !reason.empty()) return reason;
-    if (conv.out.dtype != conv.x.dtype || conv.channels % chunk_channels(conv) != 0 || grain_of(conv.x) < 4 ||
-        grain_of(conv.out) < kChunkBytes) {
+    if (conv.out.dtype != conv.x.dtype || conv.channels % chunk_channels(conv) != 0 || !is_channel_last(conv.x, 4) ||
+        !is_channel_last(conv.out, kChunkBytes)) {
       return "x and out must have one type, and channels in runs of 16 bytes, aligned to 4 in x and to 16 in out";
     }
     return grid(conv, kShortest).refusal(conv);
@@ -268,7 +264,7 @@ class VectorsRoute final : public TileRoute {
                               .grid = tiles,
                               .filters = vector_bias ? packing_of(conv.weight, conv.width, dtype) : Packing::scattered,
                               .states = packing_of(conv.states, conv.state_length, dtype),
-                              .grain = grain_of(conv.x),
+                              .grain = grain_of(conv.x, conv.x.col_stride),
                               .ahead = looks_ahead ? tiles.wave * 3 / 4 / tiles.inner.value * kShortest : 0};
     const auto kernel = dtype == DType::bf16  ? conv1d_vectors<DType::bf16>
                         : dtype == DType::f16 ? conv1d_vectors<DType::f16>
