@@ -76,6 +76,20 @@ def test_gradients_flow_through_both_states(device):
     )
 
 
+def test_install_provides_the_packages_submodules():
+    """It changes `sys.modules`, so it has a process of its own."""
+    program = """
+import tilewright as tw
+tw.compat.install()
+from causal_conv1d.causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
+from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
+assert causal_conv1d_fn is tw.compat.causal_conv1d.causal_conv1d_fn
+assert causal_conv1d_update is tw.compat.causal_conv1d.causal_conv1d_update
+assert causal_conv1d_varlen_states is tw.causal_conv1d_varlen_states
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=600)
+
+
 def test_transformers_generates_the_same_tokens(device):
     """The stand-in must be installed before the models are imported, so each side has a process of its own."""
     pytest.importorskip("transformers")
