@@ -47,8 +47,9 @@ target_include_directories(tilewright_kernels INTERFACE $<BUILD_INTERFACE:${PROJ
                                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/tilewright/src>)
 
 add_subdirectory(src/core)
+add_subdirectory(src/ops)
+add_subdirectory(src/kernels)
 add_subdirectory(src/cpu)
-add_subdirectory(src/gpu)
 if(TILEWRIGHT_CUDA)
   add_subdirectory(src/cuda)
 endif()

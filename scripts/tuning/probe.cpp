@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/hopper/cost.hpp"
-#include "cuda/hopper/planner.hpp"
+#include "cuda/gemm/sm90/host/cost_model.hpp"
+#include "cuda/gemm/sm90/host/search.hpp"
 
 namespace tilewright::hopper {
 namespace {
@@ -17,10 +17,10 @@ struct Problem {
 };
 
 /// For contiguous operands, on a chip like the H100 SXM and the H200.
-Shape shape_for(const Problem& problem) {
+ProblemKey shape_for(const Problem& problem) {
   const auto kind = static_cast<Kind>(problem.kind);
   const auto finish = static_cast<Finish>(problem.finish);
-  Shape shape{.m = problem.m, .n = problem.n, .taps = problem.taps, .tap_k = problem.tap_k};
+  ProblemKey shape{.m = problem.m, .n = problem.n, .taps = problem.taps, .tap_k = problem.tap_k};
   if (kind == Kind::int8 || kind == Kind::fp8) shape.type = kind == Kind::int8 ? DType::i8 : DType::e4m3;
   if (kind == Kind::nvfp4_weights) shape.format = WeightFormat::nvfp4;
   shape.packed = kind == Kind::fp8_weights || kind == Kind::nvfp4_weights;
@@ -40,7 +40,7 @@ Shape shape_for(const Problem& problem) {
   return shape;
 }
 
-std::vector<std::pair<Shape, Choice>> rows;
+std::vector<std::pair<ProblemKey, KernelConfig>> rows;
 
 }  // namespace
 
@@ -48,14 +48,14 @@ std::vector<std::pair<Shape, Choice>> rows;
 extern "C" const char* list_candidates(const Problem* problem) {
   static std::string lines;
   lines.clear();
-  const Shape shape = shape_for(*problem);
-  for (const Choice& choice : candidates(shape))
+  const ProblemKey shape = shape_for(*problem);
+  for (const KernelConfig& choice : candidates(shape))
     lines += name_of(choice) + " " + std::to_string(estimate(completed(choice, shape), shape)) + "\n";
   return lines.c_str();
 }
 
 extern "C" void add_row(const Problem* problem, const char* variant) {
-  const Shape shape = shape_for(*problem);
+  const ProblemKey shape = shape_for(*problem);
   rows.emplace_back(shape, completed(parse_choice(variant), shape));
 }
 

@@ -4,8 +4,8 @@
 #include <variant>
 
 #include "kernels/conv1d/jobs.hpp"
-#include "kernels/packing_jobs.hpp"
-#include "kernels/quantize_jobs.hpp"
+#include "kernels/formats/packing_jobs.hpp"
+#include "kernels/formats/quantize_jobs.hpp"
 
 namespace tilewright {
 

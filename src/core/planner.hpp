@@ -11,7 +11,7 @@
 namespace tilewright {
 
 template <class Problem>
-struct Choice {
+struct Selection {
   const Route<Problem>* route = nullptr;
   size_t form = 0;
   Plan plan;
@@ -29,17 +29,17 @@ struct Planner {
   std::span<const Problem> forms;
   const DeviceFacts& device;
 
-  [[nodiscard]] Choice<Problem> choose(std::string_view algo) const {
+  [[nodiscard]] Selection<Problem> choose(std::string_view algo) const {
     const size_t colon = algo.find(':');
     const std::string_view name = algo.substr(0, colon);
     const std::string_view variant = colon == std::string_view::npos ? "" : algo.substr(colon + 1);
     std::string reason;
-    for (const bool must_volunteer : {true, false}) {
+    for (const bool must_be_preferred : {true, false}) {
       for (const Route<Problem>* route : routes) {
         if (!algo.empty() && route->name() != name) continue;
-        const std::optional<size_t> form = first_form(*route, must_volunteer);
+        const std::optional<size_t> form = first_form(*route, must_be_preferred);
         if (!form) {
-          if (!must_volunteer && reason.empty()) reason = route->refusal(forms.back(), device);
+          if (!must_be_preferred && reason.empty()) reason = route->why_unsupported(forms.back(), device);
           continue;
         }
         try {
@@ -74,10 +74,10 @@ struct Planner {
     return names;
   }
 
-  [[nodiscard]] std::optional<size_t> first_form(const Route<Problem>& route, bool must_volunteer) const {
+  [[nodiscard]] std::optional<size_t> first_form(const Route<Problem>& route, bool must_be_preferred) const {
     for (size_t form = 0; form < forms.size(); ++form) {
-      if (!route.refusal(forms[form], device).empty()) continue;
-      if (!must_volunteer || route.volunteers(forms[form], device)) return form;
+      if (!route.why_unsupported(forms[form], device).empty()) continue;
+      if (!must_be_preferred || route.is_preferred(forms[form], device)) return form;
     }
     return std::nullopt;
   }
@@ -90,13 +90,15 @@ class RoutedWork : public Work {
   using Routes = std::vector<const Route<Problem>*> RouteTable::*;
 
   RoutedWork(Device device, Routes routes, const Problem& problem, std::string_view algo)
-      : Work(Target::of(device)), routes_(routes), problem_(problem), choice_(planner().choose(algo)) {}
+      : Work(Target::of(device)), routes_(routes), problem_(problem), selection_(planner().choose(algo)) {}
 
-  [[nodiscard]] size_t workspace_bytes() const override { return choice_.plan.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const override { return selection_.plan.workspace_bytes; }
   [[nodiscard]] Explanation explain() const override {
-    return {.algo = choice_.algo(), .algos = planner().algos(), .workspace_bytes = workspace_bytes()};
+    return {.algo = selection_.algo(), .algos = planner().algos(), .workspace_bytes = workspace_bytes()};
   }
-  void launch(const LaunchContext& context) const override { choice_.route->launch(problem_, choice_.plan, context); }
+  void launch(const LaunchContext& context) const override {
+    selection_.route->launch(problem_, selection_.plan, context);
+  }
 
  protected:
   [[nodiscard]] const Problem& problem() const { return problem_; }
@@ -108,7 +110,7 @@ class RoutedWork : public Work {
 
   Routes routes_;
   Problem problem_;
-  Choice<Problem> choice_;
+  Selection<Problem> selection_;
 };
 
 }  // namespace tilewright

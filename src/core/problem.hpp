@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "kernels/conv1d/params.hpp"
-#include "kernels/epilogue.hpp"
-#include "kernels/weight_layout.hpp"
+#include "kernels/epilogue/stock.hpp"
+#include "kernels/formats/layout.hpp"
 
 namespace tilewright {
 

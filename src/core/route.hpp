@@ -48,10 +48,10 @@ class Route {
   [[nodiscard]] virtual std::string_view name() const = 0;
 
   /// Why this route cannot run the problem; empty if it can.
-  [[nodiscard]] virtual std::string_view refusal(const Problem&, const DeviceFacts&) const { return {}; }
+  [[nodiscard]] virtual std::string_view why_unsupported(const Problem&, const DeviceFacts&) const { return {}; }
 
   /// With no `algo`, a call takes the first route of its back end that can run it and volunteers.
-  [[nodiscard]] virtual bool volunteers(const Problem&, const DeviceFacts&) const { return true; }
+  [[nodiscard]] virtual bool is_preferred(const Problem&, const DeviceFacts&) const { return true; }
 
   /// The best plan if `variant` is empty. Throws std::invalid_argument for a variant that cannot run the problem.
   [[nodiscard]] virtual Plan plan(const Problem&, const DeviceFacts&, std::string_view variant) const = 0;

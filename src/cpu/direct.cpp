@@ -1,7 +1,7 @@
 // The GPUs' `direct` body on one CPU thread, lane after lane. It is slow, and runs only when `algo` names it.
 #include "cpu/routes.hpp"
-#include "gpu/direct_catalogue.hpp"
-#include "gpu/direct_routes.hpp"
+#include "kernels/gemm/direct/host/catalogue.hpp"
+#include "kernels/gemm/direct/host/routes.hpp"
 
 namespace tilewright::cpu {
 namespace {
@@ -25,13 +25,13 @@ void multiply(int instance, const GemmParams& params, uint32_t blocks, const Lau
 
 struct LoneThread {
   static void barrier() {}
-  static void wait_for_predecessor() {}
+  static void pdl_wait() {}
 };
 
-void add_partials(const reduce::Params& shared_params, bool integer_sums, const LaunchContext& /*context*/) {
+void add_partials(const reduce::Params& shared_params, bool integer_acc, const LaunchContext& /*context*/) {
   reduce::Params params = shared_params;
   params.team_bits = 0;  // so that no thread waits for another
-  const auto body = integer_sums ? reduce::body<LoneThread, int32_t> : reduce::body<LoneThread, float>;
+  const auto body = integer_acc ? reduce::body<LoneThread, int32_t> : reduce::body<LoneThread, float>;
   const int64_t blocks = reduce::block_count(params);
   for (uint32_t block = 0; block < blocks; ++block) {
     for (uint32_t local = 0; local < reduce::kThreads; ++local) body(params, {block, local}, nullptr);

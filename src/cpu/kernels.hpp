@@ -19,7 +19,7 @@ inline constexpr int kChunk = 256;  ///< of k. Each chunk is summed from zero, s
 inline constexpr int kMaxPackedLines = 256;
 inline constexpr int kPackedWords = kMaxPackedLines * kChunk;
 inline constexpr int kMaxLines = 2048;
-inline constexpr int kSumWords = 288 * 1024;
+inline constexpr int kAccumulatorWords = 288 * 1024;
 inline constexpr int kMaxStripLines = 12;  ///< a multiple of every strip's height
 inline constexpr int kMaxStreamRows = 4;
 
@@ -29,7 +29,7 @@ inline constexpr int kSlack = 64;
 /// A thread's working memory, the same for every problem.
 struct alignas(64) Scratch {
   float packed[kPackedWords];
-  float sums[kSumWords + kSlack];
+  float acc[kAccumulatorWords + kSlack];
   float strip[kMaxStripLines * kChunk];
   float corrections[kMaxPackedLines];
   float col_scales[kMaxLines + kSlack];

@@ -11,9 +11,9 @@ constexpr int kRows = 64;
 constexpr int kCols = 32;
 constexpr int kDepth = 128;
 
-template <class Sum>
-Sum load(const MatrixRef& matrix, int64_t offset) {
-  if constexpr (std::is_integral_v<Sum>) {
+template <class Acc>
+Acc load(const MatrixRef& matrix, int64_t offset) {
+  if constexpr (std::is_integral_v<Acc>) {
     return static_cast<const int8_t*>(matrix.data)[offset];
   } else {
     if (matrix.dtype == DType::e4m3) return from_e4m3(static_cast<const uint8_t*>(matrix.data)[offset]);
@@ -22,8 +22,8 @@ Sum load(const MatrixRef& matrix, int64_t offset) {
 }
 
 /// `depth` elements of one row of the im2col matrix.
-template <class Sum>
-void gather_patch(const GemmProblem& problem, int64_t group, int64_t row, int64_t k0, int depth, Sum* values) {
+template <class Acc>
+void gather_patch(const GemmProblem& problem, int64_t group, int64_t row, int64_t k0, int depth, Acc* values) {
   const ConvGeometry& conv = problem.conv;
   const int64_t top = (row / conv.out_width % conv.out_height * conv.stride_h) - conv.pad_top;
   const int64_t left = (row % conv.out_width * conv.stride_w) - conv.pad_left;
@@ -34,16 +34,16 @@ void gather_patch(const GemmProblem& problem, int64_t group, int64_t row, int64_
     const int64_t x = left + (tap % conv.filter_width * conv.dilation_w);
     const bool inside = y >= 0 && y < conv.height && x >= 0 && x < conv.width;
     for (int64_t c = (k0 + l) % conv.channels; c < conv.channels && l < depth; ++c, ++l) {
-      values[l] = inside ? load<Sum>(problem.a, base + (y * conv.row_stride) + (x * conv.pixel_stride) + c) : Sum{};
+      values[l] = inside ? load<Acc>(problem.a, base + (y * conv.row_stride) + (x * conv.pixel_stride) + c) : Acc{};
     }
   }
 }
 
-template <class Sum>
-Sum weight_at(const GemmProblem& problem, int64_t batch, int64_t row, int64_t k) {
-  if (!problem.is_packed) return load<Sum>(problem.w, offset_of(problem.w, batch, row, k));
+template <class Acc>
+Acc weight_at(const GemmProblem& problem, int64_t batch, int64_t row, int64_t k) {
+  if (!problem.is_packed) return load<Acc>(problem.w, offset_of(problem.w, batch, row, k));
   const float scale = problem.packed.block_scales != nullptr ? block_scale_at(problem.packed, row, k) : 1.0F;
-  return static_cast<Sum>(value_at(problem.packed, row, k) * scale);
+  return static_cast<Acc>(value_at(problem.packed, row, k) * scale);
 }
 
 struct Tile {
@@ -51,45 +51,45 @@ struct Tile {
   int rows, cols;
 };
 
-template <class Sum>
-using Line = std::array<Sum, kCols>;
+template <class Acc>
+using Line = std::array<Acc, kCols>;
 
-template <class Sum>
-std::array<Line<Sum>, kRows> multiply(const GemmProblem& problem, const Tile& tile, int64_t first_weight_row) {
-  std::array<Line<Sum>, kRows> sums{};
-  std::array<Line<Sum>, kDepth> weights{};
-  std::array<Sum, kDepth> values{};
+template <class Acc>
+std::array<Line<Acc>, kRows> multiply(const GemmProblem& problem, const Tile& tile, int64_t first_weight_row) {
+  std::array<Line<Acc>, kRows> acc{};
+  std::array<Line<Acc>, kDepth> weights{};
+  std::array<Acc, kDepth> values{};
   for (int64_t k0 = 0; k0 < problem.k; k0 += kDepth) {
     const auto depth = static_cast<int>(lesser<int64_t>(kDepth, problem.k - k0));
     for (int j = 0; j < tile.cols; ++j) {
-      for (int l = 0; l < depth; ++l) weights[l][j] = weight_at<Sum>(problem, tile.batch, first_weight_row + j, k0 + l);
+      for (int l = 0; l < depth; ++l) weights[l][j] = weight_at<Acc>(problem, tile.batch, first_weight_row + j, k0 + l);
     }
     for (int i = 0; i < tile.rows; ++i) {
       if (problem.is_conv) {
         gather_patch(problem, tile.batch, tile.row + i, k0, depth, values.data());
       } else {
         for (int l = 0; l < depth; ++l) {
-          values[l] = load<Sum>(problem.a, offset_of(problem.a, tile.batch, tile.row + i, k0 + l));
+          values[l] = load<Acc>(problem.a, offset_of(problem.a, tile.batch, tile.row + i, k0 + l));
         }
       }
-      Line<Sum> partial{};
+      Line<Acc> partial{};
       for (int l = 0; l < depth; ++l) {
 #pragma omp simd
         for (int j = 0; j < kCols; ++j) partial[j] += values[l] * weights[l][j];
       }
-      for (int j = 0; j < kCols; ++j) sums[i][j] += partial[j];
+      for (int j = 0; j < kCols; ++j) acc[i][j] += partial[j];
     }
   }
-  return sums;
+  return acc;
 }
 
-template <class Sum>
+template <class Acc>
 void compute(const GemmProblem& problem, const Tile& tile) {
-  const auto sums = multiply<Sum>(problem, tile, tile.col);
-  const auto up = problem.gated() ? multiply<Sum>(problem, tile, tile.col + problem.epilogue.up_offset) : sums;
+  const auto acc = multiply<Acc>(problem, tile, tile.col);
+  const auto up = problem.gated() ? multiply<Acc>(problem, tile, tile.col + problem.epilogue.up_offset) : acc;
   for (int i = 0; i < tile.rows; ++i) {
     for (int j = 0; j < tile.cols; ++j) {
-      finish_element(problem.epilogue, tile.batch, tile.row + i, tile.col + j, static_cast<float>(sums[i][j]),
+      finish_element(problem.epilogue, tile.batch, tile.row + i, tile.col + j, static_cast<float>(acc[i][j]),
                      static_cast<float>(up[i][j]));
     }
   }

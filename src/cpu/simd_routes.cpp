@@ -90,13 +90,14 @@ class BlockedRoute final : public SimdRoute<GemmProblem> {
 class StreamRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "stream"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     const bool across = problem.w.row_stride == 1 && size_of(problem.w.dtype) > 1 && !problem.gated();
     return problem.is_packed || problem.w.col_stride == 1 || across ? "" : "weight rows must be contiguous";
   }
 
   /// It sums in another order than `blocked`, so choosing it by M would break batch invariance.
-  [[nodiscard]] bool volunteers(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     return problem.m <= kMaxStreamRows && !problem.batch_invariant && problem.staged_bytes == 0;
   }
 
@@ -111,12 +112,13 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
 class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "depthwise"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     const bool fits = problem.is_conv && problem.n == 1 && problem.conv.channels == 1 && problem.k <= kMaxDepthwiseTaps;
     return fits ? "" : "it takes convolutions with one channel and one small filter in each group";
   }
 
-  [[nodiscard]] bool volunteers(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     return problem.batch > 1;
   }
 

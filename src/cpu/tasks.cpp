@@ -15,7 +15,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/portable.hpp"
+#include "kernels/common/portable.hpp"
 
 namespace tilewright::cpu {
 namespace {

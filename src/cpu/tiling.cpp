@@ -32,7 +32,7 @@ Cut best_cut(const GemmProblem& problem, Side packed, Side broadcast, const Kern
     const int64_t width = lesser(packed.extent, round_up(even, panel / packed.lines_each));
     const int64_t lanes = round_up(width * packed.lines_each, kernels.lanes);
     const int64_t across = problem.batch * ceil_div(packed.extent, width);
-    const int64_t tallest = lesser<int64_t>(kMaxLines, kSumWords / lanes) / kMaxStripLines * kMaxStripLines;
+    const int64_t tallest = lesser<int64_t>(kMaxLines, kAccumulatorWords / lanes) / kMaxStripLines * kMaxStripLines;
     const int64_t fewest = ceil_div(broadcast.extent * broadcast.lines_each, tallest);
     for (int64_t down = fewest; down <= fewest + (4 * (threads - 1)); ++down) {
       const int64_t height =

@@ -1,26 +1,26 @@
 target_compile_definitions(tilewright PRIVATE TILEWRIGHT_WITH_CUDA)
 target_sources(tilewright PRIVATE
   backend.cpp
-  conv1d/rows.cu
-  conv1d/step.cu
-  conv1d/tiled.cu
-  conv1d/vectors.cu
+  conv1d/decode.cu
+  conv1d/fwd_channel_first.cu
+  conv1d/fwd_channel_last.cu
+  conv1d/fwd_generic.cu
   conv2d/depthwise.cu
   conv2d/few_channels.cu
   conv2d/few_filters.cu
   copy.cu
   for_each.cu
-  direct.cu
+  gemm/direct.cu
+  gemm/pingpong.cu
+  gemm/split_k_reduce.cu
   launch.cpp
-  pingpong.cu
   quantize_rows.cu
-  reduce.cu
 )
 
-tilewright_add_objects(tilewright_fp8 pingpong_fp8.cu)
+tilewright_add_objects(tilewright_fp8 gemm/pingpong_fp8.cu)
 set_target_properties(tilewright_fp8 PROPERTIES CUDA_ARCHITECTURES 89)
 
-if(TILEWRIGHT_HOPPER AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/hopper/CMakeLists.txt)
+if(TILEWRIGHT_HOPPER)
   target_compile_definitions(tilewright PRIVATE TILEWRIGHT_WITH_HOPPER)
-  add_subdirectory(hopper)
+  add_subdirectory(gemm/sm90)
 endif()

@@ -1,6 +1,6 @@
 #include "cuda/gpu.cuh"
 #include "cuda/launch.hpp"
-#include "gpu/copy_plan.hpp"
+#include "kernels/copy/host/plan.hpp"
 
 namespace tilewright::cuda {
 namespace {
@@ -22,7 +22,7 @@ __global__ __launch_bounds__(kThreads) void copy_transposed(const __grid_constan
 template <int Bytes>
 void launch_copy(const gpu::CopyPlan& plan, const LaunchContext& context) {
   launch(plan.transposes ? copy_transposed<Bytes> : copy_rows<Bytes>,
-         {.grid = static_cast<unsigned>(plan.blocks), .block = kThreads, .overlaps = true}, plan.params, context);
+         {.grid = static_cast<unsigned>(plan.blocks), .block = kThreads, .use_pdl = true}, plan.params, context);
 }
 
 }  // namespace

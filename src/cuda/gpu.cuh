@@ -1,8 +1,8 @@
 // What the portable kernel bodies ask of an NVIDIA GPU.
 #pragma once
 
-#include "cuda/ptx/grid.cuh"
-#include "kernels/registers.hpp"
+#include "cuda/ptx/griddepcontrol.cuh"
+#include "kernels/common/registers.hpp"
 
 namespace tilewright::cuda {
 
@@ -10,9 +10,9 @@ struct Gpu {
   static TW_DEVICE ThreadId thread_id() { return {blockIdx.x, threadIdx.x}; }
   static TW_DEVICE void barrier() { __syncthreads(); }
 
-  static TW_DEVICE void wait_for_predecessor() {
-    ptx::admit_successor();
-    ptx::wait_for_predecessor();
+  static TW_DEVICE void pdl_wait() {
+    ptx::pdl_launch_dependents();
+    ptx::pdl_wait();
   }
 };
 

@@ -57,7 +57,7 @@ void launch(const void* kernel, const LaunchShape& shape, const void* argument, 
                             .attrs = attributes.data(),
                             .numAttrs = 0};
   if (shape.cluster > 1) attributes[config.numAttrs++] = clusters_of(shape.cluster);
-  if (shape.overlaps && context.device.architecture >= 90) {
+  if (shape.use_pdl && context.device.architecture >= 90) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

@@ -15,9 +15,9 @@ struct LaunchShape {
   dim3 block;
   int shared_bytes = 0;
   int cluster = 1;  ///< blocks along x
-  /// The kernel may start before its predecessor ends, so it must run ptx::wait_for_predecessor() before it touches
+  /// The kernel may start before its predecessor ends, so it must run ptx::pdl_wait() before it touches
   /// global memory. Ignored before sm_90.
-  bool overlaps = false;
+  bool use_pdl = false;
 };
 
 /// Launches a kernel that takes one argument, and raises its shared-memory limit on this device if it must.

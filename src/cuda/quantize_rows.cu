@@ -1,21 +1,21 @@
 // The route "rows" of quantize_rows: a block keeps its row in registers between finding the maximum and rounding.
 #include "cuda/launch.hpp"
-#include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/pairs.cuh"
+#include "cuda/ptx/griddepcontrol.cuh"
+#include "cuda/ptx/half2.cuh"
 #include "cuda/routes.hpp"
-#include "kernels/quantize_jobs.hpp"
-#include "kernels/run.hpp"
+#include "kernels/common/vec.hpp"
+#include "kernels/formats/quantize_jobs.hpp"
 
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kRun = 8;   // elements that a thread moves at a time
+constexpr int kVec = 8;   // elements that a thread moves at a time
 constexpr int kHeld = 4;  // runs that it keeps; the rest of a longer row is read again, from L2
 constexpr int kMostThreads = 512;
 
 /// The magnitude bits of a run's largest element, as an fp32.
 template <DType Type>
-TW_DEVICE uint32_t largest_of(Run<Type, kRun> run) {
+TW_DEVICE uint32_t largest_of(Vec<Type, kVec> run) {
   uint32_t largest = 0;
   TW_UNROLL
   for (const uint32_t word : run.word) {
@@ -43,7 +43,7 @@ TW_DEVICE uint32_t four_codes(const float* values) {
     return __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
   }
 #if __CUDA_ARCH__ >= 890
-  return ptx::pack_e4m3(values[0], values[1]) | (ptx::pack_e4m3(values[2], values[3]) << 16);
+  return ptx::cvt_e4m3x2_f32(values[0], values[1]) | (ptx::cvt_e4m3x2_f32(values[2], values[3]) << 16);
 #else
   uint32_t codes = 0;
   TW_UNROLL
@@ -59,15 +59,15 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize_rows(const __grid_co
   const auto* const x = static_cast<const Bits<kBytes>*>(problem.x.data) + (blockIdx.x * problem.x.row_stride);
   auto* const q = static_cast<uint8_t*>(problem.q.data) + (blockIdx.x * problem.q.row_stride);
   const auto cols = static_cast<int>(problem.cols);
-  const auto first = static_cast<int>(threadIdx.x * kRun);
-  const auto stride = static_cast<int>(blockDim.x * kRun);
+  const auto first = static_cast<int>(threadIdx.x * kVec);
+  const auto stride = static_cast<int>(blockDim.x * kVec);
   const auto load = [&](int col) {
-    return load_elements<kBytes, kRun * kBytes / 4>(x + col, 1, lesser(cols - col, kRun));
+    return load_elements<kBytes, kVec * kBytes / 4>(x + col, 1, lesser(cols - col, kVec));
   };
-  ptx::wait_for_predecessor();
-  ptx::admit_successor();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
-  Run<Type, kRun> held[kHeld] = {};
+  Vec<Type, kVec> held[kHeld] = {};
   TW_UNROLL
   for (int i = 0; i < kHeld; ++i) {
     if (first + (i * stride) < cols) held[i] = load(first + (i * stride));
@@ -83,12 +83,12 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize_rows(const __grid_co
   if (threadIdx.x == 0) problem.scale[blockIdx.x * problem.scale_stride] = finite ? largest / kLimit : quiet_nan();
   const float lift = largest < 0x1p-100F ? 0x1p64F : 1.0F;  // keeps the factor finite
   const float factor = kLimit / (largest * lift);
-  const auto store = [&](int col, Run<Type, kRun> run) {
-    Array<float, kRun> values = decode<Type, kRun>(run);
+  const auto store = [&](int col, Vec<Type, kVec> run) {
+    Array<float, kVec> values = decode<Type, kVec>(run);
     TW_UNROLL
     for (float& value : values.items) value = __fmul_rn(value * lift, factor);
     const Words<2> codes{four_codes<Code>(&values[0]), four_codes<Code>(&values[4])};
-    store_elements<1>(q + col, 1, lesser(cols - col, kRun), finite && bits != 0 ? codes : Words<2>{});
+    store_elements<1>(q + col, 1, lesser(cols - col, kVec), finite && bits != 0 ? codes : Words<2>{});
   };
   TW_UNROLL
   for (int i = 0; i < kHeld; ++i) {
@@ -106,8 +106,8 @@ class RowsRoute final : public PlainRoute<QuantizeRowsProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "rows"; }
 
-  [[nodiscard]] std::string_view refusal(const QuantizeRowsProblem& problem,
-                                         const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const QuantizeRowsProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     if (problem.x.col_stride != 1 || problem.q.col_stride != 1) return "rows must be dense";
     return greater(problem.rows, 2 * problem.cols) > INT32_MAX ? "its indices are 32-bit" : "";
   }
@@ -116,11 +116,11 @@ class RowsRoute final : public PlainRoute<QuantizeRowsProblem> {
     const auto kernel = problem.x.dtype == DType::bf16  ? kernel_for<DType::bf16>(problem.q.dtype)
                         : problem.x.dtype == DType::f16 ? kernel_for<DType::f16>(problem.q.dtype)
                                                         : kernel_for<DType::f32>(problem.q.dtype);
-    const int64_t threads = round_up(greater<int64_t>(ceil_div(problem.cols, kRun * kHeld), 1), 32);
+    const int64_t threads = round_up(greater<int64_t>(ceil_div(problem.cols, kVec * kHeld), 1), 32);
     cuda::launch(kernel,
                  {.grid = dim3(static_cast<unsigned>(problem.rows)),
                   .block = dim3(static_cast<unsigned>(lesser<int64_t>(threads, kMostThreads))),
-                  .overlaps = true},
+                  .use_pdl = true},
                  problem, context);
   }
 };

@@ -4,9 +4,9 @@
 #include <limits>
 #include <stdexcept>
 
-#include "gpu/direct_routes.hpp"
-#include "gpu/pingpong_route.hpp"
 #include "hip/launch.hpp"
+#include "kernels/gemm/direct/host/routes.hpp"
+#include "kernels/gemm/pingpong/host/route.hpp"
 
 namespace tilewright::hip {
 namespace {

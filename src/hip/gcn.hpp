@@ -18,11 +18,11 @@ using Vector = T __attribute__((ext_vector_type(N)));
 
 template <DType Operand>
 struct Mfma : MfmaShape<kArchitecture, Operand> {
-  using Sum = typename SumOf<Operand>::Type;
+  using Acc = typename AccumulatorOf<Operand>::Type;
   using Operands = Words<MfmaShape<kArchitecture, Operand>::kWords>;
 
-  static TW_DEVICE void run(Array<Sum, 4>& sums, [[maybe_unused]] Operands p, [[maybe_unused]] Operands q) {
-    auto d = bit_cast<Vector<Sum, 4>>(sums);
+  static TW_DEVICE void run(Array<Acc, 4>& acc, [[maybe_unused]] Operands p, [[maybe_unused]] Operands q) {
+    auto d = bit_cast<Vector<Acc, 4>>(acc);
 #define TW_MFMA(name, ...) d = __builtin_amdgcn_mfma_##name(bit_cast<Packed>(p), bit_cast<Packed>(q), d, __VA_ARGS__)
 #if defined(__gfx942__)
     using Packed = std::conditional_t<size_of(Operand) == 1, int64_t,
@@ -41,7 +41,7 @@ struct Mfma : MfmaShape<kArchitecture, Operand> {
     if constexpr (Operand == DType::i8) TW_MFMA(i32_16x16x64_i8, 0, 0, 0);
 #endif
 #undef TW_MFMA
-    sums = bit_cast<Array<Sum, 4>>(d);
+    acc = bit_cast<Array<Acc, 4>>(d);
   }
 };
 
@@ -58,7 +58,7 @@ struct Gpu {
   static TW_DEVICE ThreadId thread_id() {
     return {__builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workitem_id_x()};
   }
-  static TW_DEVICE void wait_for_predecessor() {}
+  static TW_DEVICE void pdl_wait() {}
 
   static TW_DEVICE void barrier() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

@@ -1,8 +1,8 @@
 // The kernels that use no matrix unit: `direct`, split-K's second stage, copies and jobs.
-#include "gpu/copy_plan.hpp"
-#include "gpu/direct_catalogue.hpp"
 #include "hip/gcn.hpp"
 #include "hip/launch.hpp"
+#include "kernels/copy/host/plan.hpp"
+#include "kernels/gemm/direct/host/catalogue.hpp"
 
 namespace tilewright::hip {
 namespace {
@@ -21,11 +21,11 @@ auto list_direct_kernels(std::index_sequence<Index...> /*unused*/) {
   return std::array{&direct_kernel<gpu::PlainParts<gpu::kDirectKinds[Index]>>...};
 }
 
-template <class Sum>
+template <class Acc>
 TW_HIP_KERNEL(reduce::kThreads)
 reduce_kernel(const reduce::Params /*argument*/) {
   __attribute__((shared)) reduce::Scratch scratch;
-  reduce::body<Gpu, Sum>(argument<reduce::Params>(), Gpu::thread_id(), &scratch);
+  reduce::body<Gpu, Acc>(argument<reduce::Params>(), Gpu::thread_id(), &scratch);
 }
 
 template <int Bytes>
@@ -58,8 +58,8 @@ void launch_direct(int instance, const GemmParams& params, uint32_t blocks, cons
   launch(list_direct_kernels(gpu::DirectIndices()) [instance], { blocks, direct::kThreads }, params, context);
 }
 
-void launch_reduce(const reduce::Params& params, bool integer_sums, const LaunchContext& context) {
-  launch(integer_sums ? reduce_kernel<int32_t> : reduce_kernel<float>, {reduce::block_count(params), reduce::kThreads},
+void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context) {
+  launch(integer_acc ? reduce_kernel<int32_t> : reduce_kernel<float>, {reduce::block_count(params), reduce::kThreads},
          params, context);
 }
 

@@ -4,7 +4,7 @@
 #include <hip/hip_runtime_api.h>
 
 #include "core/backend.hpp"
-#include "gpu/gemm_launch.hpp"
+#include "kernels/gemm/host/launch.hpp"
 
 namespace tilewright::hip {
 
@@ -26,7 +26,7 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
 
 void launch_pingpong(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context);
 void launch_direct(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context);
-void launch_reduce(const reduce::Params& params, bool integer_sums, const LaunchContext& context);
+void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context);
 void launch_copy(const CopyProblem& problem, const LaunchContext& context);
 void launch_job(const Job& job, const LaunchContext& context);
 

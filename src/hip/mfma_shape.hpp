@@ -1,7 +1,7 @@
 // Which 16 x 16 MFMA serves each operand type.
 #pragma once
 
-#include "gpu/pingpong_catalogue.hpp"
+#include "kernels/gemm/pingpong/host/catalogue.hpp"
 
 namespace tilewright::hip {
 

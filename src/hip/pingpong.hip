@@ -1,6 +1,6 @@
-#include "gpu/pingpong_route.hpp"
 #include "hip/gcn.hpp"
 #include "hip/launch.hpp"
+#include "kernels/gemm/pingpong/host/route.hpp"
 
 namespace tilewright::hip {
 namespace {

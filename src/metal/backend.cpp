@@ -3,8 +3,8 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "gpu/copy_plan.hpp"
-#include "gpu/direct_routes.hpp"
+#include "kernels/copy/host/plan.hpp"
+#include "kernels/gemm/direct/host/routes.hpp"
 #include "metal/kernels.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/weight_routes.hpp"
@@ -25,8 +25,8 @@ void launch_direct(int instance, const GemmParams& params, uint32_t blocks, cons
   dispatch_direct(queue, kernel_name(gpu::kDirectKinds[instance], context.device), params, blocks);
 }
 
-void launch_reduce(const reduce::Params& params, bool integer_sums, const LaunchContext& context) {
-  queue_of(context).dispatch({integer_sums ? "Reduce<int32_t>" : "Reduce<float>", bytes_of(params),
+void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context) {
+  queue_of(context).dispatch({integer_acc ? "Reduce<int32_t>" : "Reduce<float>", bytes_of(params),
                               reduce::block_count(params), reduce::kThreads, sizeof(reduce::Scratch)});
 }
 

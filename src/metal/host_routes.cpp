@@ -115,16 +115,19 @@ class HostRoute final : public Route<Problem> {
   explicit HostRoute(std::span<const Route<Problem>* const> routes) : routes_(routes) {}
 
   [[nodiscard]] std::string_view name() const override { return "metal"; }
-  [[nodiscard]] bool volunteers(const Problem& /*problem*/, const DeviceFacts& /*cpu*/) const override { return false; }
+  [[nodiscard]] bool is_preferred(const Problem& /*problem*/, const DeviceFacts& /*cpu*/) const override {
+    return false;
+  }
 
-  [[nodiscard]] std::string_view refusal(const Problem& /*problem*/, const DeviceFacts& /*cpu*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const Problem& /*problem*/,
+                                                 const DeviceFacts& /*cpu*/) const override {
     return devices().empty() ? "it needs an Apple GPU and macOS 14 or later" : "";
   }
 
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& /*cpu*/, std::string_view variant) const override {
-    Choice<Problem> choice = planner(problem).choose(variant);
-    choice.plan.choices.back() = static_cast<int32_t>(std::ranges::find(routes_, choice.route) - routes_.begin());
-    return choice.plan;
+    Selection<Problem> selection = planner(problem).choose(variant);
+    selection.plan.choices.back() = static_cast<int32_t>(std::ranges::find(routes_, selection.route) - routes_.begin());
+    return selection.plan;
   }
 
   [[nodiscard]] std::vector<std::string> variants(const Problem& problem, const DeviceFacts& /*cpu*/) const override {
@@ -132,7 +135,7 @@ class HostRoute final : public Route<Problem> {
   }
 
   [[nodiscard]] std::string variant_of(const Plan& plan) const override {
-    return Choice<Problem>{.route = routes_[plan.choices.back()], .plan = plan}.algo();
+    return Selection<Problem>{.route = routes_[plan.choices.back()], .plan = plan}.algo();
   }
 
   void launch(const Problem& problem, const Plan& plan, const LaunchContext& context) const override {

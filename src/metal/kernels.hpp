@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "gpu/direct_catalogue.hpp"
+#include "kernels/gemm/direct/host/catalogue.hpp"
 #include "metal/runtime.hpp"
 
 namespace tilewright::metal {

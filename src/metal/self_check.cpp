@@ -3,7 +3,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "gpu/gemm_launch.hpp"
+#include "kernels/gemm/host/launch.hpp"
 #include "metal/kernels.hpp"
 
 namespace tilewright::metal {

@@ -2,10 +2,10 @@
 
 #include <stdexcept>
 
-#include "gpu/gemm_launch.hpp"
-#include "kernels/direct/gemv.hpp"
-#include "kernels/direct/staged.hpp"
+#include "kernels/gemm/host/launch.hpp"
 #include "metal/kernels.hpp"
+#include "metal/shaders/gemv.hpp"
+#include "metal/shaders/staged.hpp"
 
 namespace tilewright::metal {
 namespace {
@@ -37,12 +37,13 @@ class GemvRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "gemv"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     if (problem.is_conv || size_of(problem.a.dtype) != 2) return "it needs bf16 or fp16 matrices";
     return problem.m > gemv::kMostRows ? "it needs M of at most 8" : "";
   }
 
-  [[nodiscard]] bool volunteers(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     if (problem.batch_invariant) return false;
     if (!problem.is_packed) return problem.w.col_stride == 1 && problem.staged_bytes == 0;
     return problem.m == 1 && (is_fp4(problem.packed.format) || problem.n <= problem.k);
@@ -64,11 +65,12 @@ class StagedRoute final : public GemmRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "direct_staged"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     return decoding_refusal(problem);
   }
 
-  [[nodiscard]] bool volunteers(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     return is_fp4(problem.packed.format);
   }
 
@@ -121,12 +123,13 @@ class ExpandedRoute final : public PlainRoute<GemmProblem> {
 
   [[nodiscard]] std::string_view name() const override { return "direct_expanded"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     return decoding_refusal(problem);
   }
 
   /// Before M5, decoding and multiplying share the same units, so it pays to expand as soon as two tiles need a code.
-  [[nodiscard]] bool volunteers(const GemmProblem& problem, const DeviceFacts& device) const override {
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
     if (problem.batch_invariant) return false;
     if (device.architecture != kTensorArchitecture) return problem.m > direct::kTile;
     return is_fp4(problem.packed.format) && problem.m >= kExpandedFromRows && !is_deep(problem);
@@ -147,7 +150,7 @@ class ExpandedRoute final : public PlainRoute<GemmProblem> {
   }
 
  private:
-  static int64_t pitch(const GemmProblem& problem) { return round_up(problem.k, direct::kDecodedRun); }
+  static int64_t pitch(const GemmProblem& problem) { return round_up(problem.k, direct::kDecodedVec); }
 
   const GemmRoute& dense_;
 };

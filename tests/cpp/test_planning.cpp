@@ -80,10 +80,12 @@ class UnitRoute final : public PlainRoute<int> {
   UnitRoute(std::string_view name, int unit, bool eager) : name_(name), unit_(unit), eager_(eager) {}
 
   [[nodiscard]] std::string_view name() const override { return name_; }
-  [[nodiscard]] std::string_view refusal(const int& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const int& problem, const DeviceFacts& /*device*/) const override {
     return problem % unit_ == 0 ? "" : "it is ragged";
   }
-  [[nodiscard]] bool volunteers(const int& /*problem*/, const DeviceFacts& /*device*/) const override { return eager_; }
+  [[nodiscard]] bool is_preferred(const int& /*problem*/, const DeviceFacts& /*device*/) const override {
+    return eager_;
+  }
   void launch(const int& /*problem*/, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {}
 
  private:
@@ -100,8 +102,8 @@ std::string chosen(const std::vector<int>& forms, std::string_view algo) {
   const std::array<const Route<int>*, 3> routes = {&shy, &fast, &even};
   const DeviceFacts device{.name = "a card"};
   try {
-    const Choice<int> choice = Planner<int>{.routes = routes, .forms = forms, .device = device}.choose(algo);
-    return choice.algo() + " " + std::to_string(forms[choice.form]);
+    const Selection<int> selection = Planner<int>{.routes = routes, .forms = forms, .device = device}.choose(algo);
+    return selection.algo() + " " + std::to_string(forms[selection.form]);
   } catch (const std::invalid_argument& error) {
     return error.what();
   }

@@ -8,7 +8,7 @@
 
 #include <tilewright/tilewright.hpp>
 
-#include "gpu/pingpong_catalogue.hpp"
+#include "kernels/gemm/pingpong/host/catalogue.hpp"
 
 namespace tilewright {
 namespace {

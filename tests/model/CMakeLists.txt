@@ -27,10 +27,10 @@ tilewright_add_vendor_model(nvidia cuda)
 tilewright_add_vendor_model(amd hip)
 
 # CUDA's conv1d kernels compile as C++ once cuda.hpp stands in for the headers that need nvcc.
-foreach(header launch.hpp ptx/async_copy.cuh ptx/grid.cuh ptx/opaque.cuh ptx/predicated.cuh ptx/shared.cuh)
+foreach(header launch.hpp ptx/cp_async.cuh ptx/griddepcontrol.cuh ptx/opaque.cuh ptx/predicated.cuh ptx/shared.cuh)
   file(CONFIGURE OUTPUT stand_ins/cuda/${header} CONTENT "#include \"model/cuda.hpp\"\n")
 endforeach()
-foreach(kernel rows tiled vectors)
+foreach(kernel fwd_channel_first fwd_channel_last fwd_generic)
   file(CONFIGURE OUTPUT ${kernel}.cpp CONTENT "#include \"model/cuda.hpp\"\n#include \"cuda/conv1d/${kernel}.cu\"\n")
   list(APPEND conv1d_kernels ${CMAKE_CURRENT_BINARY_DIR}/${kernel}.cpp)
 endforeach()

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "hip/mfma_shape.hpp"
-#include "kernels/run.hpp"
+#include "kernels/common/vec.hpp"
 #include "model/pingpong.hpp"
 
 namespace tilewright::model {
@@ -22,7 +22,7 @@ struct Cdna {
   /// % 16].
   template <DType Operand>
   struct Mfma : hip::MfmaShape<Architecture, Operand> {
-    using Sum = typename SumOf<Operand>::Type;
+    using Acc = typename AccumulatorOf<Operand>::Type;
     using Shape = hip::MfmaShape<Architecture, Operand>;
     static constexpr int kCount = Shape::kWords * 4 / size_of(Operand);
 
@@ -35,7 +35,7 @@ struct Cdna {
       return values;
     }
 
-    static void run(Array<Sum, 4>& d, Words<Shape::kWords> p, Words<Shape::kWords> q) {
+    static void run(Array<Acc, 4>& d, Words<Shape::kWords> p, Words<Shape::kWords> q) {
       const auto& all = exchange({widen(p), widen(q)});
       const int me = lane();
       for (int j = 0; j < 4; ++j) {
@@ -44,7 +44,7 @@ struct Cdna {
           for (int e = 0; e < kCount; ++e)
             sum += all[quarter + (me / 16 * 4) + j].left[e] * all[quarter + (me % 16)].right[e];
         }
-        d[j] += static_cast<Sum>(sum);
+        d[j] += static_cast<Acc>(sum);
       }
     }
   };

@@ -20,8 +20,8 @@ void run_copy(const gpu::CopyPlan& plan) {
   std::array{run_copy_of<1>, run_copy_of<2>, run_copy_of<4>}[plan.element_bytes / 2](plan);
 }
 
-void run_reduce(const reduce::Params& params, bool integer_sums, const LaunchContext& /*context*/) {
-  const auto body = integer_sums ? reduce::body<Gpu, int32_t> : reduce::body<Gpu, float>;
+void run_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& /*context*/) {
+  const auto body = integer_acc ? reduce::body<Gpu, int32_t> : reduce::body<Gpu, float>;
   run({reduce::block_count(params), reduce::kThreads, 32, sizeof(reduce::Scratch)},
       [&](ThreadId id, void* shared) { body(params, id, static_cast<reduce::Scratch*>(shared)); });
 }

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "core/backend.hpp"
-#include "gpu/copy_plan.hpp"
-#include "gpu/gemm_launch.hpp"
+#include "kernels/copy/host/plan.hpp"
+#include "kernels/gemm/host/launch.hpp"
 
 namespace tilewright::model {
 
 void run_copy(const gpu::CopyPlan& plan);
-void run_reduce(const reduce::Params& params, bool integer_sums, const LaunchContext& context);
+void run_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context);
 
 class ModelBackend final : public Backend {
  public:

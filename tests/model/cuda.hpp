@@ -64,7 +64,7 @@ namespace tilewright::cuda {
 struct LaunchShape {
   dim3 grid, block;
   int shared_bytes = 0;
-  bool overlaps = false;
+  bool use_pdl = false;
 };
 
 template <class Params>
@@ -78,10 +78,10 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
 
 namespace tilewright::ptx {
 
-inline void wait_for_predecessor() {}
-inline void admit_successor() {}
-inline void pause(uint32_t /*cycles*/) {}
-inline void prefetch_to_l2(const void* /*address*/) {}
+inline void pdl_wait() {}
+inline void pdl_launch_dependents() {}
+inline void nanosleep_cycles(uint32_t /*cycles*/) {}
+inline void prefetch_l2(const void* /*address*/) {}
 
 template <class T>
 T opaque(T value) {
@@ -94,25 +94,25 @@ T& shared_at(uint32_t address) {
   return *static_cast<T*>(model::shared_at(static_cast<int>(address)));
 }
 
-inline void copy_chunk_async(uint32_t target, const void* source, int bytes) {
+inline void cp_async_16(uint32_t target, const void* source, int bytes) {
   if (!is_aligned(source, kChunkBytes)) throw std::logic_error("a misaligned copy");
   model::start_copy(&shared_at<Chunk>(target), source, bytes, kChunkBytes);
 }
 
 template <int Bytes>
-void copy_async(uint32_t target, const void* source, bool wanted) {
+void cp_async(uint32_t target, const void* source, bool wanted) {
   if (!is_aligned(source, Bytes)) throw std::logic_error("a misaligned copy");
   model::start_copy(&shared_at<Words<Bytes / 4>>(target), source, wanted ? Bytes : 0, Bytes);
 }
 
-inline void commit_async_copies() { model::commit_copies(); }
+inline void cp_async_commit_group() { model::commit_copies(); }
 
 template <int Groups>
-void wait_for_async_copies() {
+void cp_async_wait_group() {
   model::wait_for_copies(Groups);
 }
 
-inline uint32_t load_bits(const void* address, bool wanted, bool wide) {
+inline uint32_t ld_global_if(const void* address, bool wanted, bool wide) {
   uint32_t bits = 0;
   if (wanted) std::memcpy(&bits, address, wide ? 4 : 2);
   return bits;

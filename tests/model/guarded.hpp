@@ -9,7 +9,7 @@
 #include <new>
 #include <span>
 
-#include "kernels/portable.hpp"
+#include "kernels/common/portable.hpp"
 
 namespace tilewright::model {
 

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "kernels/registers.hpp"
+#include "kernels/common/registers.hpp"
 
 namespace tilewright::model {
 
@@ -69,7 +69,7 @@ void wait_for_reads();
 /// The part of a vendor's interface that the model serves alike for all.
 struct Gpu {
   static void barrier() { model::barrier(); }
-  static void wait_for_predecessor() {}
+  static void pdl_wait() {}
 };
 
 }  // namespace tilewright::model

@@ -1,7 +1,7 @@
 // NVIDIA's warp-level instructions, with the register layouts that the PTX manual gives.
 #pragma once
 
-#include "kernels/run.hpp"
+#include "kernels/common/vec.hpp"
 #include "model/pingpong.hpp"
 
 namespace tilewright::model {
@@ -12,10 +12,10 @@ namespace tilewright::model {
 template <DType Operand>
 struct MmaSync {
   static constexpr DType kOperand = Operand;
-  using Sum = typename SumOf<Operand>::Type;
+  using Acc = typename AccumulatorOf<Operand>::Type;
   static constexpr int kPerWord = 4 / size_of(Operand);
 
-  static void run(Sum& d0, Sum& d1, Sum& d2, Sum& d3, Words<4> a, Words<2> b) {
+  static void run(Acc& d0, Acc& d1, Acc& d2, Acc& d3, Words<4> a, Words<2> b) {
     Operands mine{};
     std::ranges::copy(decode<Operand, 4 * kPerWord>(a).items, mine.left.begin());
     std::ranges::copy(decode<Operand, 2 * kPerWord>(b).items, mine.right.begin());
@@ -30,7 +30,7 @@ struct MmaSync {
                  all[(4 * column) + part].right[e];
         }
       }
-      return static_cast<Sum>(sum);
+      return static_cast<Acc>(sum);
     };
     d0 += product(0, 2 * t);
     d1 += product(0, (2 * t) + 1);

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "gpu/pingpong_route.hpp"
+#include "kernels/gemm/pingpong/host/route.hpp"
 #include "model/machine.hpp"
 
 namespace tilewright::model {

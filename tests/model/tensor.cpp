@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/registers.hpp"
+#include "kernels/common/registers.hpp"
 
 namespace tilewright::model {
 namespace {

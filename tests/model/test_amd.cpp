@@ -1,7 +1,7 @@
 // The kernels of the HIP back end as gfx942 and gfx950 run them.
 #include <gtest/gtest.h>
 
-#include "gpu/direct_routes.hpp"
+#include "kernels/gemm/direct/host/routes.hpp"
 #include "model/amd.hpp"
 #include "model/backend.hpp"
 #include "model/operations.hpp"

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "gpu/copy_plan.hpp"
+#include "kernels/copy/host/plan.hpp"
 #include "model/backend.hpp"
 #include "model/guarded.hpp"
 

@@ -1,8 +1,8 @@
 // The `direct` and `pingpong` bodies as NVIDIA cards run them.
 #include <gtest/gtest.h>
 
-#include "gpu/direct_catalogue.hpp"
-#include "gpu/direct_routes.hpp"
+#include "kernels/gemm/direct/host/catalogue.hpp"
+#include "kernels/gemm/direct/host/routes.hpp"
 #include "model/backend.hpp"
 #include "model/nvidia.hpp"
 #include "model/operations.hpp"
@@ -16,7 +16,7 @@ constexpr Device kAmpere{DeviceKind::cuda, 1};
 
 template <size_t... Index>
 void run_direct(int instance, const GemmParams& params, uint32_t blocks, std::index_sequence<Index...> /*unused*/) {
-  const auto body = std::array{&direct::body<gpu::SyncParts<MmaSync, gpu::kDirectKinds[Index]>>...}[instance];
+  const auto body = std::array{&direct::body<gpu::MmaSyncParts<MmaSync, gpu::kDirectKinds[Index]>>...}[instance];
   run({blocks, direct::kThreads}, [&](ThreadId id, void* /*shared*/) { body(params, id); });
 }
 

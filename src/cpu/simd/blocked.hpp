@@ -28,17 +28,17 @@ class BlockedTile {
       const auto chunks = static_cast<int>(greater<int64_t>(1, ceil_div(end - begin, depth_)));
       for (int chunk = 0; chunk < chunks; ++chunk) pack(chunk, begin + (chunk * depth_));
       for (int line = 0; line < broadcast_.count(); line += Op::kStrip) {
-        float* sums = scratch_.sums + (packs_weights_ && k_ <= block ? 0 : line * width_);
+        float* acc = scratch_.acc + (packs_weights_ && k_ <= block ? 0 : line * width_);
         for (int i = 0; packs_weights_ && end == k_ && i < Op::kStrip; ++i) epilogue_.prepare(line + i);
         for (int chunk = 0; chunk < chunks; ++chunk) {
           const int64_t k = begin + (chunk * depth_);
           multiply_strip(
-              line, chunk, k, sums,
+              line, chunk, k, acc,
               chunk + 1 < chunks ? broadcast_.ahead(line, k + depth_) : broadcast_.ahead(line + Op::kStrip, begin));
         }
         if (!packs_weights_ || end < k_) continue;
         for (int i = 0; i < lesser(Op::kStrip, broadcast_.count() - line); ++i) {
-          epilogue_.finish(line + i, sums + (i * width_));
+          epilogue_.finish(line + i, acc + (i * width_));
         }
       }
     }
@@ -88,7 +88,7 @@ class BlockedTile {
     }
   }
 
-  void multiply_strip(int line, int chunk, int64_t k, float* sums, const Ahead& ahead) {
+  void multiply_strip(int line, int chunk, int64_t k, float* acc, const Ahead& ahead) {
     const int words = words_at(k);
     Strip strip = broadcast_.in_place(line, Op::kStrip, k, depth_at(k));
     if (strip.words == nullptr) {
@@ -107,7 +107,7 @@ class BlockedTile {
                     .ahead = ahead};
     for (int lane = 0; lane < width_; lane += kPanel) {
       product.panel = panel_at(chunk, lane);
-      product.sums = sums + lane;
+      product.acc = acc + lane;
       product.lane_corrections = scratch_.corrections + (chunk * width_) + lane;
       multiply_panel<Op>(product, width_ - lane);
       product.ahead = {.start = reinterpret_cast<uintptr_t>(scratch_.strip)};  // once is enough
@@ -118,7 +118,7 @@ class BlockedTile {
     constexpr int kPitch = kMaxLines + kSlack;
     for (int row = 0; row < packed_.count(); row += 4) {
       for (int line = 0; line < broadcast_.count(); line += 4) {
-        transpose_four(scratch_.sums + (line * width_) + row, width_, 4, scratch_.turned + line, kPitch);
+        transpose_four(scratch_.acc + (line * width_) + row, width_, 4, scratch_.turned + line, kPitch);
       }
       for (int i = 0; i < lesser(4, packed_.count() - row); ++i) {
         epilogue_.finish(row + i, scratch_.turned + (i * kPitch));

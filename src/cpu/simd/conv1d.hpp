@@ -55,8 +55,8 @@ inline void conv1d_along_channels(const Conv1dParams& params, const Conv1dTile& 
   const MatrixRef& out = params.out;
   const bool pairs =
       !heads_only && has_pairs(params, &MatrixRef::row_stride) && count % kBundleLanes == 0 && params.tokens >= width;
-  static_assert(((3 * kMaxConv1dWidth) + 3) * kTapPitch <= kSumWords);
-  float* const taps = scratch.sums + kTapPitch;
+  static_assert(((3 * kMaxConv1dWidth) + 3) * kTapPitch <= kAccumulatorWords);
+  float* const taps = scratch.acc + kTapPitch;
   float* const bias = taps + (width * kTapPitch);
   float* const split = bias + kTapPitch;
   float* window[kMaxConv1dWidth] = {};
@@ -84,9 +84,9 @@ inline void conv1d_along_channels(const Conv1dParams& params, const Conv1dTile& 
                        out.col_stride * size_of(out.dtype)};
     };
     if (sequence.status != conv1d::Status::live) {
-      fill(scratch.sums, count, 0.0F);
+      fill(scratch.acc, count, 0.0F);
       for (int64_t time = begin; time < end; ++time) {
-        narrow(scratch.sums, count, out.data, out.dtype, run_at(time, taps).offset, out.row_stride);
+        narrow(scratch.acc, count, out.data, out.dtype, run_at(time, taps).offset, out.row_stride);
       }
       continue;
     }
@@ -117,7 +117,7 @@ inline void conv1d_along_tokens(const Conv1dParams& params, int64_t batch, int64
   const float* inputs[kMaxConv1dWidth] = {};
   float taps[kMaxConv1dWidth] = {};
   for (int tap = 0; tap <= history; ++tap) {
-    inputs[tap] = scratch.sums + tap;
+    inputs[tap] = scratch.acc + tap;
     taps[tap] = conv1d::load_tap(params, channel, tap);
   }
   const float bias = conv1d::load_bias(params, channel);
@@ -139,7 +139,7 @@ inline void conv1d_along_tokens(const Conv1dParams& params, int64_t batch, int64
       (params.width == kUsualWidth ? convolve_token_pairs<kUsualWidth>
                                    : convolve_token_pairs<0>)(params, static_cast<const int16_t*>(x.data) + first, run);
     } else {
-      widen(x.data, x.dtype, first, x.col_stride, count + history, scratch.sums);
+      widen(x.data, x.dtype, first, x.col_stride, count + history, scratch.acc);
       convolve<false>(params, run);
     }
     token += count;
@@ -156,8 +156,8 @@ inline void conv1d_states(const Conv1dParams& params, int64_t channel, int count
     const int64_t first = sequence.length - params.state_length;
     for (int64_t time = circular ? greater<int64_t>(first, 0) : first; time < sequence.length; ++time) {
       const int64_t entry = circular ? (sequence.ring_start + time) % params.state_length : time - first;
-      load_token(params, sequence, channel, count, time, scratch.sums);
-      narrow(scratch.sums, count, states.data, states.dtype, offset_of(states, sequence.write_slot, channel, entry),
+      load_token(params, sequence, channel, count, time, scratch.acc);
+      narrow(scratch.acc, count, states.data, states.dtype, offset_of(states, sequence.write_slot, channel, entry),
              states.row_stride);
     }
   }

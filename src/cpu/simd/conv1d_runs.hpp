@@ -39,17 +39,16 @@ HWY_NOINLINE void convolve(const Conv1dParams& params, const OutputRun run) {
         prefetch(run.ahead + ((i + lane) * input_size));
         prefetch(out + run.out_ahead + ((i + lane) * output_size));
       }
-      Bundle sums;
-      TW_EACH_V sums[v] = PerLane ? load(run.bias + i + (v * kLanes)) : splat(*run.bias);
+      Bundle acc;
+      TW_EACH_V acc[v] = PerLane ? load(run.bias + i + (v * kLanes)) : splat(*run.bias);
       for (int tap = 0; tap < width; ++tap) {
         const float* const inputs = run.inputs[tap] + i;
         const float* const taps = PerLane ? run.taps + (tap * kTapPitch) + i : run.taps + tap;
         TW_EACH_V {
-          sums[v] =
-              hn::MulAdd(PerLane ? load(taps + (v * kLanes)) : splat(*taps), load(inputs + (v * kLanes)), sums[v]);
+          acc[v] = hn::MulAdd(PerLane ? load(taps + (v * kLanes)) : splat(*taps), load(inputs + (v * kLanes)), acc[v]);
         }
       }
-      TW_EACH_V store(sums[v], values + (i - first) + (v * kLanes));
+      TW_EACH_V store(acc[v], values + (i - first) + (v * kLanes));
     }
     activate(params.activation, values, count);
     narrow(values, count, params.out.data, params.out.dtype, run.offset + (first * run.stride), run.stride);
@@ -98,11 +97,11 @@ HWY_NOINLINE void finish_pairs_with(const float* values, int64_t count, int16_t*
   alignas(64) float denominators[kPairsPiece];
   for (int64_t i = 0; Silu && i < count; i += kBundleLanes) {
     prefetch_at(i);
-    Bundle sums;
+    Bundle acc;
     Bundle numerator;
     Bundle denominator;
-    TW_EACH_V sums[v] = load(values + i + (v * kLanes));
-    sigmoid<Activation::silu>(sums, numerator, denominator);
+    TW_EACH_V acc[v] = load(values + i + (v * kLanes));
+    sigmoid<Activation::silu>(acc, numerator, denominator);
     TW_EACH_V store(numerator[v], numerators + i + (v * kLanes));
     TW_EACH_V store(denominator[v], denominators + i + (v * kLanes));
   }
@@ -172,18 +171,18 @@ HWY_NOINLINE void convolve_channel_pairs(const Conv1dParams& params, const int16
       TW_UNROLL_ALL
       for (int odd = 0; odd < 2; ++odd) {
         const int64_t at = i + (odd * kLanes);
-        Floats sums[Tokens];
+        Floats acc[Tokens];
         TW_UNROLL_ALL
-        for (Floats& sum : sums) sum = load(run.bias + at);
+        for (Floats& sum : acc) sum = load(run.bias + at);
 #pragma GCC unroll 4
         for (int tap = 0; tap < width; ++tap) {
           const Floats taps = load(run.taps + (tap * kTapPitch) + at);
           TW_UNROLL_ALL
           for (int t = 0; t < Tokens; ++t)
-            sums[t] = hn::MulAdd(taps, load_half(x + ((tap + t) * step) + i, odd), sums[t]);
+            acc[t] = hn::MulAdd(taps, load_half(x + ((tap + t) * step) + i, odd), acc[t]);
         }
         TW_UNROLL_ALL
-        for (int t = 0; t < Tokens; ++t) store(sums[t], values[t] + (at - first));
+        for (int t = 0; t < Tokens; ++t) store(acc[t], values[t] + (at - first));
       }
     }
     for (int t = 0; t < Tokens; ++t) {

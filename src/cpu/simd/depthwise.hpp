@@ -2,14 +2,14 @@
 #pragma once
 
 #include "cpu/simd/epilogue.hpp"
-#include "kernels/im2col.hpp"
+#include "kernels/conv/im2col.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilewright::cpu::HWY_NAMESPACE {
 
 /// A pixel's sums stay in registers over all its taps.
 HWY_INLINE void add_taps(const float* const* inputs, const float* taps, int tap_count, int pitch, int count,
-                         const float* bias, float* sums) {
+                         const float* bias, float* acc) {
   int i = 0;
   for (; i + kBundleLanes <= count; i += kBundleLanes) {
     Bundle bundle;
@@ -18,13 +18,13 @@ HWY_INLINE void add_taps(const float* const* inputs, const float* taps, int tap_
       const float* const weights = taps + (tap * pitch) + i;
       TW_EACH_V bundle[v] = hn::MulAdd(load(inputs[tap] + i + (v * kLanes)), load(weights + (v * kLanes)), bundle[v]);
     }
-    TW_EACH_V store(bundle[v], sums + i + (v * kLanes));
+    TW_EACH_V store(bundle[v], acc + i + (v * kLanes));
   }
   for (; i < count; i += kLanes) {
     Floats sum = load(bias + i);
     for (int tap = 0; tap < tap_count; ++tap)
       sum = hn::MulAdd(load(inputs[tap] + i), load(taps + (tap * pitch) + i), sum);
-    store(sum, sums + i);
+    store(sum, acc + i);
   }
 }
 
@@ -35,10 +35,10 @@ inline void depthwise(const GemmProblem& problem, int64_t first_pixel, int64_t l
   const MatrixRef& w = problem.w;
   VectorRef bias = problem.epilogue.bias;
   bias.stride = bias.batch_stride;
-  float* const sums = scratch.sums;
+  float* const acc = scratch.acc;
   float* const zeros = scratch.strip;
-  float* const widened = sums + kGroups + kSlack;
-  static_assert(kGroups + kSlack + kPackedWords <= kSumWords);
+  float* const widened = acc + kGroups + kSlack;
+  static_assert(kGroups + kSlack + kPackedWords <= kAccumulatorWords);
   fill(zeros, kGroups, 0.0F);
   const auto tap_count = static_cast<int>(problem.k);
   im2col::Tap taps[kMaxDepthwiseTaps];
@@ -73,9 +73,9 @@ inline void depthwise(const GemmProblem& problem, int64_t first_pixel, int64_t l
           inputs[k] = widened + (k * pitch);
         }
       }
-      add_taps(inputs, scratch.packed, tap_count, pitch, count, scratch.biases, sums);
-      activate(problem.epilogue.activation, sums, count);
-      write_out(problem.epilogue, &MatrixRef::batch_stride, group, row, 0, sums, count, scratch);
+      add_taps(inputs, scratch.packed, tap_count, pitch, count, scratch.biases, acc);
+      activate(problem.epilogue.activation, acc, count);
+      write_out(problem.epilogue, &MatrixRef::batch_stride, group, row, 0, acc, count, scratch);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The stock epilogue's formulas (kernels/epilogue.hpp) on vectors.
+// The stock epilogue's formulas (kernels/epilogue/stock.hpp) on vectors.
 #pragma once
 
 #include "cpu/simd/vectors.hpp"
@@ -136,28 +136,28 @@ class TileEpilogue {
     for (int byte = 0; out.col_stride == 1 && byte < tile_.cols * size; byte += 64) prefetch(start + byte);
   }
 
-  void finish(int row, const float* sums) const {
+  void finish(int row, const float* acc) const {
     alignas(64) float values[kMaxLines + kSlack];
     const int cols = tile_.cols;
     const Floats row_scale = splat(element_or(params_.row_scale, tile_.batch, tile_.row + row, 1.0F));
     if (direct_) {
       float* const out =
           static_cast<float*>(params_.out.data) + offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col);
-      for (int i = 0; i < cols - kLanes; i += kLanes) store(biased(sums, i, row_scale), out + i);
-      store(biased(sums, cols - kLanes, row_scale), out + cols - kLanes);
+      for (int i = 0; i < cols - kLanes; i += kLanes) store(biased(acc, i, row_scale), out + i);
+      store(biased(acc, cols - kLanes, row_scale), out + cols - kLanes);
       return;
     }
-    for (int i = 0; i < cols; i += kLanes) store(biased(sums, i, row_scale), values + i);
+    for (int i = 0; i < cols; i += kLanes) store(biased(acc, i, row_scale), values + i);
     activate(params_.activation, values, cols);
     for (int i = 0; gated_ && i < cols; i += kLanes) {
-      store(hn::Mul(load(values + i), biased(sums, cols + i, row_scale)), values + i);
+      store(hn::Mul(load(values + i), biased(acc, cols + i, row_scale)), values + i);
     }
     write_out(params_, &MatrixRef::col_stride, tile_.batch, tile_.row + row, tile_.col, values, cols, scratch_);
   }
 
  private:
-  HWY_INLINE Floats biased(const float* sums, int i, Floats row_scale) const {
-    const Floats sum = integers_ ? hn::ConvertTo(kF32, bits_of(load(sums + i))) : load(sums + i);
+  HWY_INLINE Floats biased(const float* acc, int i, Floats row_scale) const {
+    const Floats sum = integers_ ? hn::ConvertTo(kF32, bits_of(load(acc + i))) : load(acc + i);
     return hn::MulAdd(hn::Mul(sum, row_scale), load(scratch_.col_scales + i), load(scratch_.biases + i));
   }
 

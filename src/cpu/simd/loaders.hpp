@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/vectors.hpp"
-#include "kernels/im2col.hpp"
+#include "kernels/conv/im2col.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilewright::cpu::HWY_NAMESPACE {

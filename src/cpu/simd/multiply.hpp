@@ -17,11 +17,11 @@ struct FloatOp {
 
   static HWY_INLINE Floats add(Floats a, Floats b) { return hn::Add(a, b); }
   static HWY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return hn::MulAdd(a, b, sum); }
-  static HWY_INLINE Floats total(Floats sums) { return hn::SumOfLanes(kF32, sums); }
+  static HWY_INLINE Floats total(Floats acc) { return hn::SumOfLanes(kF32, acc); }
 
   template <int Vectors>
   static HWY_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
-                              Floats (&sums)[kStrip][Vectors]) {
+                              Floats (&acc)[kStrip][Vectors]) {
     Floats packed[Vectors];
     TW_UNROLL_ALL
     for (int v = 0; v < Vectors; ++v) packed[v] = load(panel + (v * kLanes));
@@ -29,7 +29,7 @@ struct FloatOp {
     for (int i = 0; i < kStrip; ++i) {
       const Floats value = splat(lines[i][word]);
       TW_UNROLL_ALL
-      for (int v = 0; v < Vectors; ++v) accumulate(value, packed[v], sums[i][v]);
+      for (int v = 0; v < Vectors; ++v) accumulate(value, packed[v], acc[i][v]);
     }
   }
 };
@@ -45,7 +45,7 @@ struct IntegerOp {
 
   static HWY_INLINE Floats add(Floats a, Floats b) { return from_bits(hn::Add(bits_of(a), bits_of(b))); }
   static HWY_INLINE Floats negated(Floats a) { return from_bits(hn::Neg(bits_of(a))); }
-  static HWY_INLINE Floats total(Floats sums) { return from_bits(hn::SumOfLanes(kI32, bits_of(sums))); }
+  static HWY_INLINE Floats total(Floats acc) { return from_bits(hn::SumOfLanes(kI32, bits_of(acc))); }
 
   static HWY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
     Ints second = hn::Zero(kI32);
@@ -60,7 +60,7 @@ struct IntegerOp {
 
   template <int Vectors>
   static HWY_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
-                              Floats (&sums)[kStrip][Vectors]) {
+                              Floats (&acc)[kStrip][Vectors]) {
     TW_UNROLL_ALL
     for (int i = 0; i < kStrip; ++i) {
       const Floats a0 = splat(lines[i][word]);
@@ -69,8 +69,8 @@ struct IntegerOp {
       for (int v = 0; v < Vectors; ++v) {
         const Floats b0 = load(panel + (v * kLanes));
         const Floats b1 = load(panel + ((Vectors + v) * kLanes));
-        sums[i][v] = mul_add(add_pairs(a0, b1), add_pairs(a1, b0), sums[i][v]);
-        pin(sums[i][v]);
+        acc[i][v] = mul_add(add_pairs(a0, b1), add_pairs(a1, b0), acc[i][v]);
+        pin(acc[i][v]);
       }
     }
   }
@@ -95,7 +95,7 @@ struct Product {
   Strip strip;
   const float* panel;
   int words;  ///< a multiple of four
-  float* sums;
+  float* acc;
   int pitch;
   bool first;  ///< the sums hold nothing yet
   const float* line_corrections;
@@ -105,16 +105,16 @@ struct Product {
 
 template <class Op, int Vectors>
 HWY_NOINLINE void multiply(const Product& product) {
-  Floats sums[Op::kStrip][Vectors];
+  Floats acc[Op::kStrip][Vectors];
   TW_UNROLL_ALL
   for (int i = 0; i < Op::kStrip; ++i) {
     TW_UNROLL_ALL
     for (int v = 0; v < Vectors; ++v) {
-      sums[i][v] = splat(0.0F);
+      acc[i][v] = splat(0.0F);
       if constexpr (Op::kCorrected) {
-        sums[i][v] = Op::add(splat(product.line_corrections[i]), load(product.lane_corrections + (v * kLanes)));
+        acc[i][v] = Op::add(splat(product.line_corrections[i]), load(product.lane_corrections + (v * kLanes)));
       }
-      __builtin_prefetch(product.sums + (i * product.pitch) + (v * kLanes));
+      __builtin_prefetch(product.acc + (i * product.pitch) + (v * kLanes));
     }
   }
   const float* lines[Op::kStrip];
@@ -130,7 +130,7 @@ HWY_NOINLINE void multiply(const Product& product) {
     do {
       TW_UNROLL_ALL
       for (int word = 0; word < 4; word += Op::kWordsPerStep) {
-        Op::step(lines, word, panel + (word * Vectors * kLanes), sums);
+        Op::step(lines, word, panel + (word * Vectors * kLanes), acc);
       }
       TW_UNROLL_ALL
       for (const float*& line : lines) {
@@ -140,7 +140,7 @@ HWY_NOINLINE void multiply(const Product& product) {
       panel += 4 * Vectors * kLanes;
     } while (strip < pause);
   }
-  float* const target = product.sums;
+  float* const target = product.acc;
   const int64_t pitch = product.pitch;
   const bool first = product.first;
   TW_UNROLL_ALL
@@ -148,7 +148,7 @@ HWY_NOINLINE void multiply(const Product& product) {
     TW_UNROLL_ALL
     for (int v = 0; v < Vectors; ++v) {
       float* at = target + (i * pitch) + (v * kLanes);
-      store(first ? sums[i][v] : Op::add(sums[i][v], load(at)), at);
+      store(first ? acc[i][v] : Op::add(acc[i][v], load(at)), at);
     }
   }
 }

@@ -1,8 +1,8 @@
-// quantize_rows, with the arithmetic of kernels/quantize_jobs.hpp on vectors.
+// quantize_rows, with the arithmetic of kernels/formats/quantize_jobs.hpp on vectors.
 #pragma once
 
 #include "cpu/simd/vectors.hpp"
-#include "kernels/quantize_jobs.hpp"
+#include "kernels/formats/quantize_jobs.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilewright::cpu::HWY_NAMESPACE {

@@ -99,7 +99,7 @@ class StreamTile {
       : problem_(problem), tile_(tile), weights_(problem, tile, true), scratch_(scratch) {}
 
   void run() {
-    for (int i = 0; i < tile_.rows; ++i) fill(sums_of(i), weights_.count() + kLines + kLanes, 0.0F);
+    for (int i = 0; i < tile_.rows; ++i) fill(acc_of(i), weights_.count() + kLines + kLanes, 0.0F);
     for (int64_t k = 0; k < problem_.k; k += kDepth) {
       const auto depth = static_cast<int>(lesser<int64_t>(kDepth, problem_.k - k));
       const int whole = depth / kStep * kStep;
@@ -119,7 +119,7 @@ class StreamTile {
       if (whole < depth) add_tails(k, depth, whole);
     }
     const TileEpilogue epilogue(problem_, tile_, scratch_);
-    for (int i = 0; i < tile_.rows; ++i) epilogue.finish(i, sums_of(i));
+    for (int i = 0; i < tile_.rows; ++i) epilogue.finish(i, acc_of(i));
   }
 
  private:
@@ -131,7 +131,7 @@ class StreamTile {
   static constexpr int kPitch = kStreamWords + (3 * kSlack);  ///< so that rows fall in different cache sets
 
   [[nodiscard]] float* row_of_a(int i) const { return scratch_.packed + (i * kPitch); }
-  [[nodiscard]] float* sums_of(int i) const { return scratch_.sums + (i * 2 * kMaxLines); }
+  [[nodiscard]] float* acc_of(int i) const { return scratch_.acc + (i * 2 * kMaxLines); }
 
   static HWY_INLINE void add_to(float& sum, Floats lanes) { sum = hn::GetLane(Op::add(splat(sum), Op::total(lanes))); }
 
@@ -165,9 +165,9 @@ class StreamTile {
   HWY_NOINLINE void multiply(const WeightRow (&rows)[kLines], int depth, int first_row, int line, int spacing) const {
     constexpr int kStepBytes = kStep * Decoder::kBits / 8;
     constexpr int kAheadBytes = 512;
-    Floats sums[kLines][Rows];
+    Floats acc[kLines][Rows];
     TW_UNROLL_ALL
-    for (int i = 0; i < kLines * Rows; ++i) sums[i / Rows][i % Rows] = splat(0.0F);
+    for (int i = 0; i < kLines * Rows; ++i) acc[i / Rows][i % Rows] = splat(0.0F);
     const float* a = row_of_a(first_row);
     for (size_t step = 0; step < static_cast<size_t>(depth / kStep); ++step, a += kStepWords) {
       TW_UNROLL_ALL
@@ -178,23 +178,23 @@ class StreamTile {
         Decoder::decode(codes, values);
         TW_UNROLL_ALL
         for (int i = 0; i < Rows; ++i) {
-          Floats sum = Decoder::kScaleGroup > 0 ? splat(0.0F) : sums[j][i];
+          Floats sum = Decoder::kScaleGroup > 0 ? splat(0.0F) : acc[j][i];
           TW_UNROLL_ALL
           for (int v = 0; v < Decoder::kVectors; ++v) {
             sum = Op::mul_add(values[v], load(a + (i * kPitch) + (v * kLanes)), sum);
           }
           if constexpr (Decoder::kScaleGroup > 0) {
-            sum = hn::MulAdd(sum, Decoder::scales(rows[j].scales + (step * kStep / Decoder::kScaleGroup)), sums[j][i]);
+            sum = hn::MulAdd(sum, Decoder::scales(rows[j].scales + (step * kStep / Decoder::kScaleGroup)), acc[j][i]);
           }
-          pin(sums[j][i] = sum);
+          pin(acc[j][i] = sum);
         }
       }
     }
     TW_UNROLL_ALL
     for (int i = 0; i < kLines * Rows; ++i) {
-      Floats sum = sums[i / Rows][i % Rows];
+      Floats sum = acc[i / Rows][i % Rows];
       if constexpr (Decoder::kShortfall != 1.0F) sum = hn::Mul(sum, splat(Decoder::kShortfall));
-      add_to(sums_of(first_row + (i % Rows))[line + (i / Rows * spacing)], sum);
+      add_to(acc_of(first_row + (i % Rows))[line + (i / Rows * spacing)], sum);
     }
   }
 
@@ -207,7 +207,7 @@ class StreamTile {
         const float* a = row_of_a(i) + (whole / Op::kPerWord);
         Floats sum = splat(0.0F);
         for (int l = 0; l < words; l += kLanes) sum = Op::mul_add(load(scratch_.strip + l), load(a + l), sum);
-        add_to(sums_of(i)[line], sum);
+        add_to(acc_of(i)[line], sum);
       }
     }
   }
@@ -231,7 +231,7 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
   const MatrixRef& w = problem.w;
   const Lines rows(problem, tile, false);
   const int whole = tile.cols / kLanes * kLanes;
-  fill(scratch.sums, tile.rows * kPitch, 0.0F);
+  fill(scratch.acc, tile.rows * kPitch, 0.0F);
   for (int64_t k = 0; k < problem.k; k += kLines) {
     const auto depth = static_cast<int>(lesser<int64_t>(kLines, problem.k - k));
     rows.load(0, tile.rows, k, depth, kLines, scratch.strip);
@@ -239,7 +239,7 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
     const int64_t line_bytes = w.col_stride * size_of(Type);
     for (int i = 0; i < tile.rows; ++i) {
       const float* const a = scratch.strip + (i * kChunk);
-      float* const sums = scratch.sums + (i * kPitch);
+      float* const acc = scratch.acc + (i * kPitch);
       int col = 0;
       for (; depth == kLines && col < whole; col += kLanes) {
         Floats sum = splat(0.0F);
@@ -247,7 +247,7 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
         for (int l = 0; l < kLines; ++l) {
           sum = hn::MulAdd(splat(a[l]), load_as<Type>(first + (l * line_bytes) + (col * size_of(Type))), sum);
         }
-        store(hn::Add(sum, load(sums + col)), sums + col);
+        store(hn::Add(sum, load(acc + col)), acc + col);
       }
       for (; col < tile.cols; col += kLanes) {
         Floats sum = splat(0.0F);
@@ -255,12 +255,12 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
           widen(first, Type, (l * w.col_stride) + col, 1, lesser(kLanes, tile.cols - col), scratch.packed);
           sum = hn::MulAdd(splat(a[l]), load(scratch.packed), sum);
         }
-        store(hn::Add(sum, load(sums + col)), sums + col);
+        store(hn::Add(sum, load(acc + col)), acc + col);
       }
     }
   }
   const TileEpilogue epilogue(problem, tile, scratch);
-  for (int i = 0; i < tile.rows; ++i) epilogue.finish(i, scratch.sums + (i * kPitch));
+  for (int i = 0; i < tile.rows; ++i) epilogue.finish(i, scratch.acc + (i * kPitch));
 }
 
 inline decltype(Kernels::stream) stream_for(const GemmProblem& problem) {

@@ -2,12 +2,12 @@
 // These kernels are limited by instructions, so addresses are worked out once, in bytes, and then only added.
 #pragma once
 
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/predicated.cuh"
 #include "cuda/ptx/shared.cuh"
+#include "kernels/common/vec.hpp"
 #include "kernels/conv1d/accessor.hpp"
-#include "kernels/epilogue.hpp"
-#include "kernels/run.hpp"
+#include "kernels/epilogue/stock.hpp"
 
 namespace tilewright::conv1d {
 
@@ -25,30 +25,31 @@ TW_FN Bits<size_of(Type)> encode_one(float value) {
 }
 
 /// Floats of any type along one axis. All loads are issued before any is widened, which waits for it.
-struct Strip {
+struct StridedFloats {
   char* data;
   int64_t step;  ///< in bytes
   DType dtype;
 
   /// Row `row` of batch entry 0, from column `first`.
-  static TW_FN Strip of(const MatrixRef& matrix, int64_t row, int64_t first) {
+  static TW_FN StridedFloats of(const MatrixRef& matrix, int64_t row, int64_t first) {
     const int shift = matrix.dtype == DType::f32 ? 2 : 1;
     return {static_cast<char*>(matrix.data) + (offset_of(matrix, 0, row, first) << shift), matrix.col_stride << shift,
             matrix.dtype};
   }
 
-  static TW_FN Strip of(const VectorRef& vector, int64_t index) {
+  static TW_FN StridedFloats of(const VectorRef& vector, int64_t index) {
     return of({.data = const_cast<void*>(vector.data), .row_stride = vector.stride, .dtype = vector.dtype}, index, 0);
   }
 
-  [[nodiscard]] TW_FN Strip moved(int64_t bytes) const { return {data + bytes, step, dtype}; }
+  [[nodiscard]] TW_FN StridedFloats moved(int64_t bytes) const { return {data + bytes, step, dtype}; }
 
   /// Places before `first` become zero.
   template <int Count>
   TW_DEVICE void fetch(uint32_t (&bits)[Count], int first) const {
     const char* address = data;
     TW_UNROLL
-    for (int i = 0; i < Count; ++i, address += step) bits[i] = ptx::load_bits(address, i >= first, dtype == DType::f32);
+    for (int i = 0; i < Count; ++i, address += step)
+      bits[i] = ptx::ld_global_if(address, i >= first, dtype == DType::f32);
   }
 
   [[nodiscard]] TW_DEVICE float widen(uint32_t bits) const {
@@ -79,7 +80,7 @@ struct Strip {
 };
 
 /// A sequence, with its places in memory as byte offsets that hold for every channel, and the part that a tile has.
-struct alignas(16) Placed {
+struct alignas(16) SeqSegment {
   int64_t read_offset, write_offset;  ///< within the states
   int64_t end_offset;                 ///< within x, just past the last token
   Status status;
@@ -87,7 +88,7 @@ struct alignas(16) Placed {
   bool starts, ends;  ///< with this part
   int16_t from, to;   ///< counted from the tile's first token
 
-  static TW_DEVICE Placed of(const Conv1dParams& params, const Sequence& sequence) {
+  static TW_DEVICE SeqSegment of(const Conv1dParams& params, const Sequence& sequence) {
     const int64_t slot_bytes = params.states.batch_stride * float_bytes(params.states.dtype);
     return {sequence.read_slot * slot_bytes,
             sequence.write_slot * slot_bytes,
@@ -105,7 +106,7 @@ TW_DEVICE float dead_output(Status status) { return status == Status::invalid ? 
 
 /// Most models have this filter, so the inner loops are compiled once more for it, with no tests.
 template <int Taps>
-TW_FN bool is_usual(const Conv1dParams& params) {
+TW_FN bool is_full_width_silu(const Conv1dParams& params) {
   return params.width == Taps && params.activation == Activation::silu;
 }
 
@@ -122,12 +123,12 @@ class PendingFilter {
  public:
   TW_DEVICE PendingFilter(const Conv1dParams& params, int64_t channel)
       : params_(params),
-        weights_(Strip::of(params.weight, channel, params.width - Taps)),
-        bias_(Strip::of(params.bias, channel)) {}
+        weights_(StridedFloats::of(params.weight, channel, params.width - Taps)),
+        bias_(StridedFloats::of(params.bias, channel)) {}
 
   TW_DEVICE void prefetch() const {
-    ptx::prefetch_to_l2(weights_.data + ((Taps - 1) * weights_.step));
-    if (params_.bias.data != nullptr) ptx::prefetch_to_l2(bias_.data);
+    ptx::prefetch_l2(weights_.data + ((Taps - 1) * weights_.step));
+    if (params_.bias.data != nullptr) ptx::prefetch_l2(bias_.data);
   }
 
   TW_DEVICE void request() {
@@ -144,7 +145,7 @@ class PendingFilter {
 
  private:
   const Conv1dParams& params_;
-  Strip weights_, bias_;
+  StridedFloats weights_, bias_;
   uint32_t bias_bits_[1] = {}, tap_bits_[Taps] = {};
 };
 
@@ -156,13 +157,13 @@ class Channel {
       : params_(params),
         index_(index),
         unused_(Taps - params.width),
-        state_(Strip::of(params.states, index, params.state_length - Taps)),
+        state_(StridedFloats::of(params.states, index, params.state_length - Taps)),
         filter_(filter) {}
 
   /// Takes the inputs before the sequence's first token from its state.
-  TW_DEVICE void resume(const Placed& placed, int64_t sequence_index) {
+  TW_DEVICE void resume(const SeqSegment& segment, int64_t sequence_index) {
     if (params_.ring_positions.data == nullptr) {
-      state_.moved(placed.read_offset).load(window_, placed.resumes ? Taps - params_.state_length : Taps);
+      state_.moved(segment.read_offset).load(window_, segment.resumes ? Taps - params_.state_length : Taps);
       return;
     }
     const Sequence sequence = sequence_at(params_, sequence_index);
@@ -177,7 +178,7 @@ class Channel {
   }
 
   /// Turns the next inputs into their outputs.
-  template <bool Usual = false, int Count>
+  template <bool FullWidthSilu = false, int Count>
   TW_DEVICE void filter(float (&values)[Count]) {
     TW_UNROLL
     for (float& value : values) {
@@ -185,55 +186,55 @@ class Channel {
       value = filter_.bias;
       TW_UNROLL
       for (int i = 0; i < Taps; ++i) {
-        if (Usual || i == Taps - 1 || i >= unused_) value = fmaf(filter_.taps[i], window_[i], value);
+        if (FullWidthSilu || i == Taps - 1 || i >= unused_) value = fmaf(filter_.taps[i], window_[i], value);
       }
     }
-    if (!Usual && params_.activation != Activation::silu) return;
+    if (!FullWidthSilu && params_.activation != Activation::silu) return;
     TW_UNROLL
     for (float& value : values) value = silu(value);
   }
 
   /// The same for a chunk in shared memory.
-  template <DType Type, bool Usual = false>
+  template <DType Type, bool FullWidthSilu = false>
   TW_DEVICE void filter_chunk(uint32_t address) {
     Chunk& chunk = ptx::shared_at<Chunk>(address);
     auto values = decode<Type, kChunkBytes / size_of(Type)>(chunk);
-    filter<Usual>(values.items);
+    filter<FullWidthSilu>(values.items);
     chunk = encode<Type>(values);
   }
 
   /// The part's tokens must have been pushed. Unless the sequence ends with them, it must have `Taps` tokens or more.
-  TW_DEVICE void write_state(const Placed& placed, int64_t sequence_index) {
+  TW_DEVICE void write_state(const SeqSegment& segment, int64_t sequence_index) {
     if (params_.states.data == nullptr) return;
     if (params_.state_length > Taps || params_.ring_positions.data != nullptr) {
       advance_state(params_, sequence_at(params_, sequence_index), index_);
       return;
     }
-    if (!placed.ends)
-      Strip::of(params_.x, index_, -Taps).moved(placed.end_offset).load(window_, Taps - params_.state_length);
-    state_.moved(placed.write_offset).store(window_, Taps - params_.state_length);
+    if (!segment.ends)
+      StridedFloats::of(params_.x, index_, -Taps).moved(segment.end_offset).load(window_, Taps - params_.state_length);
+    state_.moved(segment.write_offset).store(window_, Taps - params_.state_length);
   }
 
   /// Filters a part in place, and deals with its states. `at(position)` is this channel's element. `hurry(position)`
   /// may filter some tokens in a faster way, and move `position` past them.
-  template <DType Type, class At, class Hurry>
-  TW_DEVICE void take_part(const Placed& placed, int64_t sequence_index, At at, Hurry hurry) {
-    int position = placed.from;
-    if (placed.status != Status::live) {
+  template <DType Type, class At, class FastPath>
+  TW_DEVICE void take_part(const SeqSegment& segment, int64_t sequence_index, At at, FastPath fast_path) {
+    int position = segment.from;
+    if (segment.status != Status::live) {
       TW_NO_UNROLL
-      for (; position < placed.to; ++position) at(position) = encode_one<Type>(dead_output(placed.status));
+      for (; position < segment.to; ++position) at(position) = encode_one<Type>(dead_output(segment.status));
       return;
     }
-    if (placed.starts) {
-      resume(placed, sequence_index);
+    if (segment.starts) {
+      resume(segment, sequence_index);
     } else {
       TW_UNROLL
       for (int back = Taps - 1; back > 0; --back) push(decode_one<Type>(at(position - back)));
     }
-    hurry(position);
-    filter_runs<Type, 4>(at, position, placed.to);
-    filter_runs<Type, 1>(at, position, placed.to);
-    if (placed.starts) write_state(placed, sequence_index);
+    fast_path(position);
+    filter_runs<Type, 4>(at, position, segment.to);
+    filter_runs<Type, 1>(at, position, segment.to);
+    if (segment.starts) write_state(segment, sequence_index);
   }
 
   /// Filters in place as many runs of `Count` tokens as there are before `end`.
@@ -254,7 +255,7 @@ class Channel {
   const Conv1dParams& params_;
   int64_t index_;
   int unused_;
-  Strip state_;
+  StridedFloats state_;
   Filter<Taps> filter_;
   float window_[Taps] = {};
 };

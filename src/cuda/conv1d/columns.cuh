@@ -51,7 +51,7 @@ struct Columns {
         columns[i][c] = decode<Type, kChannels>(chunks[at / kChannels])[at % kChannels];
       });
     } else {
-      for_each_strip(offset, [&](const Strip& strip, int c) {
+      for_each_strip(offset, [&](const StridedFloats& strip, int c) {
         float values[kPlaces];
         strip.load(values, kPlaces - count);
         TW_UNROLL
@@ -62,7 +62,7 @@ struct Columns {
 
   TW_DEVICE void store(int64_t offset, const Values (&columns)[kPlaces]) const {
     if (packing == Packing::scattered) {
-      return for_each_strip(offset, [&](const Strip& strip, int c) {
+      return for_each_strip(offset, [&](const StridedFloats& strip, int c) {
         const float values[kPlaces] = {columns[0][c], columns[1][c], columns[2][c], columns[3][c]};
         strip.store(values, kPlaces - count);
       });
@@ -76,7 +76,7 @@ struct Columns {
  private:
   template <class Visit>
   TW_DEVICE void for_each_strip(int64_t offset, Visit visit) const {
-    const Strip first = Strip::of(matrix, channel, count - kPlaces).moved(offset);
+    const StridedFloats first = StridedFloats::of(matrix, channel, count - kPlaces).moved(offset);
     const int64_t pitch = ptx::opaque(matrix.row_stride) * float_bytes(matrix.dtype);
     TW_UNROLL
     for (int c = 0; c < kChannels; ++c) visit(first.moved(c * pitch), c);

@@ -7,11 +7,11 @@
 #include <stdexcept>
 
 #include "cuda/conv1d/indices.cuh"
-#include "cuda/divisor.hpp"
 #include "cuda/launch.hpp"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/routes.hpp"
-#include "kernels/registers.hpp"
+#include "kernels/common/fast_divmod.hpp"
+#include "kernels/common/registers.hpp"
 
 namespace tilewright::conv1d {
 
@@ -42,7 +42,7 @@ inline std::string_view filter_refusal(const Conv1dParams& conv) {
 struct Grid {
   int tile_channels, tile_tokens;
   int64_t blocks;
-  Divisor inner, outer;
+  FastDivmod inner, outer;
   float sequences_per_token;
   IndexColumn offsets, read_slots, write_slots, resumes;
   int shared_bytes = 0;
@@ -60,9 +60,9 @@ struct Grid {
     const int64_t channel_tiles = greater<int64_t>(ceil_div(conv.channels, tile_channels), 1);
     const int64_t token_tiles = greater<int64_t>(ceil_div(conv.tokens, tile_tokens), 1);
     blocks = channel_tiles * token_tiles * (conv.offsets.data != nullptr ? 1 : conv.sequences);
-    if (!refusal(conv).empty()) return;
-    inner = Divisor::of(channel_last ? channel_tiles : token_tiles);
-    outer = Divisor::of(channel_last ? token_tiles : channel_tiles);
+    if (!why_unsupported(conv).empty()) return;
+    inner = FastDivmod::of(channel_last ? channel_tiles : token_tiles);
+    outer = FastDivmod::of(channel_last ? token_tiles : channel_tiles);
   }
 
   /// For a kernel whose registers allow this many blocks on each multiprocessor, and whose blocks have `shared_bytes`.
@@ -84,30 +84,30 @@ struct Grid {
   TW_DEVICE void await_turn(Prefetch prefetch) const {
     const bool early = blockIdx.x < wave;
     if (early) prefetch();
-    ptx::wait_for_predecessor();
-    ptx::admit_successor();
-    if (early) ptx::pause(static_cast<uint32_t>(static_cast<float>(blockIdx.x) * delay));
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
+    if (early) ptx::nanosleep_cycles(static_cast<uint32_t>(static_cast<float>(blockIdx.x) * delay));
   }
 
-  [[nodiscard]] std::string_view refusal(const Conv1dParams& conv) const {
+  [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv) const {
     constexpr int64_t kMost = INT32_MAX - UINT16_MAX;  // tiles overhang
     return std::max({blocks, conv.tokens, conv.channels, conv.sequences}) <= kMost ? "" : "its counts are 32-bit";
   }
 
   [[nodiscard]] cuda::LaunchShape launch_shape(unsigned threads = kTileThreads) const {
-    return {.grid = static_cast<unsigned>(blocks), .block = threads, .shared_bytes = shared_bytes, .overlaps = true};
+    return {.grid = static_cast<unsigned>(blocks), .block = threads, .shared_bytes = shared_bytes, .use_pdl = true};
   }
 };
 
 /// This block's tile.
-struct Tile {
+struct BlockTile {
   uint32_t batch, channel, token;
   int channels, tokens;
 
-  TW_DEVICE Tile(const Conv1dParams& conv, const Grid& grid, bool channel_last) {
+  TW_DEVICE BlockTile(const Conv1dParams& conv, const Grid& grid, bool channel_last) {
     int rest = static_cast<int>(blockIdx.x);
-    const int inner = grid.inner.take(rest);
-    const int outer = grid.outer.take(rest);
+    const int inner = grid.inner.divmod(rest);
+    const int outer = grid.outer.divmod(rest);
     batch = rest;
     channel = (channel_last ? inner : outer) * grid.tile_channels;
     token = (channel_last ? outer : inner) * grid.tile_tokens;

@@ -1,8 +1,8 @@
 // Loading offsets, slots and flags, whatever their types.
 #pragma once
 
+#include "kernels/common/numeric.hpp"
 #include "kernels/conv1d/params.hpp"
-#include "kernels/numeric.hpp"
 
 namespace tilewright::conv1d {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/conv1d/grid.cuh"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/shared.cuh"
 
@@ -45,7 +45,7 @@ struct Lines {
 
   TW_DEVICE void prefetch() const {
     for_each_line<kLoaders>([&](const char* from, SharedLine /*to*/, int lane) {
-      if (lane * kCacheLine < bytes()) ptx::prefetch_to_l2(from + (lane * kCacheLine));
+      if (lane * kCacheLine < bytes()) ptx::prefetch_l2(from + (lane * kCacheLine));
     });
   }
 
@@ -61,10 +61,10 @@ struct Lines {
           ptx::shared_at<Element>(to.address(at)) = *reinterpret_cast<const Element*>(from + at);
       }
       for_each_chunk<kLoaders>(from, to, 1 - kChunkBytes, whole, [](const char* chunk, SharedLine place, int ahead) {
-        ptx::copy_chunk_async(place.address(0) + ahead, chunk, kChunkBytes);
+        ptx::cp_async_16(place.address(0) + ahead, chunk, kChunkBytes);
       });
     });
-    ptx::commit_async_copies();
+    ptx::cp_async_commit_group();
   }
 
   /// Lines may be aligned differently at the two ends, unless they are rounded.

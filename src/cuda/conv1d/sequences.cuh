@@ -5,23 +5,23 @@
 
 #include "cuda/conv1d/channel.cuh"
 #include "cuda/conv1d/grid.cuh"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cp_async.cuh"
 
 namespace tilewright::conv1d {
 
 /// The parts of sequences that a tile has, in order, as many as one warp can list.
 struct SequenceTable {
-  Placed places[kWarpLanes];
+  SeqSegment segments[kWarpLanes];
   int sequences[kWarpLanes];  ///< whose they are
   alignas(16) int count;
   int first_head;  ///< 1 if the first part continues a sequence, and otherwise 0
   int outlasting;  ///< the place of a part that starts its sequence and does not end it, or -1
   // These are nonzero if true: whole words are the cheapest to test.
-  uint32_t dead;          ///< some part is not live
-  uint32_t disordered;    ///< offsets decrease, so parts may overlap
-  uint32_t more;          ///< another list follows
-  uint32_t smooth_front;  ///< a sequence runs over the tile's first edge, well past its head
-  uint32_t smooth_back;
+  uint32_t dead;                 ///< some part is not live
+  uint32_t disordered;           ///< offsets decrease, so parts may overlap
+  uint32_t more;                 ///< another list follows
+  uint32_t continues_from_left;  ///< a sequence runs over the tile's first edge, well past its head
+  uint32_t continues_to_right;
   int next;        ///< the first sequence of the next list
   int begin, end;  ///< the tile's outputs; final once all are listed
 };
@@ -34,28 +34,29 @@ struct SequenceTable {
 template <int Taps>
 class Sequences {
  public:
-  TW_DEVICE Sequences(const Conv1dParams& conv, const Grid& grid, const Tile& tile, SequenceTable& table, bool lists)
+  TW_DEVICE Sequences(const Conv1dParams& conv, const Grid& grid, const BlockTile& tile, SequenceTable& table,
+                      bool lists)
       : conv_(conv), grid_(grid), tile_(tile), table_(table), lists_(lists) {}
 
   TW_DEVICE void prefetch() const {
     const int index = guess() + lane();
     if (!lists_ || !exists(index)) return;
     for (const IndexColumn* column : {&grid_.offsets, &grid_.read_slots, &grid_.write_slots, &grid_.resumes}) {
-      if (column->bytes != 0) ptx::prefetch_to_l2(column->at(index));
+      if (column->bytes != 0) ptx::prefetch_l2(column->at(index));
     }
   }
 
   /// Calls `meanwhile` between asking for the indices and using them. A barrier must follow.
   template <class Meanwhile>
   TW_DEVICE void list(Meanwhile meanwhile) const {
-    const bool may_miss = is_packed() && places() > kWarpLanes;
+    const bool may_miss = is_packed() && segments() > kWarpLanes;
     int first = 0;
     Pending pending;
     PendingIndex probe;
     if (lists_) {
       first = guess();
       pending = request(first);
-      if (may_miss) probe = request_probe(-1, places());
+      if (may_miss) probe = request_probe(-1, segments());
     }
     meanwhile();
     if (!lists_) return;
@@ -76,7 +77,7 @@ class Sequences {
       if (table_.disordered != 0 && first != 0) continue;
       TW_NO_UNROLL
       for (int place = first; place < table_.count; place += table_.disordered != 0 ? 1 : step)
-        visit(table_.places[place], table_.sequences[place]);
+        visit(table_.segments[place], table_.sequences[place]);
     } while (list_more());
   }
 
@@ -101,21 +102,21 @@ class Sequences {
   }
 
   TW_DEVICE void prefetch_states(uint32_t channel, int first, int step) const {
-    const Strip newest = Strip::of(conv_.states, channel, conv_.state_length - 1);
+    const StridedFloats newest = StridedFloats::of(conv_.states, channel, conv_.state_length - 1);
     TW_NO_UNROLL
     for (int place = first; place < table_.count; place += step) {
-      const Placed& placed = table_.places[place];
-      if (!placed.starts || !placed.resumes || placed.status != Status::live) continue;
+      const SeqSegment& segment = table_.segments[place];
+      if (!segment.starts || !segment.resumes || segment.status != Status::live) continue;
       TW_UNROLL
       for (int back = 0; back < Taps - 1; ++back) {
-        if (back < conv_.width - 1) ptx::prefetch_to_l2(newest.data + placed.read_offset - (back * newest.step));
+        if (back < conv_.width - 1) ptx::prefetch_l2(newest.data + segment.read_offset - (back * newest.step));
       }
     }
   }
 
   [[nodiscard]] TW_DEVICE bool is_packed() const { return grid_.offsets.bytes != 0; }
   [[nodiscard]] TW_DEVICE int count() const { return static_cast<int>(conv_.sequences); }
-  [[nodiscard]] TW_DEVICE int places() const { return count() + 2; }
+  [[nodiscard]] TW_DEVICE int segments() const { return count() + 2; }
   [[nodiscard]] TW_DEVICE bool exists(int index) const { return index >= 0 && index < count(); }
   /// The last index that may have tokens in this tile's batch entry.
   [[nodiscard]] TW_DEVICE int last() const { return is_packed() ? count() : static_cast<int>(tile_.batch); }
@@ -167,7 +168,7 @@ class Sequences {
   [[nodiscard]] TW_DEVICE int search(PendingIndex probe) const {
     int first = -1;
     TW_NO_UNROLL
-    for (int span = places();; probe = request_probe(first, span)) {
+    for (int span = segments();; probe = request_probe(first, span)) {
       const int stride = ceil_div(span, kWarpLanes);
       const int started = __popc(ballot(lane() * stride < span && probe.number_or(grid_.offsets, 0) <= tile_.token));
       const int skipped = (started - 1) * stride;
@@ -190,26 +191,26 @@ class Sequences {
     const int stop = start + static_cast<int>(sequence.length);
     const bool meets = index <= last() && greater(start, 0) < lesser(stop, tile_.tokens);
     const bool leaves = meets && stop > tile_.tokens && start > tile_.tokens - Taps;
-    Placed placed = Placed::of(conv_, sequence);
-    placed.starts = start > -Taps;
-    placed.ends = stop <= tile_.tokens;
-    const int from = placed.starts ? start : 0;
-    placed.from = static_cast<int16_t>(from);
-    placed.to = static_cast<int16_t>(lesser(stop, tile_.tokens));
+    SeqSegment segment = SeqSegment::of(conv_, sequence);
+    segment.starts = start > -Taps;
+    segment.ends = stop <= tile_.tokens;
+    const int from = segment.starts ? start : 0;
+    segment.from = static_cast<int16_t>(from);
+    segment.to = static_cast<int16_t>(lesser(stop, tile_.tokens));
 
     const bool listed = meets && !leaves;
     const uint32_t parts = ballot(listed);
     if (listed) {
       const int place = __popc(parts & ((1U << lane()) - 1));
-      table_.places[place] = placed;
+      table_.segments[place] = segment;
       table_.sequences[place] = index;
     }
-    const uint32_t continuing = ballot(!placed.starts) & parts;
-    const uint32_t outlasting = ballot(placed.starts && !placed.ends) & parts;
-    const uint32_t dead = ballot(listed && placed.status != Status::live);
+    const uint32_t continuing = ballot(!segment.starts) & parts;
+    const uint32_t outlasting = ballot(segment.starts && !segment.ends) & parts;
+    const uint32_t dead = ballot(listed && segment.status != Status::live);
     const uint32_t disordered = ballot(indices.end < indices.start);
-    const uint32_t smooth_front = ballot(listed && start <= -kSmooth);
-    const uint32_t smooth_back = ballot(listed && !placed.ends && start <= tile_.tokens - kSmooth);
+    const uint32_t continues_from_left = ballot(listed && start <= -kSmooth);
+    const uint32_t continues_to_right = ballot(listed && !segment.ends && start <= tile_.tokens - kSmooth);
     const bool more = has_more(index, indices);
     const int begin = __reduce_min_sync(kAllLanes, listed ? from : 0);
     const int end = __reduce_min_sync(kAllLanes, leaves ? start : tile_.tokens);
@@ -220,8 +221,8 @@ class Sequences {
     table_.dead = dead;
     table_.disordered = disordered;
     table_.more = more;
-    table_.smooth_front = (is_first ? 0 : table_.smooth_front) | smooth_front;
-    table_.smooth_back = smooth_back;
+    table_.continues_from_left = (is_first ? 0 : table_.continues_from_left) | continues_from_left;
+    table_.continues_to_right = continues_to_right;
     table_.next = first + kWarpLanes;
     table_.begin = lesser(is_first ? 0 : table_.begin, begin);
     table_.end = end;
@@ -232,7 +233,7 @@ class Sequences {
 
   const Conv1dParams& conv_;
   const Grid& grid_;
-  Tile tile_;
+  BlockTile tile_;
   SequenceTable& table_;
   bool lists_;  ///< this warp does
 };

@@ -41,7 +41,7 @@ TW_DEVICE void load_filters(const Depthwise& params, float* filters) {
 /// `Span` taps of a row are taken together, which needs this `Stride` and no dilation. A span of 1 takes any geometry.
 template <DType Type, int Span, int Stride, int Count>
 TW_DEVICE void add_taps(const Depthwise& params, const Bits<size_of(Type)>* source, int x, const float* filters,
-                        Array<float, Count> (&sums)[kOutputs]) {
+                        Array<float, Count> (&acc)[kOutputs]) {
   constexpr int kInputs = ((kOutputs - 1) * Stride) + Span;
   const ConvGeometry& conv = params.layer.conv;
   const int spacing = Span == 1 ? conv.stride_w : 1;
@@ -59,7 +59,7 @@ TW_DEVICE void add_taps(const Depthwise& params, const Bits<size_of(Type)>* sour
       const auto taps = decode<DType::f32, 4>(load_words<4>(filters + (((tap * Count) + first) * params.lanes)));
       TW_UNROLL
       for (int i = 0; i < 4 * kOutputs; ++i) {
-        float& sum = sums[i / 4][first + (i % 4)];
+        float& sum = acc[i / 4][first + (i % 4)];
         sum = fmaf(decode<Type, Count>(inputs[(i / 4 * Stride) + tap])[first + (i % 4)], taps[i % 4], sum);
       }
     }
@@ -72,19 +72,19 @@ __global__ void __launch_bounds__(kThreads, kResidents) conv2d_depthwise(const _
   extern __shared__ Chunk memory[];
   const Layer& layer = params.layer;
   const ConvGeometry& conv = layer.conv;
-  ptx::wait_for_predecessor();
+  ptx::pdl_wait();
   load_filters<Type>(params, reinterpret_cast<float*>(memory));
   __syncthreads();
   const unsigned lane = threadIdx.x % params.lanes;
   const unsigned block_runs = kThreads / params.lanes;
   const auto channel = static_cast<int>(((blockIdx.x * params.lanes) + lane) * kCount);
   if (channel >= layer.filters || threadIdx.x / params.lanes >= block_runs) return;
-  const auto bias = run_or<kCount>(layer.epilogue.bias, 0, channel, kCount, 0.0F);
+  const auto bias = load_vec_or<kCount>(layer.epilogue.bias, 0, channel, kCount, 0.0F);
 
   for (unsigned run = (blockIdx.y * block_runs) + (threadIdx.x / params.lanes); run < params.runs;
        run += gridDim.y * block_runs) {
     const auto [image, out_y, out_x] = params.corner(run);
-    Array<float, kCount> sums[kOutputs] = {bias, bias, bias, bias};
+    Array<float, kCount> acc[kOutputs] = {bias, bias, bias, bias};
     for (int r = 0; r < conv.filter_height; ++r) {
       const int y = (out_y * conv.stride_h) - conv.pad_top + (r * conv.dilation_h);
       if (!layer.holds(y, 0)) continue;
@@ -93,12 +93,12 @@ __global__ void __launch_bounds__(kThreads, kResidents) conv2d_depthwise(const _
         const int x = (out_x * conv.stride_w) - conv.pad_left + (s * conv.dilation_w);
         const Chunk* const filters = memory + lane + (((r * conv.filter_width) + s) * params.lanes * kCount / 4);
         add_taps<Type, Span, Stride>(params, layer.pixel<size_of(Type)>(image, y, x) + channel, x,
-                                     reinterpret_cast<const float*>(filters), sums);
+                                     reinterpret_cast<const float*>(filters), acc);
       }
     }
     const int row = layer.output_row(image, out_y, out_x);
     const int outputs = conv.out_width - out_x;
-    finish_runs<Type>(layer, 0, channel, sums, [&](int i) { return i < outputs ? row + i : -1; });
+    finish_runs<Type>(layer, 0, channel, acc, [&](int i) { return i < outputs ? row + i : -1; });
   }
 }
 
@@ -124,7 +124,7 @@ class DepthwiseRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "depthwise"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& device) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
     if (!problem.is_conv || problem.conv.channels != 1 || problem.n != 1) return "it takes one filter for each channel";
     if (!has_small_indices(problem) || most_lanes(problem, device) == 0) return "the layer is too large";
     return problem.batch % chunk_channels(problem) != 0 || !has_aligned_pixels(problem)
@@ -156,7 +156,7 @@ class DepthwiseRoute final : public PlainRoute<GemmProblem> {
                  {.grid = dim3(static_cast<unsigned>(across), static_cast<unsigned>(deep)),
                   .block = dim3(kThreads),
                   .shared_bytes = static_cast<int>(problem.k) * params.lanes * chunk_channels(problem) * 4,
-                  .overlaps = true},
+                  .use_pdl = true},
                  params, context);
   }
 };

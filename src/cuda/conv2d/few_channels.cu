@@ -2,7 +2,7 @@
 // Channels are padded to quads, and a thread's share of an MMA's k is one quad, so taps need no alignment.
 // Filters take the MMA's rows, permuted so that a thread's sums at one pixel are neighbours.
 #include "cuda/conv2d/thin.cuh"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/ptx/predicated.cuh"
 
@@ -49,9 +49,9 @@ TW_DEVICE void move(unsigned real, Source source, Target target) {
   for (int i = 0; i < Count; ++i) {
     const bool wanted = ((real >> i) & 1U) != 0;
     if constexpr (Elements == 1) {
-      elements[i] = ptx::load_bits(source(i), wanted, false);
+      elements[i] = ptx::ld_global_if(source(i), wanted, false);
     } else {
-      ptx::copy_async<2 * Elements>(static_cast<uint32_t>(__cvta_generic_to_shared(target(i))), source(i), wanted);
+      ptx::cp_async<2 * Elements>(static_cast<uint32_t>(__cvta_generic_to_shared(target(i))), source(i), wanted);
     }
   }
   TW_UNROLL
@@ -70,11 +70,11 @@ TW_DEVICE unsigned bits_between(int from, int to) {
 template <int Filters, bool Quads>
 TW_DEVICE void load_filters(const FewChannels& params, int group, int first_filter, Chunk* filters, int* offsets) {
   constexpr int kUnit = Quads ? 2 : 1;
-  constexpr int kRun = Filters / 8;
+  constexpr int kVec = Filters / 8;
   const Layer& layer = params.layer;
   const ConvGeometry& conv = layer.conv;
   const auto warp = static_cast<int>(threadIdx.x / 32);
-  const int first = first_filter + (warp * 2 * kRun);
+  const int first = first_filter + (warp * 2 * kVec);
   for (int element = static_cast<int>(threadIdx.x % 32 * kUnit); element < params.steps * 16; element += 32 * kUnit) {
     const int k = element / 4;
     const int tap = k / params.quads;
@@ -88,10 +88,10 @@ TW_DEVICE void load_filters(const FewChannels& params, int group, int first_filt
                                    (first * layer.w.row_stride) + (tap * conv.channels) + channel;
     auto* const target = reinterpret_cast<uint16_t*>(filters + (k / 4 * 2 * Filters) + (warp * 8) + (k % 4)) +
                          (element % 4 / 2 * 4) + (element % 2);
-    move<kUnit, 2 * kRun>(
+    move<kUnit, 2 * kVec>(
         tap < layer.taps() && channel < conv.channels ? bits_between(0, layer.filters - first) : 0,
         [&](int i) { return source + (i * layer.w.row_stride); },
-        [&](int i) { return target + (((i % kRun / 2 * 32) + (i / kRun * 4)) * 8) + (i % 2 * 2); });
+        [&](int i) { return target + (((i % kVec / 2 * 32) + (i / kVec * 4)) * 8) + (i % 2 * 2); });
   }
 }
 
@@ -124,7 +124,7 @@ TW_DEVICE void load_patch(const FewChannels& params, int group, Tiling::Corner c
 /// A warp's pixels are four MMAs of eight: two rows, each in two halves.
 template <DType Type, int Filters>
 TW_DEVICE void multiply(const FewChannels& params, const Chunk* filters, const Quad* patch, const int* offsets,
-                        float (&sums)[4][Filters / 16][4]) {
+                        float (&acc)[4][Filters / 16][4]) {
   const auto lane = static_cast<int>(threadIdx.x % 32);
   const int right = params.layer.conv.stride_w * params.pixel_pitch;
   const int down = params.layer.conv.stride_h * params.patch_width * params.pixel_pitch;
@@ -146,7 +146,7 @@ TW_DEVICE void multiply(const FewChannels& params, const Chunk* filters, const Q
       const Chunk fragment = filters[(step * 2 * Filters) + (mma * 32) + lane];
       TW_UNROLL
       for (int i = 0; i < 4; ++i) {
-        float* const sum = sums[i][mma];
+        float* const sum = acc[i][mma];
         ptx::MmaSync<Type>::run(sum[0], sum[1], sum[2], sum[3], fragment, pixels[i]);
       }
     }
@@ -155,21 +155,21 @@ TW_DEVICE void multiply(const FewChannels& params, const Chunk* filters, const Q
 
 template <DType Type, int Filters>
 TW_DEVICE void finish(const Layer& layer, int group, int first_filter, Tiling::Corner corner, const float* biases,
-                      const float (&sums)[4][Filters / 16][4]) {
-  constexpr int kRun = Filters / 8;
-  const auto filter = static_cast<int>(threadIdx.x % 32 / 4 * kRun);
+                      const float (&acc)[4][Filters / 16][4]) {
+  constexpr int kVec = Filters / 8;
+  const auto filter = static_cast<int>(threadIdx.x % 32 / 4 * kVec);
   if (first_filter + filter >= layer.filters) return;
-  const auto bias = decode<DType::f32, kRun>(load_words<kRun>(biases + filter));
+  const auto bias = decode<DType::f32, kVec>(load_words<kVec>(biases + filter));
   const int x = corner.x + static_cast<int>(threadIdx.x % 4 * 2);
   TW_UNROLL
   for (int down = 0; down < 2; ++down) {
     const int y = corner.y + static_cast<int>(threadIdx.x / 32 * 2) + down;
     if (y >= layer.conv.out_height) return;
-    Array<float, kRun> runs[4];
+    Array<float, kVec> runs[4];
     TW_UNROLL
-    for (int i = 0; i < 4 * kRun; ++i) {
-      const int pixel = i / kRun;
-      runs[pixel][i % kRun] = sums[(2 * down) + (pixel / 2)][i % kRun / 2][(i % 2 * 2) + (pixel % 2)] + bias[i % kRun];
+    for (int i = 0; i < 4 * kVec; ++i) {
+      const int pixel = i / kVec;
+      runs[pixel][i % kVec] = acc[(2 * down) + (pixel / 2)][i % kVec / 2][(i % 2 * 2) + (pixel % 2)] + bias[i % kVec];
     }
     const int row = layer.output_row(corner.image, y, x);
     finish_runs<Type>(layer, group, first_filter + filter, runs, [&](int pixel) {
@@ -194,8 +194,8 @@ __global__ void __launch_bounds__(kThreads, kResidents)
     for (int i = static_cast<int>(threadIdx.x); i < params.patch_quads(); i += kThreads) patch[i] = {};
     __syncthreads();
   }
-  ptx::wait_for_predecessor();
-  ptx::admit_successor();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   load_filters<Filters, Quads>(params, group, first_filter, memory, offsets);
   if (threadIdx.x < Filters) {
     biases[threadIdx.x] =
@@ -204,13 +204,13 @@ __global__ void __launch_bounds__(kThreads, kResidents)
   for (unsigned tile = blockIdx.y; tile < params.tiling.count(layer.conv); tile += gridDim.y) {
     const Tiling::Corner corner = params.tiling.corner(tile);
     load_patch<Quads>(params, group, corner, patch);
-    ptx::commit_async_copies();
-    ptx::wait_for_async_copies<0>();
+    ptx::cp_async_commit_group();
+    ptx::cp_async_wait_group<0>();
     __syncthreads();
-    float sums[4][Filters / 16][4] = {};
-    multiply<Type, Filters>(params, memory, patch, offsets, sums);
+    float acc[4][Filters / 16][4] = {};
+    multiply<Type, Filters>(params, memory, patch, offsets, acc);
     __syncthreads();
-    finish<Type, Filters>(layer, group, first_filter, corner, biases, sums);
+    finish<Type, Filters>(layer, group, first_filter, corner, biases, acc);
   }
 }
 
@@ -248,7 +248,7 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "few_channels"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& device) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
     if (!problem.is_conv || size_of(problem.a.dtype) != 2 || problem.conv.channels > kMostChannels) {
       return "it takes 16-bit convolutions with at most 32 channels in a group";
     }
@@ -259,7 +259,7 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
   }
 
   /// From half a GEMM step of channels and a whole tile of filters, a GEMM body wastes too little to beat.
-  [[nodiscard]] bool volunteers(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     return problem.conv.channels < kMostChannels || problem.n < 128 || problem.batch > 1;
   }
 
@@ -273,7 +273,7 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
                  {.grid = dim3(static_cast<unsigned>(across), static_cast<unsigned>(deep)),
                   .block = dim3(kThreads),
                   .shared_bytes = params.shared_bytes(),
-                  .overlaps = true},
+                  .use_pdl = true},
                  params, context);
   }
 };

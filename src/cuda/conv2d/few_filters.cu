@@ -1,7 +1,7 @@
 // The route "few_filters". Each pixel of a patch goes once, straight from memory, against every tap of every filter.
 // The products meet in shared memory, where each output adds up those of its neighbours.
 #include "cuda/conv2d/thin.cuh"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 
 namespace tilewright::conv2d_thin {
@@ -35,10 +35,10 @@ TW_DEVICE void load_filters(const FewFilters& params, Chunk* filters) {
                                (column / layer.taps() * layer.w.row_stride) +
                                (column % layer.taps() * layer.conv.channels) + channel;
     const bool real = column < params.columns() && channel < layer.conv.channels;
-    ptx::copy_chunk_async(static_cast<uint32_t>(__cvta_generic_to_shared(filters + i)), source, real ? kChunkBytes : 0);
+    ptx::cp_async_16(static_cast<uint32_t>(__cvta_generic_to_shared(filters + i)), source, real ? kChunkBytes : 0);
   }
-  ptx::commit_async_copies();
-  ptx::wait_for_async_copies<0>();
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
 }
 
 /// One warp's 16 pixels, from the patch's pixel `first`. A thread's 8 channels are its share of k in two MMAs.
@@ -53,7 +53,7 @@ TW_DEVICE void multiply(const FewFilters& params, Tiling::Corner corner, int fir
   const uint16_t* const sources[2] = {layer.pixel<2>(corner.image, y, x), layer.pixel<2>(corner.image, y, x + 8)};
   const int channels[2] = {layer.holds(y, x) ? layer.conv.channels : 0,
                            layer.holds(y, x + 8) ? layer.conv.channels : 0};
-  float sums[Tiles][4] = {};
+  float acc[Tiles][4] = {};
   for (int step = 0; step < params.steps; step += kInFlight) {
     Chunk pixels[kInFlight][2];
     TW_UNROLL
@@ -66,7 +66,7 @@ TW_DEVICE void multiply(const FewFilters& params, Tiling::Corner corner, int fir
       if (step + (i / Tiles) >= params.steps) break;
       const Chunk filter = filters[(((step * Tiles) + i) * 32) + lane];
       const auto& [near, far] = pixels[i / Tiles];
-      float* const sum = sums[i % Tiles];
+      float* const sum = acc[i % Tiles];
       TW_UNROLL
       for (int k = 0; k < 4; k += 2) {
         ptx::MmaSync<Type>::run(sum[0], sum[1], sum[2], sum[3],
@@ -79,7 +79,7 @@ TW_DEVICE void multiply(const FewFilters& params, Tiling::Corner corner, int fir
   for (int i = 0; i < 4 * Tiles; ++i) {
     const int column = (i / 4 * 8) + (lane % 4 * 2) + (i % 2);
     if (column >= params.columns()) continue;
-    products[(column * params.column_pitch()) + first + (lane / 4) + (i % 4 / 2 * 8)] = sums[i / 4][i % 4];
+    products[(column * params.column_pitch()) + first + (lane / 4) + (i % 4 / 2 * 8)] = acc[i / 4][i % 4];
   }
 }
 
@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(kThreads, Tiles == kFewTiles ? 3 : 2)
   auto* const products = reinterpret_cast<float*>(memory + params.filter_chunks());
   const Tiling::Corner corner = params.tiling.corner(blockIdx.x);
   __builtin_assume(params.layer.epilogue.activation != Activation::swiglu);
-  ptx::wait_for_predecessor();
-  ptx::admit_successor();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   load_filters<Tiles>(params, memory);
   __syncthreads();
   for (int first = static_cast<int>(threadIdx.x / 32 * 16); first < params.patch_height * kPatchWidth;
@@ -142,7 +142,7 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "few_filters"; }
 
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem, const DeviceFacts& device) const override {
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
     const ConvGeometry& conv = problem.conv;
     if (!problem.is_conv || size_of(problem.a.dtype) != 2 || problem.batch > 1 ||
         problem.k / conv.channels * problem.n > 8 * kMostTiles) {
@@ -172,7 +172,7 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
                  {.grid = dim3(static_cast<unsigned>(params.tiling.count(problem.conv))),
                   .block = dim3(kThreads),
                   .shared_bytes = params.shared_bytes(),
-                  .overlaps = true},
+                  .use_pdl = true},
                  params, context);
   }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/launch.hpp"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/routes.hpp"
-#include "kernels/epilogue_run.hpp"
+#include "kernels/epilogue/stock_vec.hpp"
 
 namespace tilewright::conv2d_thin {
 
@@ -71,7 +71,7 @@ TW_DEVICE void finish_runs(const Layer& layer, int group, int filter, Array<floa
   const int count = lesser(layer.filters - filter, Count);
   if (const MatrixRef& residual = epilogue.residual; residual.data != nullptr) {
     for_each_run(residual, [&](Array<float, Count>& run, int64_t offset) {
-      const auto terms = load_run<Count>(residual.data, residual.dtype, offset, residual.col_stride, count);
+      const auto terms = load_vec<Count>(residual.data, residual.dtype, offset, residual.col_stride, count);
       TW_UNROLL
       for (int i = 0; i < Count; ++i) run[i] += terms[i];
     });

@@ -5,15 +5,15 @@
 
 namespace tilewright::ptx {
 
-__device__ __forceinline__ void init_barrier(uint32_t barrier, uint32_t arrivals) {
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-__device__ __forceinline__ void publish_barriers() {
+__device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-__device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity) {
+__device__ __forceinline__ void mbarrier_wait_parity(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n.reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -22,29 +22,29 @@ __device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity
       : "memory");
 }
 
-__device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 /// `barrier` may lie in any block of the cluster.
-__device__ __forceinline__ void arrive_if(bool condition, uint32_t barrier) {
+__device__ __forceinline__ void mbarrier_arrive_cluster_if(bool condition, uint32_t barrier) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(barrier),
       "r"(static_cast<uint32_t>(condition))
       : "memory");
 }
 
-__device__ __forceinline__ void sync_named(int name, int threads) {
+__device__ __forceinline__ void bar_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void arrive_named(int name, int threads) {
+__device__ __forceinline__ void bar_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 /// Barrier 1, or else 2. A name in a register would wait until earlier loads had let go of that register.
 template <int Threads>
-__device__ __forceinline__ void sync_either(bool second) {
+__device__ __forceinline__ void bar_sync_1_or_2(bool second) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p bar.sync 2, %1;\n@!p bar.sync 1, %1;\n}" ::"r"(
                    static_cast<uint32_t>(second)),
                "n"(Threads)
@@ -52,7 +52,7 @@ __device__ __forceinline__ void sync_either(bool second) {
 }
 
 template <int Threads>
-__device__ __forceinline__ void arrive_either(bool second) {
+__device__ __forceinline__ void bar_arrive_1_or_2(bool second) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p bar.arrive 2, %1;\n@!p bar.arrive 1, %1;\n}" ::"r"(
                    static_cast<uint32_t>(second)),
                "n"(Threads)
@@ -60,12 +60,12 @@ __device__ __forceinline__ void arrive_either(bool second) {
 }
 
 /// Waits for the threads that have not exited, but not for their earlier stores.
-__device__ __forceinline__ void sync_cluster_relaxed() {
+__device__ __forceinline__ void barrier_cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 /// True in one lane of a converged warp. The compiler then keeps that lane's addresses in uniform registers.
-__device__ __forceinline__ bool elect_one() {
+__device__ __forceinline__ bool elect_sync() {
   uint32_t elected;
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
   return elected != 0;

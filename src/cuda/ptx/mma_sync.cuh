@@ -1,7 +1,7 @@
 // Warp-level tensor-core instructions (sm_80 and later). Each multiplies 16 rows by 8 columns over 32 bytes of k.
 #pragma once
 
-#include "kernels/run.hpp"
+#include "kernels/common/vec.hpp"
 
 namespace tilewright::ptx {
 
@@ -9,14 +9,14 @@ namespace tilewright::ptx {
 template <DType Operand>
 struct MmaSync {
   static constexpr DType kOperand = Operand;
-  using Sum = typename SumOf<Operand>::Type;
+  using Acc = typename AccumulatorOf<Operand>::Type;
 
 #define TW_MMA_SYNC(shape_and_types, sum)                                                                             \
   asm volatile("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : sum(d0), sum(d1), sum(d2), sum(d3)                                                                   \
                : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]))
 
-  static TW_DEVICE void run(Sum& d0, Sum& d1, Sum& d2, Sum& d3, Words<4> a, Words<2> b) {
+  static TW_DEVICE void run(Acc& d0, Acc& d1, Acc& d2, Acc& d3, Words<4> a, Words<2> b) {
     if constexpr (Operand == DType::bf16) TW_MMA_SYNC("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
     if constexpr (Operand == DType::f16) TW_MMA_SYNC("m16n8k16.row.col.f32.f16.f16.f32", "+f");
     if constexpr (Operand == DType::e4m3) TW_MMA_SYNC("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");

@@ -6,7 +6,7 @@
 namespace tilewright::ptx {
 
 /// 32 bits if `wide` and otherwise 16; zero unless `wanted`.
-__device__ __forceinline__ uint32_t load_bits(const void* address, bool wanted, bool wide) {
+__device__ __forceinline__ uint32_t ld_global_if(const void* address, bool wanted, bool wide) {
   uint32_t bits = 0;
   asm volatile(
       "{\n.reg .pred p, q;\nsetp.ne.u32 p, %2, 0;\nsetp.ne.u32 q, %3, 0;\n"

@@ -7,35 +7,35 @@
 
 namespace tilewright::ptx {
 
-__device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
-__device__ __forceinline__ void wait_for_wgmma() {
+__device__ __forceinline__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
 /// Stops the compiler from moving uses of these registers across a fence or a wait.
 template <int Count>
-__device__ __forceinline__ void pin(uint32_t (&registers)[Count]) {
+__device__ __forceinline__ void fence_operand(uint32_t (&registers)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 template <int Registers>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 template <int Registers>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 /// Describes a tile with the 128-byte swizzle: 1,024 bytes between groups of 8 rows and, if it is transposed, 8,192
 /// between groups of 64 columns. Adding 1 moves the start by 16 bytes.
-__device__ __forceinline__ uint32_t describe_tile(uint32_t address) {
+__device__ __forceinline__ uint32_t make_smem_desc(uint32_t address) {
   return ((address & 0x3FFFFU) >> 4) | (512U << 16);
 }
 

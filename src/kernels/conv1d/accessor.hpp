@@ -1,8 +1,8 @@
 // Causal conv1d's view of memory, in logical coordinates, and the rules for slots and offsets that all routes share.
 #pragma once
 
+#include "kernels/common/numeric.hpp"
 #include "kernels/conv1d/params.hpp"
-#include "kernels/numeric.hpp"
 
 namespace tilewright::conv1d {
 

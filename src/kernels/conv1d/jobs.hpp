@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/conv1d/accessor.hpp"
-#include "kernels/epilogue.hpp"
+#include "kernels/epilogue/stock.hpp"
 
 namespace tilewright {
 

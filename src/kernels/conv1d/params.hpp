@@ -1,7 +1,7 @@
 // A causal conv1d call as kernels receive it: packed sequences (prefill) or a batch of equal ones (decode).
 #pragma once
 
-#include "kernels/operands.hpp"
+#include "kernels/common/operands.hpp"
 
 namespace tilewright {
 

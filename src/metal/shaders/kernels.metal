@@ -1,19 +1,19 @@
 // Every kernel of the Metal back end. The runtime appends one instantiation of `entry` to this source for each
 // pipeline. The bundle of which this is the end starts by including metal_stdlib.
 #include "kernels/conv1d/jobs.hpp"
-#include "kernels/copy.hpp"
-#include "kernels/direct/gemv.hpp"
-#include "kernels/direct/staged.hpp"
-#include "kernels/packing_jobs.hpp"
-#include "kernels/reduce.hpp"
+#include "kernels/copy/strided_copy.hpp"
+#include "kernels/formats/packing_jobs.hpp"
+#include "kernels/gemm/split_k_reduce.hpp"
+#include "metal/shaders/gemv.hpp"
 #include "metal/shaders/launch_shape.hpp"
+#include "metal/shaders/staged.hpp"
 #include "metal/shaders/tensor_op.metal"
 
 namespace tilewright::apple {
 
 struct Gpu {
   static TW_FN void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
-  static TW_FN void wait_for_predecessor() {}
+  static TW_FN void pdl_wait() {}
   static TW_FN float sum_over_lanes(float value) { return metal::simd_sum(value); }
 };
 
@@ -41,11 +41,11 @@ struct Gemv {
   }
 };
 
-template <class Sum>
+template <class Acc>
 struct Reduce {
   using Params = reduce::Params;
   static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
-    reduce::body<Gpu, Sum>(params, id, static_cast<threadgroup reduce::Scratch*>(shared));
+    reduce::body<Gpu, Acc>(params, id, static_cast<threadgroup reduce::Scratch*>(shared));
   }
 };
 

@@ -1,7 +1,7 @@
 // What the shaders and the runtime must agree on, beyond the kernels' own headers.
 #pragma once
 
-#include "kernels/portable.hpp"
+#include "kernels/common/portable.hpp"
 
 namespace tilewright::apple {
 

@@ -26,9 +26,9 @@ struct Native<DType::i8> {
 };
 
 /// Deducing the operands' types drops their address space, which some compilers keep in a decltype and then refuse.
-template <class Sum, class Matmul, class Left, class Right>
+template <class Acc, class Matmul, class Left, class Right>
 TW_FN auto destination_for(thread Matmul& matmul, thread Left& /*left*/, thread Right& /*right*/) {
-  return matmul.template get_destination_cooperative_tensor<Left, Right, Sum>();
+  return matmul.template get_destination_cooperative_tensor<Left, Right, Acc>();
 }
 
 /// Element e of lane (g, t) is row g + 8 (e / 4) and column 4t + e % 4 of a 16 x 16 fragment. One operation takes a
@@ -36,43 +36,43 @@ TW_FN auto destination_for(thread Matmul& matmul, thread Left& /*left*/, thread 
 /// fp32 operands keep 10 bits of fraction.
 template <DType Operand>
 struct TensorOp {
-  using Sum = typename SumOf<Operand>::Type;
+  using Acc = typename AccumulatorOf<Operand>::Type;
   using Element = typename Native<Operand>::Element;
   TW_STATIC DType kOperand = Operand;
-  TW_STATIC int kRun = kChunkBytes / size_of(Operand);
-  TW_STATIC int kDepth = 4 * kRun;
-  using AShare = direct::ShareByRow<kRun, kDepth>;
-  using WShare = AShare;
+  TW_STATIC int kVec = kChunkBytes / size_of(Operand);
+  TW_STATIC int kDepth = 4 * kVec;
+  using AFragmentLayout = direct::RowFragmentLayout<kVec, kDepth>;
+  using WFragmentLayout = AFragmentLayout;
 
-  static TW_FN direct::Seat seat(int lane) { return seat_of(lane); }
+  static TW_FN direct::LaneCoord lane_coord(int lane) { return seat_of(lane); }
 
-  static TW_FN Element element(Chunk run, int index) {
-    return as_type<Element>(element_of<size_of(Operand)>(run, index));
+  static TW_FN Element element(Chunk vec, int index) {
+    return as_type<Element>(element_of<size_of(Operand)>(vec, index));
   }
 
-  static TW_FN void multiply(thread direct::Sums<Sum>& sums, direct::Strip<kOperand, AShare> a,
-                             direct::Strip<kOperand, WShare> w) {
+  static TW_FN void multiply(thread direct::Accumulators<Acc>& acc, direct::Fragment<kOperand, AFragmentLayout> a,
+                             direct::Fragment<kOperand, WFragmentLayout> w) {
     constexpr auto kShape = mpp::tensor_ops::matmul2d_descriptor(
         16, 32, 16, /*transpose_left=*/false, /*transpose_right=*/true, /*relaxed_precision=*/true,
         mpp::tensor_ops::matmul2d_descriptor::mode::multiply_accumulate);
     mpp::tensor_ops::matmul2d<kShape, metal::execution_simdgroup> matmul;
     TW_UNROLL
-    for (int k = 0; k < kRun; k += 4) {
+    for (int k = 0; k < kVec; k += 4) {
       TW_UNROLL
-      for (int i = 0; i < AShare::kLines; i += 2) {
-        auto left = matmul.template get_left_input_cooperative_tensor<Element, Element, Sum>();
-        auto right = matmul.template get_right_input_cooperative_tensor<Element, Element, Sum>();
-        auto sum = destination_for<Sum>(matmul, left, right);
+      for (int i = 0; i < AFragmentLayout::kLines; i += 2) {
+        auto left = matmul.template get_left_input_cooperative_tensor<Element, Element, Acc>();
+        auto right = matmul.template get_right_input_cooperative_tensor<Element, Element, Acc>();
+        auto sum = destination_for<Acc>(matmul, left, right);
         TW_UNROLL
         for (short e = 0; e < 8; ++e) left[e] = element(a[i + (e / 4)], k + (e % 4));
         TW_UNROLL
         for (short e = 0; e < 16; ++e) {
           right[e] = element(w[e / 4], k + (e % 4));
-          sum[e] = sums[i + (e / 4 % 2)][e / 8][e % 4];
+          sum[e] = acc[i + (e / 4 % 2)][e / 8][e % 4];
         }
         matmul.run(left, right, sum);
         TW_UNROLL
-        for (short e = 0; e < 16; ++e) sums[i + (e / 4 % 2)][e / 8][e % 4] = sum[e];
+        for (short e = 0; e < 16; ++e) acc[i + (e / 4 % 2)][e / 8][e % 4] = sum[e];
       }
     }
   }

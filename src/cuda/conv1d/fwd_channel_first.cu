@@ -1,0 +1,358 @@
+// The route "rows", for channel-first prefill. A block brings half a kilobyte of each of 32 rows to shared memory, and
+// a lane has one row. Warps filter their quarters in place as if there were no sequences, and then mend what that got
+// wrong: each sequence's first tokens (its head).
+#include <bit>
+
+#include "cuda/conv1d/lines.cuh"
+#include "cuda/conv1d/sequences.cuh"
+
+namespace tilewright::conv1d {
+namespace {
+
+constexpr int kTaps = kShortFilter;
+constexpr int kHead = kTaps - 1;
+constexpr int kTileRows = kWarpLanes;
+constexpr int kUsualRow = 512;  // bytes
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kResidents = 6;  // shared memory holds no more
+#else
+constexpr int kResidents = 8;
+#endif
+
+/// How many heads a warp can keep in registers.
+constexpr TW_FN int batch_of(DType dtype) { return dtype == DType::f32 ? 2 : 4; }
+
+struct RowsParams {
+  Conv1dParams conv;
+  Grid grid;
+  const void* x_end;
+  char* newest_entry;               ///< of the first state
+  int64_t state_pitch, entry_step;  ///< in bytes
+  int entries;                      ///< of a state; 0 if there are none
+  int slack;                        ///< the bytes by which a row's first chunk may begin before it
+  uint32_t alike;    ///< all ones if each row of out starts at the same place within a chunk as its row of x
+  int shared_pitch;  ///< in bytes
+  int key_shift;     ///< how many bits of a row's number the swizzle drops
+};
+
+struct RowsShared {
+  SequenceTable table;
+  Filter<kTaps> filters[kTileRows];
+};
+
+/// Positions count tokens from the tile's first.
+template <DType Type, bool FullWidthSilu>
+class RowsJob {
+ public:
+  TW_DEVICE RowsJob(const RowsParams& params, uint32_t memory, RowsShared& shared)
+      : params_(params),
+        conv_(params.conv),
+        filters_(shared.filters),
+        table_(shared.table),
+        tile_(conv_, params.grid, false),
+        sequences_(conv_, params.grid, tile_, shared.table, warp() == kListingWarp),
+        memory_(memory),
+        corner_(tile_.at<Element>(conv_.x, 0)),
+        mine_(place_of(lane(), 0)) {}
+
+  TW_DEVICE void run() const {
+    load();
+    const int heads = table_.count - table_.first_head;
+    if ((table_.dead | table_.disordered | table_.more) != 0 || heads > kBatch * kTileWarps) {
+      walk_parts();
+    } else {
+      filter_and_fix_boundaries(heads);
+    }
+    lines(tile_.at<Element>(conv_.out, 0), conv_.out.row_stride, table_.begin, table_.end)
+        .store({.front = rounds(table_.continues_from_left), .back = rounds(table_.continues_to_right)});
+  }
+
+ private:
+  static constexpr int kBytes = size_of(Type);
+  static constexpr int kCount = kChunkBytes / kBytes;
+  static constexpr int kBatch = batch_of(Type);
+  static constexpr int kListingWarp = 0, kFilterWarp = 1;
+  using Element = Bits<kBytes>;
+
+  /// What one sequence needs of a row: its old state, and its first and last inputs.
+  struct SeqPrefix {
+    uint32_t old[kHead];
+    Vec<Type, kTaps> first, last;
+  };
+
+  /// Single elements are dear to store. So at a smooth edge, tiles meet where each row starts a chunk.
+  [[nodiscard]] TW_DEVICE bool rounds(uint32_t smooth) const { return (smooth & params_.alike) != 0; }
+
+  /// Lanes past the last row repeat it.
+  [[nodiscard]] TW_DEVICE uint32_t my_channel() const { return tile_.channel + lesser(lane(), tile_.channels - 1); }
+
+  /// The newest entry of this lane's state in slot 0.
+  [[nodiscard]] TW_DEVICE char* my_state() const {
+    return ptx::opaque(params_.newest_entry + (my_channel() * params_.state_pitch));
+  }
+
+  /// A cache line of x must land in one line of shared memory, or cp.async asks for it twice. So rows cannot be padded,
+  /// and are swizzled. Each has a chunk before position 0.
+  [[nodiscard]] TW_DEVICE SharedLine place_of(uint32_t row, int position) const {
+    const uint32_t lead = (address_of(corner_ + (row * conv_.x.row_stride)) - kChunkBytes) % kCacheLine;
+    return {memory_ + (row * params_.shared_pitch) + kChunkBytes + lead + (position * kBytes),
+            (row % 8 >> params_.key_shift) * kChunkBytes};
+  }
+
+  [[nodiscard]] TW_DEVICE auto lines(Element* corner, int64_t pitch, int from, int to) const {
+    return lines_at<kTileRows>(corner + from, pitch, tile_.channels, to - from,
+                               [this, from](uint32_t row) { return place_of(row, from); });
+  }
+
+  TW_DEVICE void load() const {
+    params_.grid.await_turn([&] {
+      sequences_.prefetch();
+      if (warp() == kFilterWarp) PendingFilter<kTaps>(conv_, my_channel()).prefetch();
+      if (blockIdx.x < params_.grid.wave / 2) lines(corner_, conv_.x.row_stride, 0, tile_.tokens).prefetch();
+    });
+    sequences_.list(
+        [&] { lines(corner_, conv_.x.row_stride, tile_.token == 0 ? 0 : -kCount, tile_.tokens).load(params_.x_end); });
+    if (warp() == kFilterWarp) {
+      PendingFilter<kTaps> filter(conv_, my_channel());
+      filter.request();
+      filters_[lane()] = filter.get();
+    }
+    ptx::cp_async_wait_group<0>();
+    __syncthreads();
+  }
+
+  /// Warps take the heads in turn. Old states arrive while the rows are filtered, so nothing may touch their registers
+  /// before `mend`: a move or a spill would wait for them.
+  TW_DEVICE void filter_and_fix_boundaries(int all) const {
+    Channel<kTaps> channel(conv_, 0, filters_[lane()]);
+    const int count = all - warp();
+    const auto mine = [&](int k) { return table_.segments[table_.first_head + warp() + (k * kTileWarps)]; };
+    const auto has_tail = [&] { return warp() == kTileWarps - 1 && table_.outlasting >= 0; };
+    SeqPrefix heads[kBatch];
+    if (count > 0) {
+      char* const state = my_state();
+      TW_UNROLL
+      for (int k = 0; k < kBatch && k * kTileWarps < count; ++k) heads[k] = open(mine(k), state);
+    }
+    uint32_t tail[kTaps];
+    if (has_tail()) fetch_tail(tail);
+    filter_quarter(channel);
+    __syncthreads();
+    if (all == 0) return;
+    char* const state = my_state();
+    // One copy of the code serves all heads, which move up in turn.
+    TW_NO_UNROLL
+    for (int k = 0; k * kTileWarps < count; ++k) {
+      fix_boundary(heads[0], mine(k), state, channel);
+      TW_UNROLL
+      for (int i = 1; i < kBatch; ++i) heads[i - 1] = heads[i];
+    }
+    __syncthreads();
+    if (has_tail()) write_state(tail, state + table_.segments[table_.outlasting].write_offset);
+  }
+
+  TW_DEVICE void filter_quarter(Channel<kTaps>& channel) const {
+    const uint32_t bytes = (tile_.tokens * kBytes) + (rounds(table_.continues_to_right) ? 0 : params_.slack);
+    const uint32_t chunks = (bytes + kChunkBytes - 1) / kChunkBytes;
+    const uint32_t first = warp() * chunks / kTileWarps;
+    int left = static_cast<int>(((warp() + 1) * chunks / kTileWarps) - first);
+    SharedLine next{(mine_.start / kChunkBytes * kChunkBytes) + (first * kChunkBytes), mine_.key};
+    // All that is needed of other warps' quarters is read before any is overwritten.
+    const Chunk before = ptx::shared_at<Chunk>(next.address(-kChunkBytes));
+    __syncthreads();
+    for (const float input : decode<Type, kCount>(before).items) channel.push(input);
+    TW_NO_UNROLL
+    for (; left >= 2; left -= 2, next.start += 2 * kChunkBytes) {
+      channel.template filter_chunk<Type, FullWidthSilu>(next.address(0));
+      channel.template filter_chunk<Type, FullWidthSilu>(next.address(kChunkBytes));
+    }
+    if (left > 0) channel.template filter_chunk<Type, FullWidthSilu>(next.address(0));
+  }
+
+  /// Calls visit(entry, i) for the last `count` entries of a state that is padded or cut in front to `Most`.
+  template <int Most, class Visit>
+  TW_DEVICE void for_each_entry(char* newest, int count, Visit visit) const {
+    TW_UNROLL
+    for (int back = 0; back < Most; ++back, newest -= params_.entry_step) {
+      newest = ptx::opaque(newest);
+      if (back < count) visit(*reinterpret_cast<Element*>(newest), Most - 1 - back);
+    }
+  }
+
+  TW_DEVICE void write_state(const uint32_t (&entries)[kTaps], char* newest) const {
+    for_each_entry<kTaps>(newest, lane() < tile_.channels ? params_.entries : 0,
+                          [&](Element& entry, int i) { entry = static_cast<Element>(entries[i]); });
+  }
+
+  /// Starts to load a head's old state. A short sequence reads some of its neighbours' tokens, which go unused.
+  [[nodiscard]] TW_DEVICE SeqPrefix open(const SeqSegment& segment, char* state) const {
+    SeqPrefix head{};
+    for_each_entry<kHead>(state + segment.read_offset, segment.resumes ? params_.entries : 0,
+                          [&](Element& entry, int i) { head.old[i] = entry; });
+    TW_UNROLL
+    for (int i = 0; i < kTaps; ++i) {
+      if (i < kHead) set_element<kBytes>(head.first, i, mine_.at<Element>(segment.from + i));
+      set_element<kBytes>(head.last, i, mine_.at<Element>(segment.to - kTaps + i));
+    }
+    return head;
+  }
+
+  /// The new state is written only now, since L2 stalls on a store to a line that it is still fetching.
+  TW_DEVICE void fix_boundary(const SeqPrefix& head, const SeqSegment segment, char* state,
+                              Channel<kTaps>& channel) const {
+    const int length = segment.to - segment.from;
+    float values[kHead];
+    TW_UNROLL
+    for (int i = 0; i < kHead; ++i) {
+      channel.push(decode_one<Type>(head.old[i]));
+      values[i] = decode<Type, kTaps>(head.first)[i];
+    }
+    channel.template filter<FullWidthSilu>(values);
+    uint32_t last[kTaps];
+    TW_UNROLL
+    for (int i = 0; i < kTaps; ++i) {
+      if (i == 0 || (i < kHead && i < length))
+        mine_.at<Element>(segment.from + i) = encode_one<Type>(values[i % kHead]);
+      last[i] = element_of<kBytes>(head.last, i);
+    }
+    if (length < kTaps) keep_history(last, head.old[0], head.old[1], head.old[2], length);
+    if (segment.ends) write_state(last, state + segment.write_offset);
+  }
+
+  /// A short sequence ends with part of its old state.
+  static TW_DEVICE void keep_history(uint32_t (&last)[kTaps], uint32_t oldest, uint32_t older, uint32_t old,
+                                     int length) {
+    last[0] = length == 1 ? oldest : length == 2 ? older : old;
+    if (length < 3) last[1] = length == 1 ? older : old;
+    if (length < 2) last[2] = old;
+  }
+
+  /// The last inputs of the sequence that starts in this tile and outlasts it.
+  TW_DEVICE void fetch_tail(uint32_t (&tail)[kTaps]) const {
+    const char* const end = static_cast<const char*>(conv_.x.data) + table_.segments[table_.outlasting].end_offset;
+    const Element* const mine = reinterpret_cast<const Element*>(end) + (my_channel() * conv_.x.row_stride);
+    TW_UNROLL
+    for (int i = 0; i < kTaps; ++i) tail[i] = mine[i - kTaps];
+  }
+
+  /// For a tile with padding, or with more heads than registers hold: each warp takes whole parts, token by token.
+  TW_DEVICE void walk_parts() const {
+    Channel<kTaps> channel(conv_, my_channel(), filters_[lane()]);
+    sequences_.for_each(my_channel(), warp(), kTileWarps, [&](SeqSegment segment, int sequence) {
+      if (lane() >= tile_.channels) return;
+      if (rounds(table_.continues_from_left) && !segment.starts) segment.from -= mine_.start % kChunkBytes / kBytes;
+      channel.template take_part<Type>(
+          segment, sequence, [&](int position) -> Element& { return mine_.at<Element>(position); },
+          [](int& /*position*/) {});
+    });
+    __syncthreads();
+  }
+
+  const RowsParams& params_;
+  const Conv1dParams& conv_;
+  Filter<kTaps>* filters_;
+  const SequenceTable& table_;
+  BlockTile tile_;
+  Sequences<kTaps> sequences_;
+  uint32_t memory_;
+  Element* corner_;  ///< of the tile in x
+  SharedLine mine_;
+};
+
+template <DType Type, bool FullWidthSilu>
+__global__ void __launch_bounds__(kTileThreads, kResidents)
+    conv1d_fwd_channel_first(const __grid_constant__ RowsParams params) {
+  extern __shared__ __align__(kCacheLine) unsigned char memory[];
+  __shared__ RowsShared shared;
+  RowsJob<Type, FullWidthSilu>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory)), shared).run();
+}
+
+template <bool FullWidthSilu>
+auto kernel_for(DType dtype) {
+  if (dtype == DType::f32) return conv1d_fwd_channel_first<DType::f32, FullWidthSilu>;
+  return dtype == DType::bf16 ? conv1d_fwd_channel_first<DType::bf16, FullWidthSilu>
+                              : conv1d_fwd_channel_first<DType::f16, FullWidthSilu>;
+}
+
+bool are_alike(const Conv1dParams& conv) {
+  const int64_t strides = (conv.x.row_stride - conv.out.row_stride) | (conv.x.batch_stride - conv.out.batch_stride);
+  return (address_of(conv.x.data) - address_of(conv.out.data)) % kChunkBytes == 0 &&
+         strides * size_of(conv.x.dtype) % kChunkBytes == 0;
+}
+
+/// Eight lanes read eight rows at once, from different banks if their chunks differ. The pitch makes the high bits of
+/// that difference, and the key must make the rest.
+int key_shift_of(const Conv1dParams& conv) {
+  const auto pitch = static_cast<uint64_t>(conv.x.row_stride * size_of(conv.x.dtype));
+  return 3 - std::countr_zero(((pitch + (kChunkBytes / 2)) / kChunkBytes) | 8);
+}
+
+class RowsRoute final : public TileRoute {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "rows"; }
+
+  [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv,
+                                                 const DeviceFacts& /*device*/) const override {
+    if (const std::string_view reason = filter_refusal(conv); !reason.empty()) return reason;
+    if (conv.out.dtype != conv.x.dtype || (conv.states.data != nullptr && conv.states.dtype != conv.x.dtype)) {
+      return "x, out and the states must have one type";
+    }
+    if (conv.x.col_stride != 1 || conv.out.col_stride != 1) return "the rows of x and out must be dense";
+    return grid(conv, kShortest).why_unsupported(conv);
+  }
+
+  /// Short rows leave most of a block idle.
+  [[nodiscard]] bool is_preferred(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
+    return conv.tokens * size_of(conv.x.dtype) >= kUsualRow / 4;
+  }
+
+  void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
+    const DType dtype = conv.x.dtype;
+    const int bytes = size_of(dtype);
+    const int slack = grain_of(conv.x, conv.x.row_stride) == kChunkBytes ? 0 : kChunkBytes;
+    const MatrixRef& states = conv.states;
+    const int entries = states.data != nullptr ? conv.state_length : 0;
+    const int shared_pitch = round_up((plan.choices[0] * bytes) + slack, kCacheLine) + kCacheLine;
+    const int shared_bytes = (kTileRows * shared_pitch) + kCacheLine;  // a head may read a little past its row
+    const RowsParams params{
+        .conv = conv,
+        .grid = grid(conv, plan.choices[0]).on(context.device, kResidents, shared_bytes, bytes),
+        .x_end = ragged_end_of_x(conv),
+        .newest_entry = static_cast<char*>(states.data) + (offset_of(states, 0, 0, entries - 1) * bytes),
+        .state_pitch = states.row_stride * bytes,
+        .entry_step = states.col_stride * bytes,
+        .entries = entries,
+        .slack = slack,
+        .alike = are_alike(conv) ? ~0U : 0,
+        .shared_pitch = shared_pitch,
+        .key_shift = key_shift_of(conv)};
+    const auto kernel = is_full_width_silu<kTaps>(conv) ? kernel_for<true>(dtype) : kernel_for<false>(dtype);
+    cuda::launch(kernel, params.grid.launch_shape(), params, context);
+  }
+
+ protected:
+  [[nodiscard]] int enough_tiles() const override { return 1; }
+  [[nodiscard]] int longest(const Conv1dParams& conv) const override { return 2 * kUsualRow / size_of(conv.x.dtype); }
+
+  /// Equal tiles, short enough that few are crowded.
+  [[nodiscard]] int usual_length(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
+    const int usual = kUsualRow / size_of(conv.x.dtype);
+    const int64_t tokens = greater<int64_t>(conv.tokens, 1);
+    const int64_t heads = int64_t{batch_of(conv.x.dtype)} * kTileWarps * 2 / 3;
+    const int64_t sequences = conv.offsets.data != nullptr ? greater<int64_t>(conv.sequences, 1) : 1;
+    const int64_t most = std::clamp<int64_t>(tokens * heads / sequences, usual / 4, usual);
+    return static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), kShortest));
+  }
+
+  [[nodiscard]] Grid grid(const Conv1dParams& conv, int tile_tokens) const override {
+    return {conv, kTileRows, tile_tokens, false};
+  }
+};
+
+}  // namespace
+}  // namespace tilewright::conv1d
+
+const tilewright::Conv1dRoute& tilewright::cuda::rows_conv1d_route() {
+  static const conv1d::RowsRoute route;
+  return route;
+}

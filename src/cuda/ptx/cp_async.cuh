@@ -1,0 +1,40 @@
+// cp.async and ldmatrix (sm_80 and later). Addresses are 32-bit ones in shared memory.
+#pragma once
+
+#include "kernels/common/registers.hpp"
+
+namespace tilewright::ptx {
+
+/// Copies the first `bytes` of a chunk and writes zeros for the rest. compute-sanitizer checks all 16 unless `bytes` is
+/// 0.
+TW_DEVICE void cp_async_16(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+/// Copies 4 or 8 bytes if they are `wanted`, and otherwise writes zeros.
+template <int Bytes>
+TW_DEVICE void cp_async(uint32_t target, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(Bytes),
+               "r"(wanted ? Bytes : 0)
+               : "memory");
+}
+
+TW_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+TW_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Groups>
+TW_DEVICE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+}
+
+/// Loads four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+TW_DEVICE void ldmatrix_x4(Chunk& matrices, uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.word[0]), "=r"(matrices.word[1]), "=r"(matrices.word[2]), "=r"(matrices.word[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace tilewright::ptx

@@ -1,0 +1,101 @@
+// Rounding floats to 8-bit and 4-bit codes.
+#pragma once
+
+#include "kernels/common/operands.hpp"
+#include "kernels/formats/layout.hpp"
+
+namespace tilewright {
+
+TW_CONSTANT uint32_t kInfinityBits = 0x7F800000U;
+
+/// Magnitudes order as these integers do, with NaN above infinity.
+TW_FN uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFFU; }
+
+TW_FN float load_element(MatrixRef matrix, int64_t row, int64_t col) {
+  return load_float(matrix.data, matrix.dtype, offset_of(matrix, 0, row, col));
+}
+
+TW_FN TW_GLOBAL uint8_t& byte_at(MatrixRef matrix, int64_t row, int64_t col) {
+  return static_cast<TW_GLOBAL uint8_t*>(matrix.data)[offset_of(matrix, 0, row, col)];
+}
+
+TW_FN float largest_magnitude(MatrixRef x, int64_t row, int64_t first, int64_t count) {
+  uint32_t largest = 0;
+  for (int64_t col = first; col < first + count; ++col) {
+    largest = greater(largest, magnitude_bits(load_element(x, row, col)));
+  }
+  return bit_cast<float>(largest);
+}
+
+/// out[row] = the row's largest magnitude / divisor.
+struct RowMaxima {
+  MatrixRef x;
+  TW_GLOBAL float* out;
+  int64_t rows, cols;
+  float divisor;
+
+  [[nodiscard]] TW_FN int64_t count() const { return rows; }
+  TW_FN void operator()(int64_t row) const { out[row] = largest_magnitude(x, row, 0, cols) / divisor; }
+};
+
+/// The second half of quantize_rows. A row that is not finite gets zero codes and a NaN scale.
+struct QuantizeElements {
+  MatrixRef x, q;
+  const TW_GLOBAL float* maxima;
+  TW_GLOBAL float* scale;
+  int64_t scale_stride, rows, cols;
+
+  [[nodiscard]] TW_FN int64_t count() const { return rows * greater<int64_t>(cols, 1); }
+
+  TW_FN void operator()(int64_t index) const {
+    const int64_t row = index / greater<int64_t>(cols, 1);
+    const int64_t col = index % greater<int64_t>(cols, 1);
+    const float limit = q.dtype == DType::i8 ? 127.0F : 448.0F;
+    const float largest = maxima[row];
+    const bool finite = magnitude_bits(largest) < kInfinityBits;
+    if (col == 0) scale[row * scale_stride] = finite ? largest / limit : quiet_nan();
+    if (cols == 0) return;
+    const float lift = largest < 0x1p-100F ? 0x1p64F : 1.0F;  // keeps limit / largest finite
+    const float value = finite && largest > 0.0F ? load_element(x, row, col) * lift * (limit / (largest * lift)) : 0.0F;
+    // The clamp also keeps the compiler from fusing the product with the rounding sum.
+    constexpr float kRounder = 0x1.8p23F;
+    const float clamped = lesser(greater(value, -limit), limit);
+    byte_at(q, row, col) =
+        q.dtype == DType::i8 ? static_cast<uint8_t>(bit_cast<uint32_t>(clamped + kRounder)) : to_e4m3(clamped);
+  }
+};
+
+/// One scale group of an FP4 weight.
+struct QuantizeFp4 {
+  MatrixRef weight, data, scale;
+  const TW_GLOBAL float* global_scale;  ///< nvfp4 only
+  int64_t n, k;
+  WeightFormat format;
+
+  [[nodiscard]] TW_FN int64_t count() const { return n * (k / scale_group(format)); }
+
+  TW_FN void operator()(int64_t index) const {
+    const int size = scale_group(format);
+    const int64_t row = index / (k / size);
+    const int64_t group = index % (k / size);
+    const float wanted = largest_magnitude(weight, row, group * size, size) / 6.0F;
+    float step = 0.0F;
+    if (format == WeightFormat::nvfp4) {
+      const uint8_t code = *global_scale > 0.0F ? greater<uint8_t>(to_e4m3(wanted / *global_scale), 1) : 1;
+      byte_at(scale, row, group) = code;
+      step = from_e4m3(code) * *global_scale;
+    } else {
+      // The least power of two with which nothing saturates.
+      const auto code = static_cast<uint8_t>((bit_cast<uint32_t>(wanted) + 0x7FFFFFU) >> 23);
+      byte_at(scale, row, group) = code;
+      step = from_e8m0(code);
+    }
+    for (int64_t col = group * size; col < (group + 1) * size; col += 2) {
+      const uint32_t low = to_e2m1(load_element(weight, row, col) / step);
+      const uint32_t high = to_e2m1(load_element(weight, row, col + 1) / step);
+      byte_at(data, row, col / 2) = step > 0.0F ? static_cast<uint8_t>(low | (high << 4)) : 0;
+    }
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,46 @@
+// The MMA op over NVIDIA's mma.sync. `Mma::run` is the instruction: 16 rows, 8 lines, and 32 bytes of k.
+#pragma once
+
+#include "kernels/gemm/direct/block.hpp"
+
+namespace tilewright::direct {
+
+template <class Mma>
+struct MmaSyncOp {
+  static constexpr DType kOperand = Mma::kOperand;
+  using Acc = typename AccumulatorOf<kOperand>::Type;
+  static constexpr int kVec = kChunkBytes / size_of(kOperand);
+  static constexpr int kDepth = 4 * kVec;
+  using AFragmentLayout = RowFragmentLayout<kVec, kDepth>;
+
+  /// An instruction leaves a lane two adjacent columns. These lines make those of two instructions adjacent as well.
+  struct WFragmentLayout {
+    static constexpr int kLines = 4, kVec = AFragmentLayout::kVec;
+    static TW_FN int line(LaneCoord coord, int i) {
+      return (i / 2 * kHalfLines) + (coord.g / 2 * 4) + (i % 2 * 2) + (coord.g % 2);
+    }
+    static TW_FN int first_k(LaneCoord coord) { return AFragmentLayout::first_k(coord); }
+  };
+
+  static TW_FN LaneCoord lane_coord(int lane) { return {lane / 4, lane % 4}; }
+
+  static TW_DEVICE void multiply(Accumulators<Acc>& acc, Fragment<kOperand, AFragmentLayout> a,
+                                 Fragment<kOperand, WFragmentLayout> w) {
+    TW_UNROLL
+    for (int k = 0; k < 4; k += 2) {
+      TW_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        const Words<4> left{{a[i].word[k], a[i + 1].word[k], a[i].word[k + 1], a[i + 1].word[k + 1]}};
+        TW_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          Array<Acc, 4>& upper = acc[i][j / 2];
+          Array<Acc, 4>& lower = acc[i + 1][j / 2];
+          const int c = j % 2 * 2;
+          Mma::run(upper[c], upper[c + 1], lower[c], lower[c + 1], left, {{w[j].word[k], w[j].word[k + 1]}});
+        }
+      }
+    }
+  }
+};
+
+}  // namespace tilewright::direct

@@ -1,0 +1,125 @@
+// Validation of matmul, linear and scaled_linear.
+#include "ops/gemm.hpp"
+#include "ops/weights.hpp"
+
+namespace tilewright {
+namespace {
+
+/// 128 * 128 * K must stay below 2^31.
+constexpr int64_t kMaxInt8Depth = 131071;
+
+Operand rows_of(const TensorView& view, int batch_axes = 0) {
+  return {.view = view, .first_row = batch_axes, .first_col = view.rank - 1};
+}
+
+/// Completes a product of x (..., K) with `n` weight rows, and plans it.
+Call finish(GemmCall& call, Arguments& arguments, const TensorView& x, int batch_axes, int64_t n, const Output& out,
+            const Epilogue& epilogue, const Options& options) {
+  GemmProblem& problem = call.problem;
+  problem.batch = extent_of(x, 0, batch_axes);
+  problem.m = extent_of(x, batch_axes, x.rank - 1);
+  problem.n = n;
+  problem.k = x.shape[x.rank - 1];
+  const bool gated = epilogue.activation == Activation::swiglu;
+  require(!gated || n % 2 == 0, "swiglu needs weight rows [gate; up], an even number, but weight has ", n);
+
+  TensorView layout = x;
+  layout.shape[x.rank - 1] = gated ? n / 2 : n;
+  layout = dense_like(layout, result_type(out, options.out_dtype, kFloats.has(x.dtype) ? x.dtype : DType::bf16));
+  call.operands[kA] = rows_of(x, batch_axes);
+  call.operands[kOut] = rows_of(bind_epilogue(problem, arguments, epilogue, n, out, layout), batch_axes);
+  if (epilogue.residual) call.operands[kResidual] = rows_of(*epilogue.residual, batch_axes);
+  return plan_gemm(call, x.device, options);
+}
+
+void require_depth(std::string_view name, const TensorView& x, int64_t n, int64_t k) {
+  require(x.rank > 0 && x.shape[x.rank - 1] == k, name, " has shape ", x, " but must be (..., ", k,
+          ") to match weight (", n, ", ", k, ")");
+}
+
+void read_weight(GemmCall& call, Arguments& arguments, std::string_view name, const TensorView& x,
+                 const TensorView& weight) {
+  require_type("weight", weight.dtype, kFloats.has(x.dtype) ? kFloats : kBytes);
+  require<TypeError>(weight.dtype == x.dtype, "weight is ", weight.dtype, " but must be ", x.dtype, ", as ", name,
+                     " is");
+  arguments.read("weight", weight, {x.dtype});
+  require_rank("weight", weight, 2, "(N, K)");
+  require_depth(name, x, weight.shape[0], weight.shape[1]);
+  call.operands[kWeight] = rows_of(weight);
+}
+
+}  // namespace
+
+Call matmul(const TensorView& a, const TensorView& b, const Output& out, const Options& options) {
+  Arguments arguments;
+  arguments.read("a", a, kFloats);
+  arguments.read("b", b, {a.dtype});
+  require(a.rank >= 2, "a has shape ", a, " but must be (..., M, K)");
+  const int batch_axes = b.rank - 2;
+  require(batch_axes == 0 || (b.rank == a.rank && same_shape(leading(a, batch_axes), leading(b, batch_axes))),
+          "b has shape ", b, " but must be (K, N), or have the batch axes of a, which has shape ", a);
+  require(a.shape[a.rank - 1] == b.shape[batch_axes], "a has shape ", a, " and b ", b,
+          ", but a's last axis must match b's second to last");
+  TensorView weight = b;
+  std::swap(weight.shape[batch_axes], weight.shape[batch_axes + 1]);
+  std::swap(weight.strides[batch_axes], weight.strides[batch_axes + 1]);
+  GemmCall call;
+  call.operands[kWeight] = rows_of(weight, batch_axes);
+  return finish(call, arguments, a, batch_axes, weight.shape[batch_axes], out, {}, options);
+}
+
+Call linear(const TensorView& x, const TensorView& weight, const Output& out, const Epilogue& epilogue,
+            const Options& options) {
+  Arguments arguments;
+  GemmCall call;
+  arguments.read("x", x, kFloats);
+  read_weight(call, arguments, "x", x, weight);
+  return finish(call, arguments, x, 0, weight.shape[0], out, epilogue, options);
+}
+
+Call linear(const TensorView& x, const PackedWeight& weight, const Output& out, const Epilogue& epilogue,
+            const Options& options) {
+  Arguments arguments;
+  arguments.read("x", x, {DType::f16, DType::bf16});
+  const PackedParts parts = parts_of(weight);
+  arguments.read("weight", parts.storage, {DType::u8});
+  require_depth("x", x, weight.n, weight.k);
+  GemmCall call;
+  call.problem.is_packed = true;
+  call.problem.packed = parts.ref;
+  call.problem.epilogue.col_scale = {.data = parts.row_scales, .stride = 1};
+  return finish(call, arguments, x, 0, weight.n, out, epilogue, options);
+}
+
+Call scaled_linear(const TensorView& a, const TensorView& weight, const TensorView& a_scale,
+                   const TensorView& weight_scale, const Output& out, const Epilogue& epilogue,
+                   const Options& options) {
+  Arguments arguments;
+  GemmCall call;
+  arguments.read("a", a, kBytes);
+  read_weight(call, arguments, "a", a, weight);
+  arguments.read("a_scale", a_scale, {DType::f32});
+  arguments.read("weight_scale", weight_scale, {DType::f32});
+  require(a.dtype != DType::i8 || weight.shape[1] <= kMaxInt8Depth, "K is ", weight.shape[1],
+          ", but int8 sums could overflow int32 beyond K = ", kMaxInt8Depth);
+
+  const auto col_stride = vector_stride(weight_scale, weight.shape[0]);
+  if (!col_stride) {
+    refuse("weight_scale has shape ", weight_scale, " but must hold one value, or one for each of weight's ",
+           weight.shape[0], " rows");
+  }
+  call.problem.epilogue.col_scale = {.data = weight_scale.data, .stride = *col_stride};
+
+  const TensorView rows = leading(a, a.rank - 1);
+  if (a_scale.elements() == 1) {
+    call.problem.epilogue.row_scale = {.data = a_scale.data};
+  } else {
+    const bool column = same_shape(a_scale, unsqueezed(rows, rows.rank));
+    require(column || same_shape(a_scale, rows), "a_scale has shape ", a_scale,
+            " but must hold one value, or one for each row of a: ", rows);
+    call.operands[kRowScale] = rows_of(column ? a_scale : unsqueezed(a_scale, a_scale.rank));
+  }
+  return finish(call, arguments, a, 0, weight.shape[0], out, epilogue, options);
+}
+
+}  // namespace tilewright

@@ -1,0 +1,143 @@
+// Validation of quantize_rows and quantize_weight, and quantize_rows' route of last resort.
+#include <tilewright/tilewright.hpp>
+
+#include "core/arguments.hpp"
+#include "core/planner.hpp"
+#include "ops/weights.hpp"
+
+namespace tilewright {
+namespace {
+
+/// Maps the largest magnitude to the largest E2M1 code times the largest E4M3 scale.
+constexpr float kNvfp4Range = 6.0F * 448.0F;
+
+size_t float_bytes(int64_t count) { return round_up(sizeof(float) * count, kWorkspaceAlignment); }
+
+float* find_row_maxima(const MatrixRef& x, int64_t rows, int64_t cols, const Backend& backend,
+                       const LaunchContext& context) {
+  auto* const maxima = reinterpret_cast<float*>(context.workspace);
+  backend.for_each(RowMaxima{.x = x, .out = maxima, .rows = rows, .cols = cols, .divisor = 1.0F}, context);
+  return maxima;
+}
+
+class SimpleQuantizeRowsRoute final : public PlainRoute<QuantizeRowsProblem> {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "simple"; }
+
+  [[nodiscard]] size_t workspace_bytes(const QuantizeRowsProblem& problem) const override {
+    return float_bytes(problem.rows);
+  }
+
+  void launch(const QuantizeRowsProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
+    const Backend& backend = backend_for(context.device.kind);
+    backend.for_each(
+        QuantizeElements{.x = problem.x,
+                         .q = problem.q,
+                         .maxima = find_row_maxima(problem.x, problem.rows, problem.cols, backend, context),
+                         .scale = problem.scale,
+                         .scale_stride = problem.scale_stride,
+                         .rows = problem.rows,
+                         .cols = problem.cols},
+        context);
+  }
+};
+
+MatrixRef rows_of(std::string_view name, const TensorView& view) {
+  const int last = view.rank - 1;
+  const auto stride = collapse(view, 0, last);
+  if (!stride) refuse(name, " is written, so its leading axes must be evenly spaced in memory");
+  return {.data = view.data,
+          .row_stride = extent_of(view, 0, last) == 1 ? round_up(view.shape[last], 16) : *stride,
+          .col_stride = view.shape[last] == 1 ? 1 : view.strides[last],
+          .dtype = view.dtype};
+}
+
+Call plan_rows(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo) {
+  const QuantizeRowsProblem problem{
+      .rows = scale.elements(),
+      .cols = x.shape[x.rank - 1],
+      .x = rows_of("x", x),
+      .q = rows_of("q", q),
+      .scale = static_cast<float*>(scale.data),
+      .scale_stride = scale.elements() == 1 ? 1 : rows_of("scale", unsqueezed(scale, scale.rank)).row_stride};
+  if (problem.rows == 0) return empty_call(x.device);
+  return Call(std::make_shared<RoutedWork<QuantizeRowsProblem>>(x.device, &RouteTable::quantize_rows, problem, algo));
+}
+
+/// Rows that are not evenly spaced are first copied to the workspace.
+Call plan_gathered_rows(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo) {
+  const size_t copy_bytes = round_up(static_cast<size_t>(x.elements()) * size_of(x.dtype), kWorkspaceAlignment);
+  const TensorView dense = dense_like(x, x.dtype);
+  const size_t route_bytes = plan_rows(dense, q, scale, algo).workspace_bytes();
+  return fixed_call(
+      x.device, copy_bytes + route_bytes,
+      [=, algo = std::string(algo)](const Backend& backend, const LaunchContext& context) {
+        TensorView copy = dense;
+        copy.data = context.workspace;
+        if (copy_bytes > 0) backend.copy(copy_between(x, copy), context);
+        plan_rows(copy, q, scale, algo).run(context.stream, {context.workspace + copy_bytes, route_bytes});
+      });
+}
+
+}  // namespace
+
+const QuantizeRowsRoute& simple_quantize_rows_route() {
+  static const SimpleQuantizeRowsRoute route;
+  return route;
+}
+
+Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Output& scale, std::string_view algo) {
+  Arguments arguments;
+  arguments.read("x", x, kFloats);
+  require(x.rank > 0, "x has shape () but must be (..., K)");
+  require_type("dtype", dtype, kBytes);
+  const TensorView codes = arguments.result("q", q, dense_like(x, dtype));
+  const TensorView scales = arguments.result("scale", scale, dense_like(leading(x, x.rank - 1), DType::f32));
+  return collapse(x, 0, x.rank - 1) ? plan_rows(x, codes, scales, algo) : plan_gathered_rows(x, codes, scales, algo);
+}
+
+Call quantize_weight(const TensorView& weight, WeightFormat format, const Output& data, const Output& scale,
+                     const Output& global_scale) {
+  Arguments arguments;
+  arguments.read("weight", weight, kFloats);
+  require_rank("weight", weight, 2, "(N, K)");
+  const int64_t n = weight.shape[0];
+  const int64_t k = weight.shape[1];
+  const Device device = weight.device;
+  require_whole_groups(format, k);
+  const TensorView codes = arguments.result("data", data, data_layout(format, n, k, device));
+  const TensorView scales = arguments.result(
+      "scale", scale,
+      is_fp4(format) ? group_scale_layout(format, n, k, device) : TensorView::dense(nullptr, DType::f32, {n}, device));
+  const std::array<NamedMatrix, 1> suspects = {{{.name = "weight", .view = weight}}};
+  if (!is_fp4(format)) {
+    const Call rows = plan_rows(weight, codes, scales, {});
+    return fixed_call(device, greater(rows.workspace_bytes(), kWorkspaceAlignment),
+                      [=](const Backend& backend, const LaunchContext& context) {
+                        require_finite(suspects, backend, context);
+                        rows.run(context.stream, {context.workspace, rows.workspace_bytes()});
+                      });
+  }
+  float* global = nullptr;
+  if (format == WeightFormat::nvfp4) {
+    const TensorView layout = TensorView::dense(nullptr, DType::f32, {}, device);
+    global = static_cast<float*>(arguments.result("global_scale", global_scale, layout).data);
+  }
+  const QuantizeFp4 job{.weight = matrix_of(weight),
+                        .data = matrix_of(codes),
+                        .scale = matrix_of(scales),
+                        .global_scale = global,
+                        .n = n,
+                        .k = k,
+                        .format = format};
+  return fixed_call(device, float_bytes(n + 1), [=](const Backend& backend, const LaunchContext& context) {
+    require_finite(suspects, backend, context);
+    if (global != nullptr) {
+      const MatrixRef maxima{.data = find_row_maxima(job.weight, n, k, backend, context), .col_stride = 1};
+      backend.for_each(RowMaxima{.x = maxima, .out = global, .rows = 1, .cols = n, .divisor = kNvfp4Range}, context);
+    }
+    backend.for_each(job, context);
+  });
+}
+
+}  // namespace tilewright
