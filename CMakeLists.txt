@@ -22,7 +22,7 @@ set(TILEWRIGHT_METAL_CPP "" CACHE PATH "Apple's metal-cpp headers; the Metal bac
 option(TILEWRIGHT_PYTHON "Build the Python module" OFF)
 option(TILEWRIGHT_TESTS "Build the C++ tests and examples" OFF)
 option(TILEWRIGHT_KERNEL_REPORT "Print each CUDA kernel's registers, spills and shared memory" OFF)
-# The PTX for later cards must be sm_90's: kernels compiled for less do not wait for an overlapped predecessor.
+# The PTX for later cards is sm_90's, because kernels that are compiled for less cannot overlap their predecessor.
 set(TILEWRIGHT_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the kernels that are not Hopper's own")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -38,13 +38,15 @@ target_compile_definitions(tilewright PRIVATE TILEWRIGHT_VERSION="${PROJECT_VERS
 target_include_directories(tilewright INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                 $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
-# For kernel authors: the library and its device headers.
+# For kernel authors: the library and its device headers. src/compat forwards the paths of headers that have moved.
 add_library(tilewright_kernels INTERFACE)
 add_library(tilewright::kernels ALIAS tilewright_kernels)
 set_target_properties(tilewright_kernels PROPERTIES EXPORT_NAME kernels)
 target_link_libraries(tilewright_kernels INTERFACE tilewright)
-target_include_directories(tilewright_kernels INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>
-                                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/tilewright/src>)
+foreach(folder src src/compat)
+  target_include_directories(tilewright_kernels INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${folder}>
+                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/tilewright/${folder}>)
+endforeach()
 
 add_subdirectory(src/core)
 add_subdirectory(src/ops)

@@ -25,10 +25,13 @@ if(TILEWRIGHT_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
 endif()
 
+# A switch that lacks an enumerator is an error, which makes the visitors of formats and activations exhaustive.
+set(tilewright_warnings -Wall -Wextra -Werror=switch -Wno-missing-field-initializers)
+
 function(tilewright_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${target} PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
+    "$<$<COMPILE_LANGUAGE:CXX>:${tilewright_warnings}>"
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr $<$<BOOL:${TILEWRIGHT_KERNEL_REPORT}>:-Xptxas=-v>>)
   target_link_libraries(${target} PRIVATE Threads::Threads $<$<BOOL:${TILEWRIGHT_CUDA}>:CUDA::cudart_static>)
 endfunction()

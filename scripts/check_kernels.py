@@ -7,7 +7,7 @@ import pathlib
 import re
 import sys
 
-TUNED = re.compile("hopper|sm90|pingpong|conv1d_fwd_channel")
+TUNED = re.compile("sm90|pingpong|conv1d_fwd_channel")
 PROPERTIES = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
 )

@@ -2,16 +2,19 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <span>
+
 #include "core/errors.hpp"
+#include "kernels/epilogue/activations.hpp"
+#include "kernels/formats/list.hpp"
 
 namespace tilewright::python {
 namespace {
 
 std::string shown(nb::handle value) { return nb::repr(value).c_str(); }
 
-template <class Value, size_t kCount>
-Value choose(std::string_view name, nb::handle value,
-             const std::array<std::pair<std::string_view, Value>, kCount>& choices) {
+template <class Choices>
+auto choose(std::string_view name, nb::handle value, const Choices& choices) {
   std::string_view word;
   const bool is_string = nb::try_cast(value, word);
   for (const auto& [key, choice] : choices) {
@@ -55,15 +58,17 @@ DType to_dtype(std::string_view name, nb::handle value) {
 }
 
 Activation to_activation(nb::handle value) {
-  static constexpr std::array kChoices = {
-      named("relu", Activation::relu), named("gelu", Activation::gelu),  named("gelu_tanh", Activation::gelu_tanh),
-      named("silu", Activation::silu), named("swish", Activation::silu), named("swiglu", Activation::swiglu)};
-  return value.is_none() ? Activation::none : choose("activation", value, kChoices);
+#define TW_CHOICE(name) named(#name, Activation::name),
+  static constexpr std::array kChoices = {TW_FOR_EACH_ACTIVATION(TW_CHOICE) named("swish", Activation::silu)};
+#undef TW_CHOICE
+  static_assert(kChoices[0].second == Activation::none, "Python spells this one None");
+  return value.is_none() ? Activation::none : choose("activation", value, std::span(kChoices).subspan(1));
 }
 
 WeightFormat to_format(nb::handle value) {
-  static constexpr std::array kChoices = {named("fp8", WeightFormat::fp8), named("int8", WeightFormat::int8),
-                                          named("nvfp4", WeightFormat::nvfp4), named("mxfp4", WeightFormat::mxfp4)};
+#define TW_CHOICE(name, Definition) named(#name, WeightFormat::name),
+  static constexpr std::array kChoices = {TW_FOR_EACH_FORMAT(TW_CHOICE)};
+#undef TW_CHOICE
   return choose("format", value, kChoices);
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "cpu/pages.hpp"
+#include "core/backend.hpp"
 
 namespace tilewright {
 namespace {
@@ -84,8 +84,8 @@ TensorView Arguments::result(std::string_view name, const Output& out, const Ten
   require(same_shape(view, layout), name, " has shape ", view, " but must be ", layout);
   require(view.dtype == layout.dtype && view.device == layout.device, name, " was allocated as ", view.dtype, " on ",
           view.device, " but must be ", layout.dtype, " on ", layout.device);
-  if (given == nullptr && view.device.kind == DeviceKind::cpu && view.strides == layout.strides) {
-    cpu::prefer_huge_pages(view.data, view.elements() * size_of(view.dtype));
+  if (given == nullptr && view.strides == layout.strides) {
+    backend_for(view.device.kind).advise_new_output(view.data, view.elements() * size_of(view.dtype));
   }
   return view;
 }

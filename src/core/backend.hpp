@@ -11,14 +11,41 @@
 
 namespace tilewright {
 
-using QuantizeRowsRoute = Route<QuantizeRowsProblem>;
-using Conv1dRoute = Route<Conv1dParams>;
+/// These are made of jobs, so they run anything on any back end.
+const QuantizeRowsRoute& simple_quantize_rows_route();
+const Conv1dRoute& simple_conv1d_route();
 
-/// Each list is in order of preference, and ends with a route that takes anything.
-struct RouteTable {
-  std::vector<const GemmRoute*> gemm;
-  std::vector<const QuantizeRowsRoute*> quantize_rows;
-  std::vector<const Conv1dRoute*> conv1d;
+/// A back end's routes for each type of problem, in order of preference. An operation that has a route made of jobs
+/// starts with that one, so a back end lists only what it tunes.
+class RouteTable {
+ public:
+  template <class Problem>
+  void add(const Route<Problem>& route) {
+    auto& list = std::get<List<Problem>>(lists_);
+    list.routes.insert(list.routes.begin() + list.added++, &route);
+  }
+
+  template <class... Routes>
+  void add(const Routes&... routes)
+    requires(sizeof...(Routes) > 1)
+  {
+    (add(routes), ...);
+  }
+
+  template <class Problem>
+  [[nodiscard]] std::span<const Route<Problem>* const> of() const {
+    return std::get<List<Problem>>(lists_).routes;
+  }
+
+ private:
+  template <class Problem>
+  struct List {
+    std::vector<const Route<Problem>*> routes;
+    int added = 0;
+  };
+
+  std::tuple<List<GemmProblem>, List<QuantizeRowsProblem>, List<Conv1dParams>> lists_{
+      {}, {{&simple_quantize_rows_route()}}, {{&simple_conv1d_route()}}};
 };
 
 class Backend {
@@ -33,10 +60,19 @@ class Backend {
   /// By index. Empty where there is no driver.
   [[nodiscard]] virtual std::span<const DeviceFacts> devices() const = 0;
 
+  /// The facts of a device that is about to be used, with those that can be learnt only by using it.
+  [[nodiscard]] virtual const DeviceFacts& facts_for_planning(int index) const { return devices()[index]; }
+
   /// Makes a device the calling thread's current one, and returns the one that was.
   [[nodiscard]] virtual int exchange_device(int index) const { return index; }
 
   [[nodiscard]] virtual const RouteTable& routes() const = 0;
+
+  /// A GPU that shares the host's memory adds routes to the CPU's table here.
+  virtual void add_host_routes(RouteTable& /*cpu_routes*/) const {}
+
+  /// This is told of a result's memory that was just allocated, before anything is written to it.
+  virtual void advise_new_output(void* /*data*/, int64_t /*bytes*/) const {}
 
   [[nodiscard]] virtual WeightLayout weight_layout() const { return WeightLayout::rows; }
 
@@ -70,10 +106,6 @@ std::span<const Backend* const> backends();
 
 /// Throws std::invalid_argument if none was compiled in for this kind.
 const Backend& backend_for(DeviceKind kind);
-
-/// Routes made of jobs, which therefore run anything on any back end.
-const QuantizeRowsRoute& simple_quantize_rows_route();
-const Conv1dRoute& simple_conv1d_route();
 
 namespace cpu {
 const Backend& backend();

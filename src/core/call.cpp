@@ -34,7 +34,7 @@ Target Target::of(Device device) {
   const auto devices = backend.devices();
   require(device.index >= 0 && std::cmp_less(device.index, devices.size()), "the tensors are on device ", device,
           ", but the driver reports ", std::ssize(devices), " such devices");
-  return {.backend = &backend, .facts = &devices[device.index]};
+  return {.backend = &backend, .facts = &backend.facts_for_planning(device.index)};
 }
 
 Call fixed_call(Device device, size_t workspace_bytes, Launcher launch) {
@@ -69,7 +69,7 @@ std::vector<BackendInfo> list_backends() {
   std::vector<BackendInfo> list;
   for (const Backend* backend : backends()) {
     BackendInfo& info = list.emplace_back(BackendInfo{.name = text(backend->kind())});
-    for (const GemmRoute* route : backend->routes().gemm) {
+    for (const GemmRoute* route : backend->routes().of<GemmProblem>()) {
       if (std::ranges::count(info.routes, route->name()) == 0) info.routes.emplace_back(route->name());
     }
     for (const DeviceFacts& facts : backend->devices()) {

@@ -1,5 +1,8 @@
 #include "core/errors.hpp"
 
+#include "kernels/epilogue/activations.hpp"
+#include "kernels/formats/list.hpp"
+
 namespace tilewright {
 
 std::string text(int64_t number) { return std::to_string(number); }
@@ -12,8 +15,19 @@ std::string text(DType dtype) {
 }
 
 std::string text(WeightFormat format) {
-  constexpr std::array kNames = {"fp8", "int8", "nvfp4", "mxfp4"};
-  return kNames.at(static_cast<size_t>(format));
+#define TW_NAME(name, Definition) \
+  if (format == WeightFormat::name) return #name;
+  TW_FOR_EACH_FORMAT(TW_NAME)
+#undef TW_NAME
+  refuse("the weight format is ", static_cast<int64_t>(format), ", which is no enumerator of WeightFormat");
+}
+
+std::string text(Activation activation) {
+#define TW_NAME(name) \
+  if (activation == Activation::name) return #name;
+  TW_FOR_EACH_ACTIVATION(TW_NAME)
+#undef TW_NAME
+  refuse("activation is ", static_cast<int64_t>(activation), ", which is no enumerator of Activation");
 }
 
 std::string text(DeviceKind kind) {

@@ -12,6 +12,7 @@ inline std::string text(std::string_view words) { return std::string(words); }
 std::string text(int64_t number);
 std::string text(DType dtype);
 std::string text(WeightFormat format);
+std::string text(Activation activation);
 std::string text(DeviceKind kind);
 std::string text(Device device);
 std::string text(const TensorView& view);  ///< its shape

@@ -1,15 +1,19 @@
-// Work with no cooperation between threads, written once for all back ends. A job has count() and operator()(index).
+// A job is work with no cooperation between threads, written once for all back ends. It has count() and
+// operator()(index).
 #pragma once
 
 #include <variant>
 
-#include "kernels/conv1d/jobs.hpp"
-#include "kernels/formats/packing_jobs.hpp"
-#include "kernels/formats/quantize_jobs.hpp"
+#include "kernels/jobs.hpp"
 
 namespace tilewright {
 
-using Job = std::variant<Conv1dOutputs, Conv1dNewStates, Conv1dLastTokens, RowMaxima, QuantizeElements, QuantizeFp4,
-                         FindNonFinite, MultiplyScales, PackFragments, UnpackBytes, Dequantize>;
+/// The list's commas come before its entries, so its first place needs a filler.
+template <class Filler, class... Jobs>
+using VariantOfRest = std::variant<Jobs...>;
+
+#define TW_ALTERNATIVE(name) , name
+using Job = VariantOfRest<void TW_FOR_EACH_JOB(TW_ALTERNATIVE)>;
+#undef TW_ALTERNATIVE
 
 }  // namespace tilewright

@@ -39,7 +39,7 @@ struct Planner {
         if (!algo.empty() && route->name() != name) continue;
         const std::optional<size_t> form = first_form(*route, must_be_preferred);
         if (!form) {
-          if (!must_be_preferred && reason.empty()) reason = route->why_unsupported(forms.back(), device);
+          if (!must_be_preferred && reason.empty()) reason = why_unsupported(*route, forms.back());
           continue;
         }
         try {
@@ -74,9 +74,14 @@ struct Planner {
     return names;
   }
 
+  [[nodiscard]] std::string_view why_unsupported(const Route<Problem>& route, const Problem& problem) const {
+    const std::string_view reason = features_of(problem).why_not_within(route.features());
+    return reason.empty() ? route.why_unsupported(problem, device) : reason;
+  }
+
   [[nodiscard]] std::optional<size_t> first_form(const Route<Problem>& route, bool must_be_preferred) const {
     for (size_t form = 0; form < forms.size(); ++form) {
-      if (!route.why_unsupported(forms[form], device).empty()) continue;
+      if (!why_unsupported(route, forms[form]).empty()) continue;
       if (!must_be_preferred || route.is_preferred(forms[form], device)) return form;
     }
     return std::nullopt;
@@ -87,12 +92,10 @@ struct Planner {
 template <class Problem>
 class RoutedWork : public Work {
  public:
-  using Routes = std::vector<const Route<Problem>*> RouteTable::*;
+  RoutedWork(Device device, const Problem& problem, std::string_view algo)
+      : Work(Target::of(device)), problem_(problem), selection_(planner().choose(algo)) {}
 
-  RoutedWork(Device device, Routes routes, const Problem& problem, std::string_view algo)
-      : Work(Target::of(device)), routes_(routes), problem_(problem), selection_(planner().choose(algo)) {}
-
-  [[nodiscard]] size_t workspace_bytes() const override { return selection_.plan.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const override { return selection_.plan.workspace_bytes(); }
   [[nodiscard]] Explanation explain() const override {
     return {.algo = selection_.algo(), .algos = planner().algos(), .workspace_bytes = workspace_bytes()};
   }
@@ -102,13 +105,15 @@ class RoutedWork : public Work {
 
  protected:
   [[nodiscard]] const Problem& problem() const { return problem_; }
+  [[nodiscard]] const Selection<Problem>& selection() const { return selection_; }
 
  private:
   [[nodiscard]] Planner<Problem> planner() const {
-    return {.routes = target().backend->routes().*routes_, .forms = {&problem_, 1}, .device = *target().facts};
+    return {.routes = target().backend->routes().template of<Problem>(),
+            .forms = {&problem_, 1},
+            .device = *target().facts};
   }
 
-  Routes routes_;
   Problem problem_;
   Selection<Problem> selection_;
 };

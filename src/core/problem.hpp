@@ -4,8 +4,9 @@
 #include <array>
 #include <cstdint>
 
+#include "core/features.hpp"
 #include "kernels/conv1d/params.hpp"
-#include "kernels/epilogue/stock.hpp"
+#include "kernels/epilogue/params.hpp"
 #include "kernels/formats/layout.hpp"
 
 namespace tilewright {
@@ -24,9 +25,35 @@ struct GemmProblem {
   bool batch_invariant = false;  ///< nothing that affects a row's bits may depend on m
   int64_t staged_bytes = 0;      ///< copied to or from scratch to give the route these strides: a cost to weigh
 
-  [[nodiscard]] bool gated() const { return epilogue.activation == Activation::swiglu; }
+  [[nodiscard]] bool gated() const { return is_gated(epilogue.activation); }
   [[nodiscard]] int64_t out_cols() const { return gated() ? n / 2 : n; }
+  [[nodiscard]] bool weight_exceeds_input_type() const {
+    return is_packed && a.dtype == DType::f16 && !info_of(packed.format).fits_f16;
+  }
 };
+
+inline Features features_of(const GemmProblem& problem) {
+  const EpilogueParams& epilogue = problem.epilogue;
+  const int bytes = size_of(problem.a.dtype);
+  Features features{bytes == 4 ? Feature::f32_inputs : (bytes == 2 ? Feature::half_inputs : Feature::byte_inputs),
+                    problem.is_conv ? Feature::convolution : Feature::matrices,
+                    problem.is_packed ? Feature::packed_weight : Feature::dense_weight};
+  features.add_if(problem.batch > 1, Feature::batch);
+  features.add_if(problem.packed.block_scales != nullptr, Feature::block_scales);
+  features.add_if(problem.weight_exceeds_input_type(), Feature::weight_beyond_f16);
+  features.add_if(epilogue.row_scale.data != nullptr || epilogue.col_scale.data != nullptr, Feature::scales);
+  features.add_if(epilogue.bias.data != nullptr, Feature::bias);
+  features.add_if(epilogue.activation != Activation::none, problem.gated() ? Feature::gating : Feature::activation);
+  features.add_if(epilogue.residual.data != nullptr, Feature::residual);
+  return features;
+}
+
+inline Features features_of(const Conv1dParams& params) {
+  Features features;
+  features.add_if(params.offsets.data != nullptr, Feature::packed_sequences);
+  features.add_if(params.ring_positions.data != nullptr, Feature::circular_states);
+  return features;
+}
 
 /// q[i, :] = round(x[i, :] * (limit / amax)) and scale[i] = amax / limit, where the limit is 127 or 448.
 struct QuantizeRowsProblem {
@@ -35,6 +62,8 @@ struct QuantizeRowsProblem {
   float* scale = nullptr;
   int64_t scale_stride = 1;
 };
+
+inline Features features_of(const QuantizeRowsProblem& /*problem*/) { return {}; }
 
 /// Copies elements between strided tensors of one type. Where `shape` exceeds `source_shape` it writes zeros.
 struct CopyProblem {

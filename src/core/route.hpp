@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstddef>
+#include <memory>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,20 +15,43 @@
 
 namespace tilewright {
 
+inline constexpr int kMaxClusterSize = 8;
+
+/// For each size, how many clusters run at once if a block fills a multiprocessor. Chips of one model may differ.
+using ClusterCounts = std::array<int, kMaxClusterSize + 1>;
+
 /// What planning may know about a device. Tests fill it in by hand.
 struct DeviceFacts {
   DeviceKind kind = DeviceKind::cpu;
   int index = 0;
-  int architecture = 0;  ///< 90 for sm_90, 942 for gfx942, 5 for Apple's M5
-  int processors = 1;    ///< multiprocessors, compute units or threads
-  int shared_bytes = 0;  ///< the most that one block may use
+  int architecture = 0;  ///< It is 90 for sm_90, 942 for gfx942, and 5 for Apple's M5.
+  int processors = 1;    ///< These are multiprocessors, compute units or threads.
+  int shared_bytes = 0;  ///< One block may use this much shared memory.
   std::string name;
-  double memory_bandwidth = 0;  ///< the peak, in bytes a second; 0 if unknown
+  double memory_bandwidth = 0;  ///< The peak is in bytes a second, and is 0 if it is unknown.
+  ClusterCounts clusters{};     ///< Only Backend::facts_for_planning fills these in.
 };
 
-struct Plan {
-  size_t workspace_bytes = 0;
-  std::array<int32_t, 12> choices{};  ///< the route's own: which instance, how many splits, and so on
+/// All that a route has decided about a problem, in a type of the route's own.
+class Plan {
+ public:
+  explicit Plan(size_t workspace_bytes = 0) : workspace_bytes_(workspace_bytes) {}
+
+  template <class Settings>
+  Plan(size_t workspace_bytes, Settings settings)
+      : workspace_bytes_(workspace_bytes), settings_(std::make_shared<Settings>(std::move(settings))) {}
+
+  [[nodiscard]] size_t workspace_bytes() const { return workspace_bytes_; }
+
+  /// Only the route that made the plan knows the type.
+  template <class Settings>
+  [[nodiscard]] const Settings& settings() const {
+    return *static_cast<const Settings*>(settings_.get());
+  }
+
+ private:
+  size_t workspace_bytes_;
+  std::shared_ptr<const void> settings_;
 };
 
 struct LaunchContext {
@@ -47,10 +72,13 @@ class Route {
 
   [[nodiscard]] virtual std::string_view name() const = 0;
 
-  /// Why this route cannot run the problem; empty if it can.
+  /// The planner gives the route no problem that has any other feature.
+  [[nodiscard]] virtual Features features() const = 0;
+
+  /// Why the route cannot run a problem whose features it takes. It is empty if the route can.
   [[nodiscard]] virtual std::string_view why_unsupported(const Problem&, const DeviceFacts&) const { return {}; }
 
-  /// With no `algo`, a call takes the first route of its back end that can run it and volunteers.
+  /// With no `algo`, a call takes the first route of its back end that can run it and is preferred for it.
   [[nodiscard]] virtual bool is_preferred(const Problem&, const DeviceFacts&) const { return true; }
 
   /// The best plan if `variant` is empty. Throws std::invalid_argument for a variant that cannot run the problem.
@@ -61,7 +89,8 @@ class Route {
   /// The variant that forces this plan, or empty if the route has none.
   [[nodiscard]] virtual std::string variant_of(const Plan&) const { return {}; }
 
-  /// Enqueues the work and never waits for it. Throws std::runtime_error if the driver refuses.
+  /// Enqueues the work, never waits for it, and plans nothing. Throws std::runtime_error if the driver refuses.
+  /// Each launch of one plan has the same problem, apart from the addresses that lie in the workspace.
   virtual void launch(const Problem&, const Plan&, const LaunchContext&) const = 0;
 };
 
@@ -73,10 +102,12 @@ class PlainRoute : public Route<Problem> {
 
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts&, std::string_view variant) const final {
     if (!variant.empty()) throw std::invalid_argument("the route has no variants");
-    return {.workspace_bytes = workspace_bytes(problem)};
+    return Plan(workspace_bytes(problem));
   }
 };
 
 using GemmRoute = Route<GemmProblem>;
+using QuantizeRowsRoute = Route<QuantizeRowsProblem>;
+using Conv1dRoute = Route<Conv1dParams>;
 
 }  // namespace tilewright

@@ -6,16 +6,16 @@
 
 #include <tilewright/call.hpp>
 
+#include "core/alignment.hpp"
+
 namespace tilewright {
 namespace {
-
-constexpr int kVectorBytes = 16;
 
 /// Long rows are padded to whole cache lines, because TMA is much slower on rows that straddle them.
 constexpr int kLineBytes = 128;
 constexpr int kLongRowBytes = 512;
 
-int64_t vector_elements(DType dtype) { return kVectorBytes / size_of(dtype); }
+int64_t vector_elements(DType dtype) { return kChunkBytes / size_of(dtype); }
 
 bool is_image(const GemmProblem& problem, int role) { return problem.is_conv && role == kA; }
 bool is_filter(const GemmProblem& problem, int role) { return problem.is_conv && role == kWeight; }
@@ -49,33 +49,34 @@ TensorView tidy_image(TensorView image) {
   return image;
 }
 
-enum class Fit : unsigned char { aligned_rows, strided, unreadable };
-
-Fit fit_of(const GemmCall& call, int role, const Operand& operand) {
-  const int64_t unit = vector_elements(operand.view.dtype);
-  const bool aligned = reinterpret_cast<uintptr_t>(operand.view.data) % kVectorBytes == 0;
-  if (is_image(call.problem, role)) {
-    const TensorView image = tidy_image(operand.view);
-    if (image.strides[3] != 1) return Fit::unreadable;
-    const bool pitched = std::all_of(image.strides.begin(), image.strides.begin() + 3,
-                                     [&](int64_t stride) { return stride >= image.shape[3] && stride % unit == 0; });
-    return aligned && pitched ? Fit::aligned_rows : Fit::strided;
-  }
-  const auto matrix = as_matrix(operand.view, operand);
-  if (!matrix || (is_filter(call.problem, role) && matrix->col_stride != 1)) return Fit::unreadable;
-  if (role == kRowScale || operand.view.elements() == 0) return Fit::aligned_rows;
-  const bool pitched = matrix->col_stride == 1 && matrix->row_stride % unit == 0 &&
-                       matrix->row_stride >= extent_of(operand.view, operand.first_col, operand.view.rank) &&
-                       matrix->batch_stride >= 0 && matrix->batch_stride % unit == 0;
-  return aligned && pitched ? Fit::aligned_rows : Fit::strided;
-}
-
 void bind_image(GemmProblem& problem, const TensorView& view) {
   const TensorView image = tidy_image(view);
   problem.a = {.data = image.data, .batch_stride = problem.batch > 1 ? problem.conv.channels : 0, .dtype = image.dtype};
   problem.conv.image_stride = image.strides[0];
   problem.conv.row_stride = image.strides[1];
   problem.conv.pixel_stride = image.strides[2];
+}
+
+enum class Fit : unsigned char { aligned_rows, strided, unreadable };
+
+Fit fit_of(const GemmCall& call, int role, const Operand& operand) {
+  if (is_image(call.problem, role)) {
+    const TensorView image = tidy_image(operand.view);
+    if (image.strides[3] != 1) return Fit::unreadable;
+    GemmProblem problem = call.problem;
+    bind_image(problem, image);
+    const bool ascending = *std::min_element(image.strides.begin(), image.strides.begin() + 3) >= image.shape[3];
+    return ascending && has_aligned_pixels(problem) ? Fit::aligned_rows : Fit::strided;
+  }
+  const auto matrix = as_matrix(operand.view, operand);
+  if (!matrix || (is_filter(call.problem, role) && matrix->col_stride != 1)) return Fit::unreadable;
+  if (role == kRowScale || operand.view.elements() == 0) return Fit::aligned_rows;
+  const bool ascending =
+      matrix->row_stride >= extent_of(operand.view, operand.first_col, operand.view.rank) && matrix->batch_stride >= 0;
+  return ascending && has_vector_rows(*matrix, call.problem.batch,
+                                      extent_of(operand.view, operand.first_row, operand.first_col))
+             ? Fit::aligned_rows
+             : Fit::strided;
 }
 
 void bind_matrix(GemmProblem& problem, int role, const MatrixRef& matrix) {
@@ -113,7 +114,7 @@ Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* worksp
       const int bytes = size_of(padded.dtype);
       const bool by_lines =
           cols * bytes >= kLongRowBytes && !is_image(call.problem, role) && !is_filter(call.problem, role);
-      cols = round_up(cols, (by_lines ? kLineBytes : kVectorBytes) / bytes);
+      cols = round_up(cols, (by_lines ? kLineBytes : kChunkBytes) / bytes);
     }
     // A matrix that the whole batch shares is copied once.
     const bool shared = !is_image(call.problem, role) && collapse(padded, 0, operand->first_row) == 0;

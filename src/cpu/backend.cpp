@@ -2,23 +2,19 @@
 
 #include <cstring>
 
+#include "cpu/pages.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/tasks.hpp"
-#include "metal/host_routes.hpp"
 
 namespace tilewright::cpu {
 namespace {
 
 RouteTable list_routes() {
   RouteTable table;
-  append_simd_routes(table);
-  table.gemm.push_back(&loops_route());
-  table.quantize_rows.push_back(&simple_quantize_rows_route());
-  table.conv1d.push_back(&simple_conv1d_route());
-  append_direct_routes(table.gemm);
-#ifdef TILEWRIGHT_WITH_METAL
-  metal::append_host_routes(table);
-#endif
+  add_simd_routes(table);
+  table.add(loops_route());
+  add_direct_routes(table);
+  for (const Backend* backend : backends()) backend->add_host_routes(table);
   return table;
 }
 
@@ -26,7 +22,14 @@ class CpuBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cpu; }
   [[nodiscard]] std::span<const DeviceFacts> devices() const override { return {&facts_, 1}; }
-  [[nodiscard]] const RouteTable& routes() const override { return routes_; }
+
+  /// The table is made on first use, because the other back ends must exist by then.
+  [[nodiscard]] const RouteTable& routes() const override {
+    static const RouteTable table = list_routes();
+    return table;
+  }
+
+  void advise_new_output(void* data, int64_t bytes) const override { prefer_huge_pages(data, bytes); }
 
   void copy(const CopyProblem& problem, const LaunchContext& /*context*/) const override { cpu::copy(problem); }
 
@@ -47,7 +50,6 @@ class CpuBackend final : public Backend {
 
  private:
   DeviceFacts facts_{.processors = thread_limit(), .name = "CPU"};
-  RouteTable routes_ = list_routes();
 };
 
 }  // namespace

@@ -40,9 +40,9 @@ void add_partials(const reduce::Params& shared_params, bool integer_acc, const L
 
 }  // namespace
 
-void append_direct_routes(std::vector<const GemmRoute*>& routes) {
+void add_direct_routes(RouteTable& table) {
   static const gpu::DirectRoutes direct({multiply, add_partials}, /*eager=*/false);
-  direct.append_to(routes);
+  direct.add_to(table);
 }
 
 }  // namespace tilewright::cpu

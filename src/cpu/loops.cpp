@@ -3,6 +3,7 @@
 
 #include "cpu/routes.hpp"
 #include "cpu/tasks.hpp"
+#include "kernels/epilogue/stock.hpp"
 
 namespace tilewright::cpu {
 namespace {
@@ -42,8 +43,7 @@ void gather_patch(const GemmProblem& problem, int64_t group, int64_t row, int64_
 template <class Acc>
 Acc weight_at(const GemmProblem& problem, int64_t batch, int64_t row, int64_t k) {
   if (!problem.is_packed) return load<Acc>(problem.w, offset_of(problem.w, batch, row, k));
-  const float scale = problem.packed.block_scales != nullptr ? block_scale_at(problem.packed, row, k) : 1.0F;
-  return static_cast<Acc>(value_at(problem.packed, row, k) * scale);
+  return static_cast<Acc>(value_at(problem.packed, row, k));
 }
 
 struct Tile {
@@ -98,6 +98,10 @@ void compute(const GemmProblem& problem, const Tile& tile) {
 class LoopsRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "loops"; }
+  [[nodiscard]] Features features() const override {
+    return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
+           Features{Feature::weight_beyond_f16};
+  }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {
     const int64_t down = ceil_div(problem.m, kRows);

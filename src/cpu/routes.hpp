@@ -5,10 +5,10 @@
 
 namespace tilewright::cpu {
 
-/// Appends nothing on a processor that has none of the SIMD targets.
-void append_simd_routes(RouteTable& table);
+/// Adds nothing on a processor that has none of the SIMD targets.
+void add_simd_routes(RouteTable& table);
 const GemmRoute& loops_route();
-void append_direct_routes(std::vector<const GemmRoute*>& routes);
+void add_direct_routes(RouteTable& table);
 
 void copy(CopyProblem problem);
 

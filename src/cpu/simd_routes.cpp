@@ -41,8 +41,8 @@ class SimdRoute : public Route<Problem> {
  public:
   [[nodiscard]] Plan plan(const Problem& /*problem*/, const DeviceFacts& /*device*/,
                           std::string_view variant) const final {
-    for (int32_t i = 0; i < std::ssize(targets_); ++i) {
-      if (variant.empty() || variant == targets_[i]->target) return {.choices = {i}};
+    for (const Kernels* kernels : targets_) {
+      if (variant.empty() || variant == kernels->target) return {0, kernels};
     }
     throw std::invalid_argument("this processor has no such SIMD target");
   }
@@ -56,11 +56,11 @@ class SimdRoute : public Route<Problem> {
   }
 
   [[nodiscard]] std::string variant_of(const Plan& plan) const final {
-    return std::string(targets_[plan.choices[0]]->target);
+    return std::string(plan.settings<const Kernels*>()->target);
   }
 
   void launch(const Problem& problem, const Plan& plan, const LaunchContext& /*context*/) const final {
-    run(problem, *targets_[plan.choices[0]]);
+    run(problem, *plan.settings<const Kernels*>());
   }
 
  private:
@@ -77,6 +77,10 @@ int threads_for_product(const GemmProblem& problem, const Kernels& kernels) {
 
 class BlockedRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "blocked"; }
+  [[nodiscard]] Features features() const override {
+    return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
+           Features{Feature::weight_beyond_f16};
+  }
 
   void run(const GemmProblem& problem, const Kernels& kernels) const override {
     const int threads = threads_for_product(problem, kernels);
@@ -89,6 +93,10 @@ class BlockedRoute final : public SimdRoute<GemmProblem> {
 
 class StreamRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "stream"; }
+  [[nodiscard]] Features features() const override {
+    return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
+           Features{Feature::weight_beyond_f16};
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
@@ -111,10 +119,13 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
 
 class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "depthwise"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs} | kDenseConvolutions | kUngatedEpilogue;
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
-    const bool fits = problem.is_conv && problem.n == 1 && problem.conv.channels == 1 && problem.k <= kMaxDepthwiseTaps;
+    const bool fits = problem.n == 1 && problem.conv.channels == 1 && problem.k <= kMaxDepthwiseTaps;
     return fits ? "" : "it takes convolutions with one channel and one small filter in each group";
   }
 
@@ -130,6 +141,7 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
 
 class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
+  [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
 
   void run(const Conv1dParams& params, const Kernels& kernels) const override {
     const int64_t tokens = params.tokens * (params.offsets.data != nullptr ? 1 : params.sequences);
@@ -166,6 +178,7 @@ class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
 
 class QuantizeLinesRoute final : public SimdRoute<QuantizeRowsProblem> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
+  [[nodiscard]] Features features() const override { return {}; }
 
   void run(const QuantizeRowsProblem& problem, const Kernels& kernels) const override {
     run_ranges(problem.rows, static_cast<double>(problem.cols + 64), [&](int64_t first, int64_t last) {
@@ -176,16 +189,14 @@ class QuantizeLinesRoute final : public SimdRoute<QuantizeRowsProblem> {
 
 }  // namespace
 
-void append_simd_routes(RouteTable& table) {
+void add_simd_routes(RouteTable& table) {
   if (find_targets().empty()) return;
   static const DepthwiseRoute depthwise;
   static const StreamRoute stream;
   static const BlockedRoute blocked;
   static const Conv1dLinesRoute conv1d;
   static const QuantizeLinesRoute quantize_rows;
-  table.gemm.insert(table.gemm.end(), {&depthwise, &stream, &blocked});
-  table.conv1d.push_back(&conv1d);
-  table.quantize_rows.push_back(&quantize_rows);
+  table.add(depthwise, stream, blocked, conv1d, quantize_rows);
 }
 
 }  // namespace tilewright::cpu

@@ -8,16 +8,15 @@ namespace {
 
 RouteTable list_routes() {
   RouteTable table;
-  table.gemm = {&depthwise_route(), &few_filters_route(), &few_channels_route()};
+  table.add(depthwise_route(), few_filters_route(), few_channels_route());
 #ifdef TILEWRIGHT_WITH_HOPPER
-  table.gemm.push_back(&hopper_route());
+  table.add(hopper_route());
 #endif
-
-  table.quantize_rows = {&quantize_rows_route(), &simple_quantize_rows_route()};
-  table.conv1d = {&step_conv1d_route(), &short_conv1d_route(), &vectors_conv1d_route(),
-                  &rows_conv1d_route(), &tiled_conv1d_route(), &simple_conv1d_route()};
-  table.gemm.push_back(&pingpong_route());
-  append_direct_routes(table.gemm);
+  table.add(pingpong_route());
+  add_direct_routes(table);
+  table.add(quantize_rows_route());
+  table.add(step_conv1d_route(), short_conv1d_route(), vectors_conv1d_route(), rows_conv1d_route(),
+            tiled_conv1d_route());
   return table;
 }
 
@@ -62,6 +61,10 @@ class CudaBackend final : public Backend {
     if (previous != index || !has_context) check(cudaSetDevice(index), "selecting a device");
     has_context = true;
     return previous;
+  }
+
+  [[nodiscard]] const DeviceFacts& facts_for_planning(int index) const override {
+    return with_cluster_counts(devices()[index]);
   }
 
   [[nodiscard]] const RouteTable& routes() const override { return routes_; }

@@ -20,7 +20,11 @@ void launch_body(const Body& body, const LaunchContext& context) {
   if (blocks > 0) launch(for_each_kernel<Body>, {.grid = blocks, .block = kThreads}, body, context);
 }
 
+__global__ void do_nothing() {}
+
 }  // namespace
+
+const void* empty_kernel() { return reinterpret_cast<const void*>(do_nothing); }
 
 void for_each(const Job& job, const LaunchContext& context) {
   std::visit([&](const auto& body) { launch_body(body, context); }, job);

@@ -1,32 +1,52 @@
 #include "cuda/launch.hpp"
 
 #include <array>
+#include <map>
 #include <mutex>
-#include <set>
 #include <stdexcept>
 #include <string>
 #include <utility>
 
+#include "core/backend.hpp"
+#include "cuda/routes.hpp"
+
 namespace tilewright::cuda {
 namespace {
 
-void raise_shared_limit(const void* kernel, const DeviceFacts& device) {
+/// The first time that a device meets a kernel, this raises its limit of shared memory. It returns whether the code
+/// that the device runs was built for sm_90 or later: in older code ptx::pdl_wait() is empty, whichever card runs it.
+bool prepare(const void* kernel, const DeviceFacts& device) {
   static std::mutex mutex;
-  static std::set<std::pair<const void*, int>> raised;
+  static std::map<std::pair<const void*, int>, bool> prepared;
   const std::scoped_lock lock(mutex);
-  if (raised.contains({kernel, device.index})) return;
+  if (const auto found = prepared.find({kernel, device.index}); found != prepared.end()) return found->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
         "raising a kernel's shared-memory limit");
-  raised.emplace(kernel, device.index);
+  return prepared[{kernel, device.index}] = attributes.ptxVersion >= 90;
 }
 
 cudaLaunchAttribute clusters_of(int size) {
   cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
   attribute.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
   return attribute;
+}
+
+/// A block that takes all of a multiprocessor's shared memory has it to itself.
+int resident_clusters(const DeviceFacts& device, int size) {
+  prepare(empty_kernel(), device);
+  cudaLaunchAttribute attribute = clusters_of(size);
+  const cudaLaunchConfig_t config{.gridDim = dim3(size),
+                                  .blockDim = dim3(1),
+                                  .dynamicSmemBytes = static_cast<size_t>(device.shared_bytes),
+                                  .attrs = &attribute,
+                                  .numAttrs = 1};
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, empty_kernel(), &config) == cudaSuccess) return clusters;
+  cudaGetLastError();  // A partition of a device may have no room for this size.
+  return 0;
 }
 
 }  // namespace
@@ -37,18 +57,27 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status));
 }
 
-int resident_clusters(const void* kernel, int threads, int size) {
-  cudaLaunchAttribute attribute = clusters_of(size);
-  const cudaLaunchConfig_t config{.gridDim = dim3(size), .blockDim = dim3(threads), .attrs = &attribute, .numAttrs = 1};
-  int clusters = 0;
-  if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess) return clusters;
-  cudaGetLastError();  // a partition of a device may have no room for this size
-  return 0;
+const DeviceFacts& with_cluster_counts(const DeviceFacts& device) {
+  if (device.architecture < 90) return device;
+  struct Entry {
+    std::once_flag asked;
+    DeviceFacts facts;
+  };
+  static std::vector<Entry> entries(backend().devices().size());
+  Entry& entry = entries[device.index];
+  std::call_once(entry.asked, [&] {
+    entry.facts = device;
+    entry.facts.clusters[1] = device.processors;
+    on_device(backend(), device.index, [&] {
+      for (int size = 2; size <= kMaxClusterSize; ++size)
+        entry.facts.clusters.at(size) = resident_clusters(device, size);
+    });
+  });
+  return entry.facts;
 }
 
 void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context) {
-  // The default limit counts static shared memory too, whose size is not known here.
-  if (shape.shared_bytes > 0) raise_shared_limit(kernel, context.device);
+  const bool waits_for_predecessor = prepare(kernel, context.device);
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{.gridDim = shape.grid,
                             .blockDim = shape.block,
@@ -57,7 +86,7 @@ void launch(const void* kernel, const LaunchShape& shape, const void* argument, 
                             .attrs = attributes.data(),
                             .numAttrs = 0};
   if (shape.cluster > 1) attributes[config.numAttrs++] = clusters_of(shape.cluster);
-  if (shape.use_pdl && context.device.architecture >= 90) {
+  if (shape.use_pdl && waits_for_predecessor) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

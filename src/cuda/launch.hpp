@@ -15,8 +15,8 @@ struct LaunchShape {
   dim3 block;
   int shared_bytes = 0;
   int cluster = 1;  ///< blocks along x
-  /// The kernel may start before its predecessor ends, so it must run ptx::pdl_wait() before it touches
-  /// global memory. Ignored before sm_90.
+  /// With programmatic dependent launch (PDL) the kernel may start before its predecessor ends, so it must run
+  /// ptx::pdl_wait() before it touches global memory. This is ignored for a kernel that was built for less than sm_90.
   bool use_pdl = false;
 };
 
@@ -28,8 +28,9 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   launch(reinterpret_cast<const void*>(kernel), shape, &params, context);
 }
 
-/// How many clusters of `size` blocks can run at once on the current device.
-int resident_clusters(const void* kernel, int threads, int size);
+/// The same facts, with the cluster counts that the driver reports. Asking makes a context on that device, so it is
+/// left until the device is used.
+const DeviceFacts& with_cluster_counts(const DeviceFacts& device);
 
 void copy(const CopyProblem& problem, const LaunchContext& context);
 

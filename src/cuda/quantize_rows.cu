@@ -4,6 +4,7 @@
 #include "cuda/ptx/half2.cuh"
 #include "cuda/routes.hpp"
 #include "kernels/common/vec.hpp"
+#include "kernels/common/visit_type.hpp"
 #include "kernels/formats/quantize_jobs.hpp"
 
 namespace tilewright::cuda {
@@ -105,6 +106,7 @@ auto kernel_for(DType code) {
 class RowsRoute final : public PlainRoute<QuantizeRowsProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "rows"; }
+  [[nodiscard]] Features features() const override { return {}; }
 
   [[nodiscard]] std::string_view why_unsupported(const QuantizeRowsProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
@@ -113,9 +115,8 @@ class RowsRoute final : public PlainRoute<QuantizeRowsProblem> {
   }
 
   void launch(const QuantizeRowsProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
-    const auto kernel = problem.x.dtype == DType::bf16  ? kernel_for<DType::bf16>(problem.q.dtype)
-                        : problem.x.dtype == DType::f16 ? kernel_for<DType::f16>(problem.q.dtype)
-                                                        : kernel_for<DType::f32>(problem.q.dtype);
+    const auto kernel = visit_float_type(problem.x.dtype,
+                                         [&](auto type) { return kernel_for<decltype(type)::value>(problem.q.dtype); });
     const int64_t threads = round_up(greater<int64_t>(ceil_div(problem.cols, kVec * kHeld), 1), 32);
     cuda::launch(kernel,
                  {.grid = dim3(static_cast<unsigned>(problem.rows)),

@@ -7,13 +7,16 @@ namespace tilewright::cuda {
 
 void for_each(const Job& job, const LaunchContext& context);
 
+/// A kernel that does nothing, about which the driver can be asked occupancy questions.
+const void* empty_kernel();
+
 // Matrix products and conv2d
 const GemmRoute& depthwise_route();
 const GemmRoute& few_filters_route();
 const GemmRoute& few_channels_route();
 const GemmRoute& hopper_route();
 const GemmRoute& pingpong_route();
-void append_direct_routes(std::vector<const GemmRoute*>& routes);
+void add_direct_routes(RouteTable& table);
 
 // quantize_rows
 const QuantizeRowsRoute& quantize_rows_route();

@@ -14,8 +14,9 @@ namespace {
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({launch_pingpong, launch_reduce});
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
-  RouteTable table{{&pingpong}, {&simple_quantize_rows_route()}, {&simple_conv1d_route()}};
-  direct.append_to(table.gemm);
+  RouteTable table;
+  table.add(pingpong);
+  direct.add_to(table);
   return table;
 }
 

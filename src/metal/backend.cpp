@@ -5,6 +5,7 @@
 
 #include "kernels/copy/host/plan.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
+#include "metal/host_routes.hpp"
 #include "metal/kernels.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/weight_routes.hpp"
@@ -14,10 +15,9 @@ namespace {
 
 constexpr std::array kTypeNames = {"f32", "f16", "bf16", "e4m3", "i8"};
 constexpr std::array kSourceNames = {"dense", "conv", "aligned_conv", "packed", "block_scaled"};
-constexpr std::array kJobNames = {"Conv1dOutputs",    "Conv1dNewStates", "Conv1dLastTokens", "RowMaxima",
-                                  "QuantizeElements", "QuantizeFp4",     "FindNonFinite",    "MultiplyScales",
-                                  "PackFragments",    "UnpackBytes",     "Dequantize"};
-static_assert(kJobNames.size() == std::variant_size_v<Job>);
+#define TW_NAME(name) #name,
+constexpr std::array kJobNames = {TW_FOR_EACH_JOB(TW_NAME)};
+#undef TW_NAME
 
 void launch_direct(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
   Queue& queue = queue_of(context);
@@ -32,9 +32,9 @@ void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchC
 
 RouteTable list_routes() {
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
-  RouteTable table{{}, {&simple_quantize_rows_route()}, {&simple_conv1d_route()}};
-  append_weight_routes(table.gemm, direct.single);
-  direct.append_to(table.gemm);
+  RouteTable table;
+  add_weight_routes(table, direct.single);
+  direct.add_to(table);
   return table;
 }
 
@@ -43,6 +43,7 @@ class MetalBackend final : public Backend {
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::metal; }
   [[nodiscard]] std::span<const DeviceFacts> devices() const override { return metal::devices(); }
   [[nodiscard]] const RouteTable& routes() const override { return routes_; }
+  void add_host_routes(RouteTable& cpu_routes) const override { metal::add_host_routes(cpu_routes); }
 
   void copy(const CopyProblem& problem, const LaunchContext& context) const override {
     const gpu::CopyPlan plan = gpu::plan_copy(problem);

@@ -81,8 +81,8 @@ void add_operands(Loan& loan, GemmProblem& problem) {
   }
   loan.add(problem.w, problem.batch, problem.n, problem.k);
   PackedRef& packed = problem.packed;
-  loan.add(packed.codes, 1, {{packed.n * packed.k / (is_fp4(packed.format) ? 2 : 1), 1}});
-  loan.add(packed.group_scales, 1, {{packed.n * packed.k / scale_group(packed.format), 1}});
+  loan.add(packed.codes, 1, {{packed.n * packed.k * info_of(packed.format).bits / 8, 1}});
+  loan.add(packed.group_scales, 1, {{packed.n * packed.k / info_of(packed.format).group_size, 1}});
   loan.add(packed.block_scales, sizeof(float),
            {{ceil_div(packed.n, kScaleBlock) * ceil_div(packed.k, kScaleBlock), 1}});
   EpilogueParams& epilogue = problem.epilogue;
@@ -108,13 +108,20 @@ void add_operands(Loan& loan, Conv1dParams& params) {
     loan.add(*indices, params.sequences);
 }
 
-/// Its variants are the Metal device's own `algo` names. The last choice of its plan says which route that is.
+/// Its variants are the Metal device's own `algo` names. Its plan is the selection of one of them.
 template <class Problem>
 class HostRoute final : public Route<Problem> {
  public:
   explicit HostRoute(std::span<const Route<Problem>* const> routes) : routes_(routes) {}
 
   [[nodiscard]] std::string_view name() const override { return "metal"; }
+
+  [[nodiscard]] Features features() const override {
+    Features all;
+    for (const Route<Problem>* route : routes_) all = all | route->features();
+    return all;
+  }
+
   [[nodiscard]] bool is_preferred(const Problem& /*problem*/, const DeviceFacts& /*cpu*/) const override {
     return false;
   }
@@ -125,9 +132,8 @@ class HostRoute final : public Route<Problem> {
   }
 
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& /*cpu*/, std::string_view variant) const override {
-    Selection<Problem> selection = planner(problem).choose(variant);
-    selection.plan.choices.back() = static_cast<int32_t>(std::ranges::find(routes_, selection.route) - routes_.begin());
-    return selection.plan;
+    const Selection<Problem> selection = planner(problem).choose(variant);
+    return {selection.plan.workspace_bytes(), selection};
   }
 
   [[nodiscard]] std::vector<std::string> variants(const Problem& problem, const DeviceFacts& /*cpu*/) const override {
@@ -135,7 +141,7 @@ class HostRoute final : public Route<Problem> {
   }
 
   [[nodiscard]] std::string variant_of(const Plan& plan) const override {
-    return Selection<Problem>{.route = routes_[plan.choices.back()], .plan = plan}.algo();
+    return plan.settings<Selection<Problem>>().algo();
   }
 
   void launch(const Problem& problem, const Plan& plan, const LaunchContext& context) const override {
@@ -143,11 +149,12 @@ class HostRoute final : public Route<Problem> {
     std::byte* workspace = context.workspace;
     Loan loan;
     add_operands(loan, lent);
-    loan.add(workspace, 1, {{static_cast<int64_t>(plan.workspace_bytes), 1}});
+    loan.add(workspace, 1, {{static_cast<int64_t>(plan.workspace_bytes()), 1}});
     // A Queue drops what it has not committed, so after an error nothing runs on memory that the caller may free.
     Queue queue(nullptr);
     loan.lend_to(queue);
-    routes_[plan.choices.back()]->launch(lent, plan, {devices().front(), &queue, workspace});
+    const auto& selection = plan.settings<Selection<Problem>>();
+    selection.route->launch(lent, selection.plan, {devices().front(), &queue, workspace});
     queue.wait();
   }
 
@@ -160,18 +167,15 @@ class HostRoute final : public Route<Problem> {
 };
 
 template <class Problem>
-void append_host_route(std::vector<const Route<Problem>*>& host, const std::vector<const Route<Problem>*>& gpu) {
-  static const HostRoute<Problem> route(gpu);
-  host.push_back(&route);
+const Route<Problem>& host_route() {
+  static const HostRoute<Problem> route(backend().routes().of<Problem>());
+  return route;
 }
 
 }  // namespace
 
-void append_host_routes(RouteTable& table) {
-  const RouteTable& gpu = backend().routes();
-  append_host_route(table.gemm, gpu.gemm);
-  append_host_route(table.quantize_rows, gpu.quantize_rows);
-  append_host_route(table.conv1d, gpu.conv1d);
+void add_host_routes(RouteTable& table) {
+  table.add(host_route<GemmProblem>(), host_route<QuantizeRowsProblem>(), host_route<Conv1dParams>());
 }
 
 }  // namespace tilewright::metal

@@ -5,6 +5,6 @@
 
 namespace tilewright::metal {
 
-void append_host_routes(RouteTable& table);
+void add_host_routes(RouteTable& table);
 
 }  // namespace tilewright::metal

@@ -26,27 +26,29 @@ constexpr int64_t kExpandedFromRows = 1536;
 
 bool is_deep(const GemmProblem& problem) { return problem.m >= kDeepFromRows && problem.k >= kDeepFromK; }
 
-std::string_view decoding_refusal(const GemmProblem& problem) {
-  if (!problem.is_packed || problem.packed.block_scales != nullptr)
-    return "it needs a packed weight with no block scales";
-  const bool overflows = problem.packed.format == WeightFormat::mxfp4 && problem.a.dtype == DType::f16;
-  return overflows ? "mxfp4 weights do not fit the range of fp16" : "";
-}
+bool is_4_bit(const GemmProblem& problem) { return info_of(problem.packed.format).bits == 4; }
+
+/// These routes decode weights to the input's type, without block scales.
+constexpr Features kDecodedProducts =
+    Features{Feature::half_inputs, Feature::matrices, Feature::packed_weight} | kStockEpilogue;
 
 class GemvRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "gemv"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::half_inputs, Feature::weight_beyond_f16} | kDenseProducts | kPackedProducts |
+           kStockEpilogue;
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
-    if (problem.is_conv || size_of(problem.a.dtype) != 2) return "it needs bf16 or fp16 matrices";
     return problem.m > gemv::kMostRows ? "it needs M of at most 8" : "";
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     if (problem.batch_invariant) return false;
     if (!problem.is_packed) return problem.w.col_stride == 1 && problem.staged_bytes == 0;
-    return problem.m == 1 && (is_fp4(problem.packed.format) || problem.n <= problem.k);
+    return problem.m == 1 && (is_4_bit(problem) || problem.n <= problem.k);
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
@@ -64,25 +66,21 @@ class GemvRoute final : public PlainRoute<GemmProblem> {
 class StagedRoute final : public GemmRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "direct_staged"; }
-
-  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
-                                                 const DeviceFacts& /*device*/) const override {
-    return decoding_refusal(problem);
-  }
+  [[nodiscard]] Features features() const override { return kDecodedProducts; }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return is_fp4(problem.packed.format);
+    return is_4_bit(problem);
   }
 
   /// Every tile adds the same products in the same order.
   [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& /*device*/,
                           std::string_view variant) const override {
     if (variant.empty()) {
-      if (is_deep(problem)) return {.choices = {kDeep}};
-      return {.choices = {problem.m >= kTallFromRows ? kTall : kShort}};
+      if (is_deep(problem)) return {0, int{kDeep}};
+      return {0, int{problem.m >= kTallFromRows ? kTall : kShort}};
     }
     for (int tile = 0; tile < std::ssize(kTiles); ++tile) {
-      if (kTiles[tile].name == variant) return {.choices = {tile}};
+      if (kTiles[tile].name == variant) return {0, tile};
     }
     throw std::invalid_argument("it has no such tile");
   }
@@ -96,11 +94,11 @@ class StagedRoute final : public GemmRoute {
   }
 
   [[nodiscard]] std::string variant_of(const Plan& plan) const override {
-    return std::string(kTiles.at(plan.choices[0]).name);
+    return std::string(kTiles.at(plan.settings<int>()).name);
   }
 
   void launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const override {
-    const int tile = plan.choices[0];
+    const int tile = plan.settings<int>();
     gpu::launch_gemm({.multiply = multiply}, problem, {tile, kTiles.at(tile).rows, direct::kTile}, context);
   }
 
@@ -117,39 +115,42 @@ class StagedRoute final : public GemmRoute {
   }
 };
 
-class ExpandedRoute final : public PlainRoute<GemmProblem> {
+class ExpandedRoute final : public GemmRoute {
  public:
   explicit ExpandedRoute(const GemmRoute& dense) : dense_(dense) {}
 
   [[nodiscard]] std::string_view name() const override { return "direct_expanded"; }
-
-  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
-                                                 const DeviceFacts& /*device*/) const override {
-    return decoding_refusal(problem);
-  }
+  [[nodiscard]] Features features() const override { return kDecodedProducts; }
 
   /// Before M5, decoding and multiplying share the same units, so it pays to expand as soon as two tiles need a code.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
     if (problem.batch_invariant) return false;
     if (device.architecture != kTensorArchitecture) return problem.m > direct::kTile;
-    return is_fp4(problem.packed.format) && problem.m >= kExpandedFromRows && !is_deep(problem);
+    return is_4_bit(problem) && problem.m >= kExpandedFromRows && !is_deep(problem);
   }
 
-  [[nodiscard]] size_t workspace_bytes(const GemmProblem& problem) const override {
-    return problem.n * pitch(problem) * size_of(problem.a.dtype);
+  /// The plan holds that of the dense product.
+  [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device,
+                          std::string_view variant) const override {
+    if (!variant.empty()) throw std::invalid_argument("the route has no variants");
+    return {static_cast<size_t>(problem.n * pitch(problem) * size_of(problem.a.dtype)),
+            dense_.plan(expanded(problem, nullptr), device, "")};
   }
 
-  void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
+  void launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const override {
     const direct::ExpandWeight<DType::bf16> job{problem.packed, context.workspace};  // laid out alike for each type
     dispatch_job(queue_of(context), "direct::ExpandWeight<" + type_name(problem.a.dtype) + ">", bytes_of(job),
                  job.count());
-    GemmProblem expanded = problem;
-    expanded.is_packed = false;
-    expanded.w = {.data = context.workspace, .row_stride = pitch(problem), .col_stride = 1, .dtype = problem.a.dtype};
-    dense_.launch(expanded, dense_.plan(expanded, context.device, ""), context);
+    dense_.launch(expanded(problem, context.workspace), plan.settings<Plan>(), context);
   }
 
  private:
+  static GemmProblem expanded(GemmProblem problem, void* weight) {
+    problem.is_packed = false;
+    problem.w = {.data = weight, .row_stride = pitch(problem), .col_stride = 1, .dtype = problem.a.dtype};
+    return problem;
+  }
+
   static int64_t pitch(const GemmProblem& problem) { return round_up(problem.k, direct::kDecodedVec); }
 
   const GemmRoute& dense_;
@@ -157,11 +158,11 @@ class ExpandedRoute final : public PlainRoute<GemmProblem> {
 
 }  // namespace
 
-void append_weight_routes(std::vector<const GemmRoute*>& routes, const GemmRoute& dense) {
+void add_weight_routes(RouteTable& table, const GemmRoute& dense) {
   static const GemvRoute gemv;
   static const ExpandedRoute expanded(dense);
   static const StagedRoute staged;
-  routes.insert(routes.end(), {&gemv, &expanded, &staged});
+  table.add(gemv, expanded, staged);
 }
 
 }  // namespace tilewright::metal

@@ -3,11 +3,11 @@
 
 #include <vector>
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace tilewright::metal {
 
 /// `dense` multiplies a weight that has been expanded. It must need no workspace.
-void append_weight_routes(std::vector<const GemmRoute*>& routes, const GemmRoute& dense);
+void add_weight_routes(RouteTable& table, const GemmRoute& dense);
 
 }  // namespace tilewright::metal

@@ -57,6 +57,7 @@ class Conv1dWork final : public RoutedWork<Conv1dParams> {
 class SimpleConv1dRoute final : public PlainRoute<Conv1dParams> {
  public:
   [[nodiscard]] std::string_view name() const override { return "simple"; }
+  [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
 
   void launch(const Conv1dParams& params, const Plan& /*plan*/, const LaunchContext& context) const override {
     const Backend& backend = backend_for(context.device.kind);
@@ -114,7 +115,7 @@ void read_filter(Conv1dParams& params, Arguments& arguments, const Conv1d& conv,
 
 Call plan_conv1d(const Conv1dParams& params, const TensorView& x, std::string_view algo) {
   if (x.elements() == 0) return empty_call(x.device);
-  return Call(std::make_shared<Conv1dWork>(x.device, &RouteTable::conv1d, params, algo));
+  return Call(std::make_shared<Conv1dWork>(x.device, params, algo));
 }
 
 /// The output keeps x's order of the last two axes, channels and tokens.

@@ -76,7 +76,7 @@ Call conv2d(const TensorView& x, const TensorView& weight, const Output& out, co
   arguments.read("weight", weight, {x.dtype});
   if (x.rank != 3) require_rank("x", x, 4, "(B, C, H, W) or (C, H, W)");
   require_rank("weight", weight, 4, "(F, C / groups, R, S)");
-  require(epilogue.activation != Activation::swiglu, "activation is swiglu, which only linear operations have");
+  require(!is_gated(epilogue.activation), "activation is ", epilogue.activation, ", which only linear operations have");
   const TensorView image = batched(x);
   const int64_t groups = geometry.groups;
   const int64_t filters = weight.shape[0];

@@ -19,7 +19,7 @@ class GemmWork final : public Work {
     scratch_bytes_ = lay_out_scratch(call, staging_, nullptr).bytes;
   }
 
-  [[nodiscard]] size_t workspace_bytes() const override { return scratch_bytes_ + selection_.plan.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const override { return scratch_bytes_ + selection_.plan.workspace_bytes(); }
 
   [[nodiscard]] Explanation explain() const override {
     Explanation explanation{
@@ -55,7 +55,7 @@ class GemmWork final : public Work {
 
  private:
   [[nodiscard]] Planner<GemmProblem> planner() const {
-    return {.routes = target().backend->routes().gemm, .forms = forms_, .device = *target().facts};
+    return {.routes = target().backend->routes().of<GemmProblem>(), .forms = forms_, .device = *target().facts};
   }
 
   std::unique_ptr<const GemmCall> call_;  ///< only if something is staged
@@ -83,6 +83,7 @@ TensorView bind_epilogue(GemmProblem& problem, Arguments& arguments, const Epilo
   if (residual != nullptr) {
     require(same_shape(*residual, layout), "residual has shape ", *residual, " but must be the output's, ", layout);
   }
+  std::ignore = text(epilogue.activation);  // This refuses a value that is no enumerator.
   problem.epilogue.activation = epilogue.activation;
   if (problem.gated()) problem.epilogue.up_offset = problem.n / 2;
   return arguments.result("out", out, layout, residual);

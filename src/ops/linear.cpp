@@ -20,8 +20,9 @@ Call finish(GemmCall& call, Arguments& arguments, const TensorView& x, int batch
   problem.m = extent_of(x, batch_axes, x.rank - 1);
   problem.n = n;
   problem.k = x.shape[x.rank - 1];
-  const bool gated = epilogue.activation == Activation::swiglu;
-  require(!gated || n % 2 == 0, "swiglu needs weight rows [gate; up], an even number, but weight has ", n);
+  const bool gated = is_gated(epilogue.activation);
+  require(!gated || n % 2 == 0, epilogue.activation, " needs weight rows [gate; up], an even number, but weight has ",
+          n);
 
   TensorView layout = x;
   layout.shape[x.rank - 1] = gated ? n / 2 : n;

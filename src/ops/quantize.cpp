@@ -8,9 +8,6 @@
 namespace tilewright {
 namespace {
 
-/// Maps the largest magnitude to the largest E2M1 code times the largest E4M3 scale.
-constexpr float kNvfp4Range = 6.0F * 448.0F;
-
 size_t float_bytes(int64_t count) { return round_up(sizeof(float) * count, kWorkspaceAlignment); }
 
 float* find_row_maxima(const MatrixRef& x, int64_t rows, int64_t cols, const Backend& backend,
@@ -23,6 +20,7 @@ float* find_row_maxima(const MatrixRef& x, int64_t rows, int64_t cols, const Bac
 class SimpleQuantizeRowsRoute final : public PlainRoute<QuantizeRowsProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "simple"; }
+  [[nodiscard]] Features features() const override { return {}; }
 
   [[nodiscard]] size_t workspace_bytes(const QuantizeRowsProblem& problem) const override {
     return float_bytes(problem.rows);
@@ -52,31 +50,44 @@ MatrixRef rows_of(std::string_view name, const TensorView& view) {
           .dtype = view.dtype};
 }
 
-Call plan_rows(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo) {
-  const QuantizeRowsProblem problem{
-      .rows = scale.elements(),
-      .cols = x.shape[x.rank - 1],
-      .x = rows_of("x", x),
-      .q = rows_of("q", q),
-      .scale = static_cast<float*>(scale.data),
-      .scale_stride = scale.elements() == 1 ? 1 : rows_of("scale", unsqueezed(scale, scale.rank)).row_stride};
-  if (problem.rows == 0) return empty_call(x.device);
-  return Call(std::make_shared<RoutedWork<QuantizeRowsProblem>>(x.device, &RouteTable::quantize_rows, problem, algo));
+QuantizeRowsProblem rows_problem(const TensorView& x, const TensorView& q, const TensorView& scale) {
+  return {.rows = scale.elements(),
+          .cols = x.shape[x.rank - 1],
+          .x = rows_of("x", x),
+          .q = rows_of("q", q),
+          .scale = static_cast<float*>(scale.data),
+          .scale_stride = scale.elements() == 1 ? 1 : rows_of("scale", unsqueezed(scale, scale.rank)).row_stride};
 }
 
 /// Rows that are not evenly spaced are first copied to the workspace.
-Call plan_gathered_rows(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo) {
-  const size_t copy_bytes = round_up(static_cast<size_t>(x.elements()) * size_of(x.dtype), kWorkspaceAlignment);
-  const TensorView dense = dense_like(x, x.dtype);
-  const size_t route_bytes = plan_rows(dense, q, scale, algo).workspace_bytes();
-  return fixed_call(
-      x.device, copy_bytes + route_bytes,
-      [=, algo = std::string(algo)](const Backend& backend, const LaunchContext& context) {
-        TensorView copy = dense;
-        copy.data = context.workspace;
-        if (copy_bytes > 0) backend.copy(copy_between(x, copy), context);
-        plan_rows(copy, q, scale, algo).run(context.stream, {context.workspace + copy_bytes, route_bytes});
-      });
+class GatheredRowsWork final : public RoutedWork<QuantizeRowsProblem> {
+ public:
+  GatheredRowsWork(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo)
+      : RoutedWork(x.device, rows_problem(dense_like(x, x.dtype), q, scale), algo), x_(x) {}
+
+  [[nodiscard]] size_t workspace_bytes() const override { return copy_bytes() + RoutedWork::workspace_bytes(); }
+
+  void launch(const LaunchContext& context) const override {
+    TensorView copy = dense_like(x_, x_.dtype);
+    QuantizeRowsProblem gathered = problem();
+    gathered.x.data = copy.data = context.workspace;
+    if (copy_bytes() > 0) target().backend->copy(copy_between(x_, copy), context);
+    selection().route->launch(gathered, selection().plan,
+                              {context.device, context.stream, context.workspace + copy_bytes()});
+  }
+
+ private:
+  [[nodiscard]] size_t copy_bytes() const {
+    return round_up(static_cast<size_t>(x_.elements()) * size_of(x_.dtype), kWorkspaceAlignment);
+  }
+
+  TensorView x_;
+};
+
+Call plan_rows(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo) {
+  if (scale.elements() == 0) return empty_call(x.device);
+  if (!collapse(x, 0, x.rank - 1)) return Call(std::make_shared<GatheredRowsWork>(x, q, scale, algo));
+  return Call(std::make_shared<RoutedWork<QuantizeRowsProblem>>(x.device, rows_problem(x, q, scale), algo));
 }
 
 }  // namespace
@@ -93,7 +104,7 @@ Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Outp
   require_type("dtype", dtype, kBytes);
   const TensorView codes = arguments.result("q", q, dense_like(x, dtype));
   const TensorView scales = arguments.result("scale", scale, dense_like(leading(x, x.rank - 1), DType::f32));
-  return collapse(x, 0, x.rank - 1) ? plan_rows(x, codes, scales, algo) : plan_gathered_rows(x, codes, scales, algo);
+  return plan_rows(x, codes, scales, algo);
 }
 
 Call quantize_weight(const TensorView& weight, WeightFormat format, const Output& data, const Output& scale,
@@ -104,37 +115,40 @@ Call quantize_weight(const TensorView& weight, WeightFormat format, const Output
   const int64_t n = weight.shape[0];
   const int64_t k = weight.shape[1];
   const Device device = weight.device;
-  require_whole_groups(format, k);
-  const TensorView codes = arguments.result("data", data, data_layout(format, n, k, device));
+  const FormatInfo info = checked_info(format, k);
+  const bool by_rows = info.scaling == Scaling::rows_or_blocks;
+  const TensorView codes = arguments.result("data", data, data_layout(info, n, k, device));
   const TensorView scales = arguments.result(
       "scale", scale,
-      is_fp4(format) ? group_scale_layout(format, n, k, device) : TensorView::dense(nullptr, DType::f32, {n}, device));
-  const std::array<NamedMatrix, 1> suspects = {{{.name = "weight", .view = weight}}};
-  if (!is_fp4(format)) {
+      by_rows ? TensorView::dense(nullptr, DType::f32, {n}, device) : group_scale_layout(info, n, k, device));
+  const std::array checks = {finite_check("weight", weight)};
+  if (by_rows) {
     const Call rows = plan_rows(weight, codes, scales, {});
     return fixed_call(device, greater(rows.workspace_bytes(), kWorkspaceAlignment),
                       [=](const Backend& backend, const LaunchContext& context) {
-                        require_finite(suspects, backend, context);
+                        run_checks(checks, backend, context);
                         rows.run(context.stream, {context.workspace, rows.workspace_bytes()});
                       });
   }
   float* global = nullptr;
-  if (format == WeightFormat::nvfp4) {
+  if (info.global_range != 0) {
     const TensorView layout = TensorView::dense(nullptr, DType::f32, {}, device);
     global = static_cast<float*>(arguments.result("global_scale", global_scale, layout).data);
   }
-  const QuantizeFp4 job{.weight = matrix_of(weight),
-                        .data = matrix_of(codes),
-                        .scale = matrix_of(scales),
-                        .global_scale = global,
-                        .n = n,
-                        .k = k,
-                        .format = format};
+  const QuantizeGroups job{.weight = matrix_of(weight),
+                           .data = matrix_of(codes),
+                           .scale = matrix_of(scales),
+                           .global_scale = global,
+                           .n = n,
+                           .k = k,
+                           .group_size = info.group_size,
+                           .format = format};
   return fixed_call(device, float_bytes(n + 1), [=](const Backend& backend, const LaunchContext& context) {
-    require_finite(suspects, backend, context);
+    run_checks(checks, backend, context);
     if (global != nullptr) {
       const MatrixRef maxima{.data = find_row_maxima(job.weight, n, k, backend, context), .col_stride = 1};
-      backend.for_each(RowMaxima{.x = maxima, .out = global, .rows = 1, .cols = n, .divisor = kNvfp4Range}, context);
+      backend.for_each(RowMaxima{.x = maxima, .out = global, .rows = 1, .cols = n, .divisor = info.global_range},
+                       context);
     }
     backend.for_each(job, context);
   });

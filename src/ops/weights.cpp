@@ -12,6 +12,8 @@ struct PartOffsets {
   int64_t scales, row_scales, end;
 };
 
+bool has_scale_bytes(WeightFormat format) { return info_of(format).scaling == Scaling::group_bytes; }
+
 TensorView block_scale_layout(const PackedWeight& weight) {
   return TensorView::dense(nullptr, DType::f32, {ceil_div(weight.n, kScaleBlock), ceil_div(weight.k, kScaleBlock)},
                            weight.device);
@@ -19,10 +21,10 @@ TensorView block_scale_layout(const PackedWeight& weight) {
 
 PartOffsets offsets_of(const PackedWeight& weight, WeightLayout layout) {
   const bool rows = layout == WeightLayout::rows;
-  const bool fp4 = is_fp4(weight.format);
-  const int64_t codes = rows ? weight.n * weight.k / (fp4 ? 2 : 1)
-                             : fragments::total_bytes(weight.n, weight.k, weight.format, weight.gated);
-  int64_t scales = fp4 && rows ? weight.n * weight.k / scale_group(weight.format) : 0;
+  const FormatInfo info = info_of(weight.format);
+  const int64_t codes =
+      rows ? weight.n * weight.k * info.bits / 8 : fragments::total_bytes(weight.n, weight.k, info, weight.gated);
+  int64_t scales = has_scale_bytes(weight.format) && rows ? weight.n * weight.k / info.group_size : 0;
   if (weight.block_scaled) scales = 4 * block_scale_layout(weight).elements();
   const int64_t row_scales = round_up(codes, kPartAlignment) + round_up(scales, kPartAlignment);
   return {.scales = round_up(codes, kPartAlignment), .row_scales = row_scales, .end = row_scales + (4 * weight.n)};
@@ -51,20 +53,21 @@ struct Source {
 
 Source read_source(Arguments& arguments, const QuantizedWeight& source, bool gated) {
   const WeightFormat format = source.format;
-  arguments.read("data", source.data, {data_layout(format, 0, 0, {}).dtype});
-  require_rank("data", source.data, 2, is_fp4(format) ? "(N, K / 2)" : "(N, K)");
+  const FormatInfo info = checked_info(format, 0);
+  arguments.read("data", source.data, {info.code_type});
+  require_rank("data", source.data, 2, info.bits == 4 ? "(N, K / 2)" : "(N, K)");
   const int64_t n = source.data.shape[0];
-  const int64_t k = source.data.shape[1] * (is_fp4(format) ? 2 : 1);
-  require_whole_groups(format, k);
+  const int64_t k = source.data.shape[1] * (8 / info.bits);
+  checked_info(format, k);
   require(!gated || n % 2 == 0, "a gated weight needs rows [gate; up], an even number, but data has ", n);
   Source result{.description = {.device = source.data.device, .n = n, .k = k, .format = format, .gated = gated},
                 .scale = source.scale};
   const TensorView& scale = source.scale;
-  if (is_fp4(format)) {
-    const TensorView layout = group_scale_layout(format, n, k, {});
+  if (has_scale_bytes(format)) {
+    const TensorView layout = group_scale_layout(info, n, k, {});
     arguments.read("scale", scale, {layout.dtype});
     require(same_shape(scale, layout), "scale has shape ", scale, " but must be ", layout, ": ", format,
-            " has one for every ", scale_group(format), " of K = ", k);
+            " has one for every ", info.group_size, " of K = ", k);
   } else {
     arguments.read("scale", scale, kFloats);
     if (scale.rank == 4 && scale.shape[1] == 1 && scale.shape[3] == 1) result.scale = scale.permuted({0, 2});
@@ -114,20 +117,36 @@ void write_packed(const TensorView& data, const Source& source, const PackedPart
                      context);
   } else if (data.elements() > 0) {
     backend.copy(copy_between(data, placed(dense_like(data, data.dtype), ref.codes)), context);
-    if (is_fp4(ref.format)) {
+    if (has_scale_bytes(ref.format)) {
       backend.copy(copy_between(source.scale, placed(dense_like(source.scale, DType::u8), ref.group_scales)), context);
     }
   }
   if (weight.block_scaled) {
     convert_scales(source.scale, placed(block_scale_layout(weight), ref.block_scales), backend, context);
   }
-  const bool by_row = !is_fp4(ref.format) && !weight.block_scaled;
+  const bool by_row = !has_scale_bytes(ref.format) && !weight.block_scaled;
   backend.for_each(MultiplyScales{.first = by_row ? matrix_of(source.scale) : MatrixRef{},
                                   .second = source.global_scale ? matrix_of(*source.global_scale) : MatrixRef{},
                                   .out = matrix_of(row_scale_column(parts)),
                                   .rows = ref.n,
                                   .cols = 1},
                    context);
+}
+
+ValueCheck overflow_check(const TensorView& data, const Source& source) {
+  const auto job = [=](uint8_t* flag) {
+    const PackedWeight& weight = source.description;
+    return FindOverflow{.data = matrix_of(data),
+                        .scale = matrix_of(source.scale),
+                        .global_scale = source.global_scale ? matrix_of(*source.global_scale) : MatrixRef{},
+                        .found = flag,
+                        .n = weight.n,
+                        .k = weight.k,
+                        .format = weight.format,
+                        .block_scaled = weight.block_scaled};
+  };
+  return {job, text(source.global_scale ? "data times scale and global_scale" : "data times scale") +
+                   " overflows float32, but a quantised weight must be finite"};
 }
 
 std::string summary(const PackedWeight& weight) {
@@ -137,39 +156,39 @@ std::string summary(const PackedWeight& weight) {
 
 }  // namespace
 
-void require_whole_groups(WeightFormat format, int64_t k) {
-  require(!is_fp4(format) || k % scale_group(format) == 0, "K is ", k, ", which cuts a scale group: ", format,
-          " needs a multiple of its group size, ", scale_group(format));
+FormatInfo checked_info(WeightFormat format, int64_t k) {
+  std::ignore = text(format);  // This refuses a value that is no enumerator.
+  const FormatInfo info = info_of(format);
+  require(k % info.group_size == 0, "K is ", k, ", which cuts a scale group: ", format,
+          " needs a multiple of its group size, ", info.group_size);
+  return info;
 }
 
-TensorView data_layout(WeightFormat format, int64_t n, int64_t k, Device device) {
-  if (is_fp4(format)) return TensorView::dense(nullptr, DType::u8, {n, k / 2}, device);
-  return TensorView::dense(nullptr, format == WeightFormat::fp8 ? DType::e4m3 : DType::i8, {n, k}, device);
+TensorView data_layout(FormatInfo format, int64_t n, int64_t k, Device device) {
+  return TensorView::dense(nullptr, format.code_type, {n, k * format.bits / 8}, device);
 }
 
-TensorView group_scale_layout(WeightFormat format, int64_t n, int64_t k, Device device) {
-  const DType dtype = format == WeightFormat::nvfp4 ? DType::e4m3 : DType::u8;
-  return TensorView::dense(nullptr, dtype, {n, k / scale_group(format)}, device);
+TensorView group_scale_layout(FormatInfo format, int64_t n, int64_t k, Device device) {
+  return TensorView::dense(nullptr, format.scale_type, {n, k / format.group_size}, device);
 }
 
-void require_finite(std::span<const NamedMatrix> matrices, const Backend& backend, const LaunchContext& context) {
+ValueCheck finite_check(std::string_view name, const TensorView& matrix) {
+  const auto job = [matrix](uint8_t* flag) {
+    return FindNonFinite{.values = matrix_of(matrix), .found = flag, .rows = matrix.shape[0], .cols = matrix.shape[1]};
+  };
+  return {job, text(name) + (size_of(matrix.dtype) == 1 ? " holds a NaN code" : " holds NaN or infinity") +
+                   ", but a quantised weight must be finite"};
+}
+
+void run_checks(std::span<const ValueCheck> checks, const Backend& backend, const LaunchContext& context) {
   auto* const flags = reinterpret_cast<uint8_t*>(context.workspace);
-  backend.copy(copy_between(TensorView::dense(flags, DType::u8, {0}),
-                            TensorView::dense(flags, DType::u8, {std::ssize(matrices)})),
-               context);
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    const TensorView& view = matrices[i].view;
-    backend.for_each(
-        FindNonFinite{.values = matrix_of(view), .found = flags + i, .rows = view.shape[0], .cols = view.shape[1]},
-        context);
-  }
-  std::vector<uint8_t> found(matrices.size());
+  backend.copy(
+      copy_between(TensorView::dense(flags, DType::u8, {0}), TensorView::dense(flags, DType::u8, {std::ssize(checks)})),
+      context);
+  for (size_t i = 0; i < checks.size(); ++i) backend.for_each(checks[i].job(flags + i), context);
+  std::vector<uint8_t> found(checks.size());
   backend.read_back(found.data(), flags, found.size(), context);
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    const bool codes = size_of(matrices[i].view.dtype) == 1;
-    require(found[i] == 0, matrices[i].name, codes ? " holds a NaN code" : " holds NaN or infinity",
-            ", but a quantised weight must be finite");
-  }
+  for (size_t i = 0; i < checks.size(); ++i) require(found[i] == 0, checks[i].message);
 }
 
 PackedWeight PackedWeight::describe(const QuantizedWeight& source, bool gated) {
@@ -181,16 +200,16 @@ size_t PackedWeight::bytes() const { return offsets_of(*this, backend_for(device
 
 PackedParts parts_of(const PackedWeight& weight) {
   require(weight.n >= 0 && weight.k >= 0 && (!weight.gated || weight.n % 2 == 0) &&
-              !(weight.block_scaled && is_fp4(weight.format)),
+              !(weight.block_scaled && has_scale_bytes(weight.format)),
           "weight's description did not come from PackedWeight::describe");
-  require_whole_groups(weight.format, weight.k);
+  checked_info(weight.format, weight.k);
   const int64_t alignment = weight.device.kind == DeviceKind::cpu ? 16 : kPartAlignment;
   require(weight.n == 0 || reinterpret_cast<intptr_t>(weight.storage) % alignment == 0,
           "a packed weight's storage must be aligned to ", alignment, " bytes");
   const WeightLayout layout = backend_for(weight.device.kind).weight_layout();
   const PartOffsets offsets = offsets_of(weight, layout);
   auto* const bytes = static_cast<uint8_t*>(weight.storage);
-  const bool separate_groups = is_fp4(weight.format) && layout == WeightLayout::rows;
+  const bool separate_groups = has_scale_bytes(weight.format) && layout == WeightLayout::rows;
   return {.storage = TensorView::dense(bytes, DType::u8, {offsets.end}, weight.device),
           .ref = {.codes = bytes,
                   .group_scales = separate_groups ? bytes + offsets.scales : nullptr,
@@ -210,12 +229,13 @@ Call pack_weight(const QuantizedWeight& source, const PackedWeight& target) {
           summary(checked.description));
   const PackedParts parts = parts_of(target);
   arguments.write("out", parts.storage, {DType::u8});
-  std::vector<NamedMatrix> suspects = {{.name = "scale", .view = checked.scale}};
-  if (source.format == WeightFormat::fp8) suspects.push_back({.name = "data", .view = source.data});
-  if (checked.global_scale) suspects.push_back({.name = "global_scale", .view = *checked.global_scale});
+  std::vector checks = {finite_check("scale", checked.scale)};
+  if (source.data.dtype == DType::e4m3) checks.push_back(finite_check("data", source.data));
+  if (checked.global_scale) checks.push_back(finite_check("global_scale", *checked.global_scale));
+  checks.push_back(overflow_check(source.data, checked));
   return fixed_call(target.device, kWorkspaceAlignment,
                     [=, data = source.data](const Backend& backend, const LaunchContext& context) {
-                      require_finite(suspects, backend, context);
+                      run_checks(checks, backend, context);
                       write_packed(data, checked, parts, backend, context);
                     });
 }
@@ -225,12 +245,13 @@ Call unpack_weight(const PackedWeight& weight, const Output& data, const Output&
   const PackedParts parts = parts_of(weight);
   arguments.read("weight", parts.storage, {DType::u8});
   const TensorView codes =
-      arguments.result("data", data, data_layout(weight.format, weight.n, weight.k, weight.device));
+      arguments.result("data", data, data_layout(info_of(weight.format), weight.n, weight.k, weight.device));
   TensorView scales;
   if (weight.block_scaled) {
     scales = arguments.result("scale", scale, block_scale_layout(weight));
-  } else if (is_fp4(weight.format)) {
-    scales = arguments.result("scale", scale, group_scale_layout(weight.format, weight.n, weight.k, weight.device));
+  } else if (has_scale_bytes(weight.format)) {
+    scales =
+        arguments.result("scale", scale, group_scale_layout(info_of(weight.format), weight.n, weight.k, weight.device));
   }
   const TensorView rows =
       arguments.result("row_scale", row_scale, TensorView::dense(nullptr, DType::f32, {weight.n}, weight.device));

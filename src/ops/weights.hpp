@@ -1,6 +1,7 @@
 // The parts of a packed weight's storage: codes, group or block scales, and one fp32 scale for each row.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include <tilewright/weights.hpp>
@@ -18,20 +19,24 @@ struct PackedParts {
 /// Validates the description and the storage's alignment.
 PackedParts parts_of(const PackedWeight& weight);
 
-/// Refuses a K that cuts an FP4 scale group.
-void require_whole_groups(WeightFormat format, int64_t k);
+/// Refuses a value that is no format, and a K that cuts one of its groups.
+FormatInfo checked_info(WeightFormat format, int64_t k);
 
-/// Layouts of a checkpoint's codes, and of its FP4 group scales.
-TensorView data_layout(WeightFormat format, int64_t n, int64_t k, Device device);
-TensorView group_scale_layout(WeightFormat format, int64_t n, int64_t k, Device device);
+/// These are the layouts of a checkpoint's codes, and of its scale bytes.
+TensorView data_layout(FormatInfo format, int64_t n, int64_t k, Device device);
+TensorView group_scale_layout(FormatInfo format, int64_t n, int64_t k, Device device);
 
-struct NamedMatrix {
-  std::string_view name;
-  TensorView view;  ///< of rank 2
+/// A test of values that lie on the device. Its job is given a flag to set if they are wrong.
+struct ValueCheck {
+  std::function<Job(uint8_t* flag)> job;
+  std::string message;
 };
 
-/// Throws std::invalid_argument if one holds NaN or infinity. Takes a workspace byte for each, and waits for the
-/// stream.
-void require_finite(std::span<const NamedMatrix> matrices, const Backend& backend, const LaunchContext& context);
+/// Looks for NaN and infinity in a tensor of rank 2.
+ValueCheck finite_check(std::string_view name, const TensorView& matrix);
+
+/// Throws std::invalid_argument with the message of the first check that fails. It takes a workspace byte for each,
+/// and waits for the stream.
+void run_checks(std::span<const ValueCheck> checks, const Backend& backend, const LaunchContext& context);
 
 }  // namespace tilewright

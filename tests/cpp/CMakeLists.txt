@@ -41,7 +41,21 @@ tilewright_add_test(api)
 tilewright_add_test(planning)
 if(TILEWRIGHT_CUDA AND TILEWRIGHT_HOPPER)
   tilewright_add_test(hopper_planning)
+  target_compile_definitions(test_hopper_planning PRIVATE TUNING_FOLDER="${PROJECT_SOURCE_DIR}/tuning")
 endif()
+add_subdirectory(../released released)
+
+# An enumerator with no definition must not compile. This gives the lists a types.hpp that has one more.
+file(READ ${PROJECT_SOURCE_DIR}/include/tilewright/types.hpp types)
+set(enums Activation WeightFormat)
+set(headers epilogue/activations.hpp formats/list.hpp)
+foreach(enum header IN ZIP_LISTS enums headers)
+  string(REGEX REPLACE "(enum class ${enum} [^{]*{)" "\\1 undefined," extended "${types}")
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/${enum}/tilewright/types.hpp "${extended}")
+  add_test(NAME undefined_${enum} COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only ${tilewright_warnings} -I${CMAKE_CURRENT_BINARY_DIR}/${enum}
+                                          -I${PROJECT_SOURCE_DIR}/src -xc++ ${PROJECT_SOURCE_DIR}/src/kernels/${header})
+  set_tests_properties(undefined_${enum} PROPERTIES PASS_REGULAR_EXPRESSION "error: [^\n]*undefined")
+endforeach()
 
 if(LINUX) # the model switches stacks through ucontext
   add_subdirectory(../model model)

@@ -1,60 +1,71 @@
-// The Hopper body's planner and tile scheduler, which need no GPU.
+// The Hopper kernel's planner and tile scheduler, which need no GPU.
 #include <gtest/gtest.h>
 
+#include <filesystem>
+#include <fstream>
 #include <map>
+#include <numeric>
 #include <random>
+#include <set>
 #include <tuple>
 
+#include "../../tuning/problems.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 namespace {
 
-ProblemKey on_h100(ProblemKey shape) {
-  shape.processors = 132;
-  shape.shared_bytes = 232448;
-  shape.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15};
-  return shape;
-}
+ProblemKey on_h100(const std::string& line) { return tuning::key_of_line(line, tuning::hopper_facts()); }
 
-ProblemKey random_shape(std::mt19937& random) {
+/// It makes every kind of problem: convolutions, packed and gated weights, transposed operands and batches.
+ProblemKey random_key(std::mt19937& random) {
   const auto up_to = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
   const auto one_in = [&](int64_t count) { return up_to(count) == 1; };
-  ProblemKey shape{.batch = up_to(2), .m = up_to(one_in(2) ? 40 : 900), .n = up_to(1500), .tap_k = up_to(3000)};
-  shape.packed = one_in(3);
-  shape.format = one_in(2) ? WeightFormat::fp8 : WeightFormat::nvfp4;
-  if (!shape.packed && one_in(2)) shape.type = one_in(2) ? DType::i8 : DType::e4m3;
-  shape.promotes = shape.type == DType::e4m3;
-  shape.batch_invariant = one_in(5);
-  return on_h100(shape);
+  const auto word = [](int64_t number) { return " " + std::to_string(number); };
+  constexpr std::array kKinds = {"bf16", "bf16", "conv", "int8", "fp8", "fp8_weights", "nvfp4_weights", "fp8_blocks"};
+  const std::string kind = kKinds.at(up_to(kKinds.size()) - 1);
+  ProblemKey key = kind == "conv" ? on_h100(kind + word(up_to(3)) + word(8 * up_to(20)) + word(2 + up_to(20)) +
+                                            word(up_to(300)) + word(3) + word(up_to(2)))
+                                  : on_h100(kind + word(up_to(one_in(2) ? 40 : 900)) + word(2 * up_to(750)) +
+                                            word(32 * up_to(90)) + (one_in(3) ? " swiglu" : ""));
+  if (kind == "bf16" && !key.gated) {
+    key.batch = up_to(2);
+    key.x_transposed = one_in(3);
+    key.w_transposed = one_in(3);
+  }
+  key.batch_invariant = one_in(5);
+  return key;
 }
 
-/// For each (batch, p, q) inside the output, the runs of steps that blocks take, by their first step.
+/// For each tile inside the output, by (batch, m, n), the runs of k-tiles that CTAs take, by their first.
 using Coverage = std::map<std::tuple<int, int, int>, std::multimap<int, int>>;
 
-Coverage coverage_of(const Schedule& schedule, const DerivedSizes& layout) {
+Coverage coverage_of(const KernelConfig& config, const ProblemKey& key, const DerivedSizes& sizes) {
+  const PersistentScheduler::Params params = scheduler_params(config, key, sizes);
+  const ClusterShape cluster = config.cluster();
   Coverage coverage;
-  for (int unit = 0; unit < schedule.units; ++unit) {
-    for (int rank = 0; rank < schedule.cluster_size(); ++rank) {
-      const WorkTile work = schedule.work_of(unit, schedule.coord_of(rank));
-      if (int64_t{work.p} * layout.tile.rows >= layout.p_extent) continue;
-      if (int64_t{work.q} * layout.width >= layout.q_extent) continue;
-      coverage[{work.batch, work.p, work.q}].emplace(work.first_step, work.steps);
+  for (int cta = 0; cta < params.clusters * cluster.size(); ++cta) {
+    PersistentScheduler scheduler(params, cluster, cluster.coord_of(cta % cluster.size()), cta / cluster.size(),
+                                  sizes.tile.m);
+    for (; scheduler.has_work(); scheduler.advance()) {
+      const WorkTile work = scheduler.work();
+      if (work.m_begin >= work.m_end || work.n_begin >= work.n_end) continue;
+      coverage[{work.batch, work.m_tile, work.n_tile}].emplace(work.k_tile_begin, work.k_tiles);
     }
   }
   return coverage;
 }
 
-bool takes_each_step_once(const std::multimap<int, int>& runs, int64_t steps) {
+bool takes_each_k_tile_once(const std::multimap<int, int>& runs, int64_t k_tiles) {
   int next = 0;
   for (const auto& [first, count] : runs) {
     if (first != next || count < 1) return false;
     next += count;
   }
-  return next == steps;
+  return next == k_tiles;
 }
 
-TEST(HopperPlanning, DivisorsAreExact) {
+TEST(HopperPlanning, FastDivmodIsExact) {
   for (const int value : {1, 2, 3, 7, 132, 4095, 65537, (1 << 30) + 1, INT32_MAX}) {
     for (const int number : {0, 1, value - 1, value, 123456789, INT32_MAX - 1, INT32_MAX}) {
       int quotient = number;
@@ -64,67 +75,121 @@ TEST(HopperPlanning, DivisorsAreExact) {
   }
 }
 
-TEST(HopperPlanning, EveryCandidateTakesEachStepOfEachTileOnce) {
+TEST(HopperPlanning, MulticastMasksHoldTheCtasThatShareATile) {
+  for (const ClusterShape cluster : {ClusterShape{1, 1, 3}, {2, 1, 4}, {1, 2, 2}, {2, 2, 2}, {4, 2, 1}}) {
+    for (int rank = 0; rank < cluster.size(); ++rank) {
+      const ClusterCoord own = cluster.coord_of(rank);
+      ASSERT_EQ(cluster.rank_of(own), rank);
+      for (int other = 0; other < 16; ++other) {
+        const ClusterCoord at = cluster.coord_of(other);
+        const bool same_k = other < cluster.size() && at.k == own.k;
+        EXPECT_EQ(((cluster.sharers_of_a(own) >> other) & 1) != 0, same_k && at.m == own.m);
+        EXPECT_EQ(((cluster.sharers_of_b(own) >> other) & 1) != 0, same_k && at.n == own.n);
+      }
+    }
+  }
+}
+
+TEST(HopperPlanning, EveryCandidateTakesEachKTileOfEachTileOnce) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
-  for (int round = 0; round < 40; ++round) {
-    const ProblemKey shape = random_shape(random);
-    for (KernelConfig choice : candidates(shape)) {
-      choice.band = 1 + (round % 5);
-      choice = completed(choice, shape);
-      const DerivedSizes layout(shape, choice);
-      const Coverage coverage = coverage_of(schedule_of(choice, shape), layout);
-      ASSERT_EQ(coverage.size(),
-                shape.batch * ceil_div(layout.p_extent, layout.tile.rows) * ceil_div(layout.q_extent, layout.width));
+  for (int round = 0; round < 60; ++round) {
+    const ProblemKey key = random_key(random);
+    for (KernelConfig config : candidates(key)) {
+      config.raster_group = 1 + (round % 5);
+      config = completed(config, key);
+      const DerivedSizes sizes(key, config);
+      const Coverage coverage = coverage_of(config, key, sizes);
+      ASSERT_EQ(coverage.size(), key.batch * ceil_div(sizes.m, sizes.tile.m) * ceil_div(sizes.n, sizes.tile_n));
       for (const auto& [tile, runs] : coverage)
-        ASSERT_TRUE(takes_each_step_once(runs, layout.steps)) << name_of(choice);
+        ASSERT_TRUE(takes_each_k_tile_once(runs, sizes.k_tiles)) << name_of(config);
     }
   }
 }
 
 TEST(HopperPlanning, CompletedCandidatesFitAndKeepTheirNames) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
+  std::set<int> tiles;
   for (int round = 0; round < 200; ++round) {
-    const ProblemKey shape = random_shape(random);
-    const std::vector<KernelConfig> choices = candidates(shape);
-    ASSERT_FALSE(choices.empty());
-    for (const KernelConfig& open : choices) {
-      const KernelConfig choice = completed(open, shape);
-      ASSERT_EQ(why_invalid(choice, shape), "") << name_of(choice);
-      ASSERT_LE(DerivedSizes(shape, choice).shared_bytes(choice.stages), shape.shared_bytes);
-      ASSERT_EQ(name_of(parse_choice(name_of(choice))), name_of(choice));
-      ASSERT_TRUE(!shape.batch_invariant || choice.cluster_k * choice.splits == 1);
+    const ProblemKey key = random_key(random);
+    const std::vector<KernelConfig> configs = candidates(key);
+    ASSERT_FALSE(configs.empty());
+    for (const KernelConfig& open : configs) {
+      const KernelConfig config = completed(open, key);
+      ASSERT_EQ(why_invalid(config, key), "") << name_of(config);
+      ASSERT_LE(DerivedSizes(key, config).shared_bytes(config.stages), key.shared_bytes);
+      ASSERT_EQ(name_of(parse_config(name_of(config))), name_of(config));
+      ASSERT_TRUE(!key.batch_invariant || config.cluster_k * config.splits == 1);
+      tiles.insert(config.tile);
     }
   }
+  EXPECT_EQ(tiles.size(), kTiles.size()) << "some kernel is never a candidate";
 }
 
-TEST(HopperPlanning, ChoicesSuitTheirShapes) {
-  EXPECT_TRUE(kTiles[best_choice(on_h100({.m = 1, .n = 4096, .tap_k = 4096})).tile].swapped());
-  const KernelConfig deep = best_choice(on_h100({.m = 64, .n = 128, .tap_k = 1 << 17}));
-  EXPECT_GE(deep.cluster_k * deep.splits, 8);
-  const KernelConfig large = best_choice(on_h100({.m = 16384, .n = 16384, .tap_k = 8192}));
-  EXPECT_GE(kTiles[large.tile].rows * kTiles[large.tile].width, 128 * 192);
-  EXPECT_EQ(large.cluster_k * large.splits, 1);
+std::set<std::string> held_out_problems() {
+  std::set<std::string> problems;
+  std::ifstream file(TUNING_FOLDER "/held_out.txt");
+  for (std::string line; std::getline(file, line);) problems.insert(line);
+  return problems;
 }
 
-TEST(HopperPlanning, ChoicesThatCannotRunAreRefused) {
-  const ProblemKey halves = on_h100({.m = 512, .n = 512, .tap_k = 512});
-  ProblemKey bytes = halves;
-  bytes.type = DType::i8;
+/// This reads recorded timings, so it tests the planner and measures no speed.
+TEST(HopperPlanning, ChoicesLoseLittleOnProblemsThatTheFitNeverSaw) {
+  const std::set<std::string> held_out = held_out_problems();
+  int problems = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(TUNING_FOLDER "/timings")) {
+    std::ifstream file(entry.path());
+    std::string line;
+    std::getline(file, line);
+    const DeviceFacts device = tuning::hopper_facts(std::stod(line));
+    std::vector<double> regrets;
+    while (std::getline(file, line)) {
+      const std::string problem = line.substr(0, line.find('\t'));
+      if (!held_out.contains(problem)) continue;
+      std::istringstream fields(line.substr(problem.size()));
+      std::vector<KernelConfig> timed;
+      std::map<std::string, double> times;
+      for (std::string name; fields >> name >> times[name];) timed.push_back(parse_config(name));
+      const KernelConfig chosen = cheapest_of(timed, tuning::key_of_line(problem, device));
+      regrets.push_back((times.at(name_of(chosen)) / times.at(name_of(timed.front()))) - 1);  // The fastest is first.
+      EXPECT_LT(regrets.back(), 0.3) << problem;
+    }
+    EXPECT_LT(std::accumulate(regrets.begin(), regrets.end(), 0.0), 0.03 * static_cast<double>(regrets.size()))
+        << entry.path();
+    problems += static_cast<int>(regrets.size());
+  }
+  EXPECT_GT(problems, 200);
+}
+
+TEST(HopperPlanning, ConfigurationsThatCannotRunAreRefusedWithTheReason) {
+  const auto why = [](const char* name, const ProblemKey& key) { return why_invalid(parse_config(name), key); };
+  const ProblemKey halves = on_h100("bf16 512 512 512");
   ProblemKey unclustered = halves;
   unclustered.clusters = {0, halves.processors};
-  EXPECT_EQ(why_invalid(parse_choice("128x136,p=4"), halves), "");
-  EXPECT_NE(why_invalid(parse_choice("128x136,p=3"), halves), "");
-  EXPECT_NE(why_invalid(parse_choice("128x136"), bytes), "");
-  EXPECT_NE(why_invalid(parse_choice("128x136,p=2"), unclustered), "");
-  EXPECT_EQ(best_choice(unclustered).cluster_size(), 1);
+  ProblemKey invariant = halves;
+  invariant.batch_invariant = true;
+  EXPECT_EQ(why("128x136,cluster_m=4", halves), "");
+  EXPECT_EQ(why("128x136,cluster_m=3", halves), "cluster_m is 1, 2 or 4");
+  EXPECT_EQ(why("128x136", on_h100("int8 512 512 512")), "these operands need the tile's whole width");
+  EXPECT_EQ(why("128x136", on_h100("bf16 512 512 512 swiglu")), "gated rows are loaded in 16s");
+  EXPECT_EQ(why("128x136,cluster_m=2", unclustered), "the device has no room for such a cluster");
+  EXPECT_EQ(why("128x128-packed", halves), "the tile is for other types");
+  EXPECT_EQ(why("128x256,stages=5", halves), "the stages do not fit");
+  EXPECT_EQ(why("128x128,splits=9", halves), "there are more splits than k-tiles");
+  EXPECT_EQ(why("128x128,cluster_k=2", invariant), "a batch-invariant call does not split k");
+  EXPECT_EQ(best_config(unclustered).cluster_size(), 1);
+}
+
+TEST(HopperPlanning, ShortNamesOfSettingsAreRead) {
+  EXPECT_EQ(name_of(parse_config("128x256,p=2,q=2,k=2,band=4,blocks=64,lead=3,streams=1")),
+            "128x256,cluster_m=2,cluster_n=2,cluster_k=2,raster_group=4,ctas=64,pdl_distance=3,evict_first=1");
 }
 
 TEST(HopperPlanning, BadNamesAreRefused) {
   for (const char* name :
        {"", "100x100", "128x256,", "128x256,p", "128x132", "128x256,p=5", "128x256,p=2x", "128x256,z=1"}) {
-    EXPECT_THROW(parse_choice(name), std::invalid_argument) << name;
+    EXPECT_THROW(parse_config(name), std::invalid_argument) << name;
   }
 }
 
 }  // namespace
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

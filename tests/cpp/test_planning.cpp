@@ -75,44 +75,75 @@ TEST(Staging, CopiesComeCheapestFirstWithAlignedRows) {
 }
 
 /// A problem is a number here. The route takes multiples of its unit.
-class UnitRoute final : public PlainRoute<int> {
+struct Number {
+  int value;
+  Features features;
+};
+
+Features features_of(const Number& number) { return number.features; }
+
+class UnitRoute final : public PlainRoute<Number> {
  public:
-  UnitRoute(std::string_view name, int unit, bool eager) : name_(name), unit_(unit), eager_(eager) {}
+  UnitRoute(std::string_view name, int unit, bool eager, Features features = {})
+      : name_(name), unit_(unit), eager_(eager), features_(features) {}
 
   [[nodiscard]] std::string_view name() const override { return name_; }
-  [[nodiscard]] std::string_view why_unsupported(const int& problem, const DeviceFacts& /*device*/) const override {
-    return problem % unit_ == 0 ? "" : "it is ragged";
+  [[nodiscard]] Features features() const override { return features_; }
+  [[nodiscard]] std::string_view why_unsupported(const Number& problem, const DeviceFacts& /*device*/) const override {
+    return problem.value % unit_ == 0 ? "" : "it is ragged";
   }
-  [[nodiscard]] bool is_preferred(const int& /*problem*/, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] bool is_preferred(const Number& /*problem*/, const DeviceFacts& /*device*/) const override {
     return eager_;
   }
-  void launch(const int& /*problem*/, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {}
+  void launch(const Number& /*problem*/, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {}
 
  private:
   std::string_view name_;
   int unit_;
   bool eager_;
+  Features features_;
 };
 
 /// The route's name and the form that it got, or the error.
-std::string chosen(const std::vector<int>& forms, std::string_view algo) {
+std::string chosen(const std::vector<int>& values, std::string_view algo, Features features = {}) {
   const UnitRoute shy("shy", 1, false);
   const UnitRoute fast("fast", 8, true);
-  const UnitRoute even("even", 2, true);
-  const std::array<const Route<int>*, 3> routes = {&shy, &fast, &even};
+  const UnitRoute even("even", 2, true, {Feature::bias});
+  const std::array<const Route<Number>*, 3> routes = {&shy, &fast, &even};
   const DeviceFacts device{.name = "a card"};
+  std::vector<Number> forms;
+  forms.reserve(values.size());
+  for (const int value : values) forms.push_back({value, features});
   try {
-    const Selection<int> selection = Planner<int>{.routes = routes, .forms = forms, .device = device}.choose(algo);
-    return selection.algo() + " " + std::to_string(forms[selection.form]);
+    const Selection<Number> selection =
+        Planner<Number>{.routes = routes, .forms = forms, .device = device}.choose(algo);
+    return selection.algo() + " " + std::to_string(values[selection.form]);
   } catch (const std::invalid_argument& error) {
     return error.what();
   }
 }
 
-TEST(Planner, TheFirstVolunteerGetsTheCheapestFormThatItTakes) {
+TEST(Planner, TheFirstPreferredRouteGetsTheCheapestFormThatItTakes) {
   EXPECT_EQ(chosen({6, 8, 16}, ""), "fast 8");
   EXPECT_EQ(chosen({6}, ""), "even 6");
   EXPECT_EQ(chosen({7}, ""), "shy 7");
+}
+
+TEST(Planner, ARouteIsGivenOnlyTheFeaturesThatItDeclares) {
+  EXPECT_EQ(chosen({8}, "", {Feature::bias}), "even 8");
+  EXPECT_EQ(chosen({8}, "fast", {Feature::bias}),
+            "algo 'fast' cannot run this call on a card: it does not take a bias. These can: even");
+  EXPECT_EQ(chosen({8}, "", {Feature::residual}), "no route can run this call on a card: it does not take a residual");
+}
+
+TEST(RouteTable, ABackEndsRoutesComeBeforeTheOneMadeOfJobs) {
+  const QuantizeRowsRoute& route = *cpu::backend().routes().of<QuantizeRowsProblem>().front();
+  RouteTable table;
+  table.add(route);
+  const auto routes = table.of<QuantizeRowsProblem>();
+  ASSERT_EQ(routes.size(), 2U);
+  EXPECT_EQ(routes[0], &route);
+  EXPECT_EQ(routes[1]->name(), "simple");
 }
 
 TEST(Planner, AForcedRouteRunsOrSaysWhyNot) {

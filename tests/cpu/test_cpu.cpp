@@ -13,7 +13,7 @@ model::Subject subject(const char* prefix) { return {Device{}, prefix}; }
 
 class Simd : public testing::Test {
   void SetUp() override {
-    if (backend().routes().gemm.front()->name() == "loops") GTEST_SKIP() << "no SIMD target";
+    if (backend().routes().of<GemmProblem>().front()->name() == "loops") GTEST_SKIP() << "no SIMD target";
   }
 };
 

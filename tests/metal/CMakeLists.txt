@@ -11,7 +11,7 @@ add_custom_command(
   DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/shaders.metal
   VERBATIM)
 
-add_library(metal_model OBJECT ${PROJECT_SOURCE_DIR}/src/core/backend.cpp ${PROJECT_SOURCE_DIR}/src/cpu/backend.cpp
+add_library(metal_model OBJECT ${PROJECT_SOURCE_DIR}/src/core/backend.cpp
                                model/metal.cpp model/shaders.cpp model/simdgroup.cpp)
 tilewright_configure(metal_model)
 tilewright_add_metal(metal_model)

@@ -26,11 +26,8 @@ void run_reduce(const reduce::Params& params, bool integer_acc, const LaunchCont
       [&](ThreadId id, void* shared) { body(params, id, static_cast<reduce::Scratch*>(shared)); });
 }
 
-ModelBackend::ModelBackend(std::vector<DeviceFacts> devices, std::vector<const GemmRoute*> routes, WeightLayout layout,
-                           std::vector<const Conv1dRoute*> conv1d)
-    : devices_(std::move(devices)),
-      routes_{std::move(routes), {&simple_quantize_rows_route()}, std::move(conv1d)},
-      layout_(layout) {}
+ModelBackend::ModelBackend(std::vector<DeviceFacts> devices, RouteTable routes, WeightLayout layout)
+    : devices_(std::move(devices)), routes_(std::move(routes)), layout_(layout) {}
 
 void ModelBackend::copy(const CopyProblem& problem, const LaunchContext& /*context*/) const {
   run_copy(gpu::plan_copy(problem));

@@ -12,8 +12,7 @@ void run_reduce(const reduce::Params& params, bool integer_acc, const LaunchCont
 
 class ModelBackend final : public Backend {
  public:
-  ModelBackend(std::vector<DeviceFacts> devices, std::vector<const GemmRoute*> routes, WeightLayout layout,
-               std::vector<const Conv1dRoute*> conv1d = {&simple_conv1d_route()});
+  ModelBackend(std::vector<DeviceFacts> devices, RouteTable routes, WeightLayout layout);
 
   [[nodiscard]] DeviceKind kind() const override { return devices_.front().kind; }
   [[nodiscard]] std::span<const DeviceFacts> devices() const override { return devices_; }

@@ -27,11 +27,12 @@ void multiply(int instance, const GemmParams& params, uint32_t blocks, const Lau
 }
 
 /// AMD's `direct` kernels are the very instances that the CPU runs lane by lane.
-std::vector<const GemmRoute*> list_routes() {
+RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({multiply, run_reduce});
-  std::vector<const GemmRoute*> routes{&pingpong};
-  for (const GemmRoute* route : cpu::backend().routes().gemm) {
-    if (route->name().starts_with("direct")) routes.push_back(route);
+  RouteTable routes;
+  routes.add(pingpong);
+  for (const GemmRoute* route : cpu::backend().routes().of<GemmProblem>()) {
+    if (route->name().starts_with("direct")) routes.add(*route);
   }
   return routes;
 }

@@ -154,9 +154,10 @@ TEST(NvidiaConv1d, WrongOffsetsTouchNothingOutside) {
 }  // namespace model
 
 const Backend& cuda::backend() {
-  static const model::ModelBackend instance({{DeviceKind::cuda, 0, 90, 1, 227 * 1024, "Hopper"}}, {},
-                                            WeightLayout::fragments,
-                                            {&vectors_conv1d_route(), &rows_conv1d_route(), &tiled_conv1d_route()});
+  RouteTable routes;
+  routes.add(vectors_conv1d_route(), rows_conv1d_route(), tiled_conv1d_route());
+  static const model::ModelBackend instance({{DeviceKind::cuda, 0, 90, 1, 227 * 1024, "Hopper"}}, routes,
+                                            WeightLayout::fragments);
   return instance;
 }
 

@@ -25,7 +25,7 @@ auto pingpong_kernels(std::index_sequence<Index...> /*unused*/) {
   return std::array{&run_pingpong<gpu::nvidia::Parts<NvidiaGpu, MmaSync, gpu::nvidia::kKinds[Index]>>...};
 }
 
-std::vector<const GemmRoute*> list_routes() {
+RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong(
       {[](int instance, const GemmParams& params, uint32_t blocks, const LaunchContext&) {
          pingpong_kernels(std::make_index_sequence<gpu::nvidia::kKinds.size()>())[instance](params, blocks);
@@ -36,8 +36,9 @@ std::vector<const GemmRoute*> list_routes() {
          run_direct(instance, params, blocks, gpu::DirectIndices());
        },
        run_reduce});
-  std::vector<const GemmRoute*> routes{&pingpong};
-  direct.append_to(routes);
+  RouteTable routes;
+  routes.add(pingpong);
+  direct.add_to(routes);
   return routes;
 }
 

@@ -97,12 +97,9 @@ HWY_NOINLINE void finish_pairs_with(const float* values, int64_t count, int16_t*
   alignas(64) float denominators[kPairsPiece];
   for (int64_t i = 0; Silu && i < count; i += kBundleLanes) {
     prefetch_at(i);
-    Bundle acc;
-    Bundle numerator;
-    Bundle denominator;
-    TW_EACH_V acc[v] = load(values + i + (v * kLanes));
-    sigmoid<Activation::silu>(acc, numerator, denominator);
-    TW_EACH_V store(numerator[v], numerators + i + (v * kLanes));
+    const Exp2Ratio power(load_bundle(values + i), kLog2E);
+    const Bundle denominator = power.sigmoid_denominator();
+    TW_EACH_V store(power.below[v], numerators + i + (v * kLanes));
     TW_EACH_V store(denominator[v], denominators + i + (v * kLanes));
   }
   for (int64_t i = 0; i < count; i += kBundleLanes) {

@@ -1,92 +1,31 @@
-// The stock epilogue's formulas (kernels/epilogue/stock.hpp) on vectors.
+// The stock epilogue's formula (kernels/epilogue/params.hpp) on vectors.
 #pragma once
 
-#include "cpu/simd/vectors.hpp"
+#include "cpu/simd/bundle.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilewright::cpu::HWY_NAMESPACE {
 
-/// The functions here work on this many vectors, stage by stage, because one alone would wait on its own results.
-inline constexpr int kBundle = 4;
-inline constexpr int kBundleLanes = kBundle * kLanes;
-using Bundle = Floats[kBundle];
-
-#define TW_EACH_V TW_UNROLL_ALL for (int v = 0; v < kBundle; ++v)  // NOLINT(modernize-loop-convert)
-
-/// 2^(x * factor) = whole * above / below, within 6e-7, for a negative factor. A sigmoid divides anyway, so a ratio is
-/// cheaper than a polynomial. `whole` is 0 for powers below -126.5, and infinite above 127.5.
-HWY_INLINE void exp2(Bundle& x, float factor, Bundle& whole, Bundle& above, Bundle& below) {
-  const Floats rounder = splat(0x1.8p23F + 127.0F);  // adding it leaves the biased exponent in the low bits
-  const Floats slope = splat(8.67780089F);
-  TW_EACH_V x[v] = hn::Min(hn::Max(x[v], splat(128.0F / factor)), splat(-127.0F / factor));
-  TW_EACH_V whole[v] = hn::MulAdd(x[v], splat(factor), rounder);
-  TW_EACH_V x[v] = hn::MulAdd(x[v], splat(factor), hn::Sub(rounder, whole[v]));
-  TW_EACH_V {
-    const Floats even = hn::MulAdd(x[v], x[v], splat(25.0389963F));
-    whole[v] = from_bits(hn::ShiftLeft<23>(bits_of(whole[v])));
-    above[v] = hn::MulAdd(x[v], slope, even);
-    below[v] = hn::NegMulAdd(x[v], slope, even);
-  }
-}
-
-HWY_INLINE void gelu(Bundle& x) {
-  const Floats one = splat(1.0F);
-  Bundle t;
-  Bundle tail;
-  Bundle bell;
-  TW_EACH_V bell[v] = hn::Mul(x[v], x[v]);
-  Bundle whole;
-  Bundle above;
-  Bundle below;
-  exp2(bell, -0.72134752F, whole, above, below);
-  TW_EACH_V bell[v] = hn::Mul(whole[v], hn::Div(above[v], below[v]));
-  TW_EACH_V t[v] = hn::Div(one, hn::MulAdd(hn::Abs(x[v]), splat(0.23164189F), one));
-  TW_EACH_V tail[v] = hn::MulAdd(splat(0.5307027145F), t[v], splat(-0.7265760135F));
-  TW_EACH_V tail[v] = hn::MulAdd(tail[v], t[v], splat(0.7107068705F));
-  TW_EACH_V tail[v] = hn::MulAdd(tail[v], t[v], splat(-0.142248368F));
-  TW_EACH_V tail[v] = hn::MulAdd(tail[v], t[v], splat(0.127414796F));
-  TW_EACH_V tail[v] = hn::Mul(hn::Mul(tail[v], t[v]), bell[v]);
-  TW_EACH_V x[v] = hn::Mul(x[v], hn::IfThenElse(hn::Lt(x[v], splat(0.0F)), tail[v], hn::Sub(one, tail[v])));
-}
-
-/// The sigmoid by which SiLU or tanh-GELU weights x, as a fraction.
-template <Activation Kind>
-HWY_INLINE void sigmoid(const Bundle& x, Bundle& numerator, Bundle& denominator) {
-  const SigmoidTerms terms = sigmoid_terms(Kind);
-  Bundle exponent;
-  Bundle whole;
-  Bundle above;
-  TW_EACH_V {
-    const Floats cubic = hn::Mul(splat(terms.cubic / terms.linear), x[v]);
-    exponent[v] = Kind == Activation::silu ? x[v] : hn::MulAdd(hn::Mul(cubic, x[v]), x[v], x[v]);
-  }
-  exp2(exponent, terms.linear, whole, above, numerator);
-  TW_EACH_V denominator[v] = hn::MulAdd(whole[v], above[v], numerator[v]);
-}
-
-template <Activation Kind>
-HWY_INLINE void sigmoid_weighted(Bundle& x) {
-  Bundle numerator;
-  Bundle denominator;
-  sigmoid<Kind>(x, numerator, denominator);
-  TW_EACH_V x[v] = hn::Mul(x[v], hn::Div(numerator[v], denominator[v]));
-}
-
-/// In place, on whole bundles. For swiglu this is the gate's function.
-inline void activate(Activation activation, float* values, int count) {
-  if (activation == Activation::none) return;
-  fill(values + count, round_up(count, kBundleLanes) - count, 0.0F);  // leftovers might be subnormal, which is slow
-  for (const float* const end = values + count; values < end; values += kBundleLanes) {
-    Bundle x;
-    TW_EACH_V x[v] = load(values + (v * kLanes));
-    switch (activation) {
-      case Activation::relu: TW_EACH_V x[v] = hn::IfThenZeroElse(hn::Lt(x[v], splat(0.0F)), x[v]); break;
-      case Activation::gelu: gelu(x); break;
-      case Activation::gelu_tanh: sigmoid_weighted<Activation::gelu_tanh>(x); break;
-      default: sigmoid_weighted<Activation::silu>(x);
+template <class Op>
+__attribute__((flatten)) void activate_bundles(float* values, const float* up, int count) {
+  for (int i = 0; i < count; i += kBundleLanes) {
+    Bundle x = load_bundle(values + i);
+    if constexpr (Op::kKind == ActivationKind::gated) {
+      x = Op::apply(x, load_bundle(up + i));
+    } else {
+      x = Op::apply(x);
     }
-    TW_EACH_V store(x[v], values + (v * kLanes));
+    TW_EACH_V store(x[v], values + i + (v * kLanes));
   }
+}
+
+/// Works in place, on whole bundles. Only gated activations read `up`.
+inline void activate(Activation activation, float* values, int count, float* up = nullptr) {
+  if (activation == Activation::none) return;
+  // What lies beyond `count` might be subnormal, which is slow.
+  fill(values + count, round_up(count, kBundleLanes) - count, 0.0F);
+  if (up != nullptr) fill(up + count, round_up(count, kBundleLanes) - count, 0.0F);
+  visit(activation, [&]<class Op>(Op) { activate_bundles<Op>(values, up, count); });
 }
 
 /// Fills whole vectors.
@@ -109,7 +48,8 @@ HWY_INLINE void write_out(const EpilogueParams& params, int64_t MatrixRef::* ste
   narrow(values, count, params.out.data, params.out.dtype, offset_of(params.out, batch, row, col), params.out.*step);
 }
 
-/// Finishes a tile row by row. A row has a sum for each column, and for swiglu then each column's `up` sum.
+/// Finishes a tile row by row. A row has a sum for each column, and with a gated activation then each column's `up`
+/// sum.
 class TileEpilogue {
  public:
   TileEpilogue(const GemmProblem& problem, const Tile& tile, Scratch& scratch)
@@ -148,10 +88,9 @@ class TileEpilogue {
       return;
     }
     for (int i = 0; i < cols; i += kLanes) store(biased(acc, i, row_scale), values + i);
-    activate(params_.activation, values, cols);
-    for (int i = 0; gated_ && i < cols; i += kLanes) {
-      store(hn::Mul(load(values + i), biased(acc, cols + i, row_scale)), values + i);
-    }
+    alignas(64) float up[kMaxLines + kSlack];
+    for (int i = 0; gated_ && i < cols; i += kLanes) store(biased(acc, cols + i, row_scale), up + i);
+    activate(params_.activation, values, cols, gated_ ? up : nullptr);
     write_out(params_, &MatrixRef::col_stride, tile_.batch, tile_.row + row, tile_.col, values, cols, scratch_);
   }
 

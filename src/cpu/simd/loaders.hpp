@@ -22,16 +22,23 @@ inline void widen_int8_pairs(const uint8_t* from, int64_t stride, int count, flo
   }
 }
 
-/// The scales of the FP4 groups that hold elements [k, k + count) of a row.
-inline void load_group_scales(const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
-  const int shift = weight.format == WeightFormat::nvfp4 ? 4 : 5;
-  const uint8_t* codes = weight.group_scales + (((row * weight.k) + k) >> shift);
-  if (weight.format == WeightFormat::nvfp4) return widen_as<DType::e4m3>(codes, 1, count >> shift, to);
-  for (int i = 0; i < count >> shift; ++i) to[i] = from_e8m0(codes[i]);
+/// The scales of the groups that hold elements [k, k + count) of a row.
+template <class Scales>
+void load_group_scales(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
+                       float* to) {
+  constexpr FormatInfo kInfo = format.info();
+  const uint8_t* bytes = weight.group_scales + (((row * weight.k) + k) / kInfo.group_size);
+  if constexpr (kInfo.scale_type == DType::e4m3) {
+    widen_as<DType::e4m3>(bytes, 1, count / kInfo.group_size, to);
+  } else {
+    for (int i = 0; i < count / kInfo.group_size; ++i) to[i] = Scales::value(bytes[i]);
+  }
 }
 
-/// At most a chunk, of whole groups.
-inline void decode_fp4(const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
+/// Each family of formats has an overload, which decodes at most a chunk of whole groups.
+template <class Scales>
+void decode_weights(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
+                    float* to) {
   alignas(16) static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   const hn::Full128<uint8_t> d;
   const hn::Full64<uint8_t> half;
@@ -44,17 +51,18 @@ inline void decode_fp4(const PackedRef& weight, int64_t row, int64_t k, int coun
     hn::Store(hn::TableLookupBytes(table, nibbles), d, doubled + i);
   }
   float scales[kChunk / 16];
-  load_group_scales(weight, row, k, count, scales);
-  const int shift = weight.format == WeightFormat::nvfp4 ? 4 : 5;
+  load_group_scales(format, weight, row, k, count, scales);
   for (int i = 0; i < count; i += kLanes) {
-    store(hn::Mul(hn::Mul(load_as<DType::i8>(doubled + i), splat(0.5F)), splat(scales[i >> shift])), to + i);
+    const Floats scale = splat(scales[i / format.info().group_size]);
+    store(hn::Mul(hn::Mul(load_as<DType::i8>(doubled + i), splat(0.5F)), scale), to + i);
   }
 }
 
-/// At most a chunk. It starts on a scale block's boundary, or lies within one block.
-inline void decode_weights(const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
-  if (is_fp4(weight.format)) return decode_fp4(weight, row, k, count, to);
-  widen(weight.codes, weight.format == WeightFormat::fp8 ? DType::e4m3 : DType::i8, (row * weight.k) + k, 1, count, to);
+/// The chunk starts on a scale block's boundary, or lies within one block.
+template <class Format>
+  requires(Format::info().bits == 8)
+void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
+  widen(weight.codes, Format::info().code_type, (row * weight.k) + k, 1, count, to);
   for (int i = 0; weight.block_scales != nullptr && i < count; i += kLanes) {
     store(hn::Mul(load(to + i), splat(block_scale_at(weight, row, k + i))), to + i);
   }
@@ -177,7 +185,9 @@ class Lines {
     for (int i = 0; i < present && !patches_ && depth > 0; ++i) {
       const int64_t offset = offset_of(matrix_, batch_, row_of(line + i), k);
       if (packed_) {
-        decode_weights(problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
+        visit(problem_.packed.format, [&](auto format) {
+          decode_weights(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
+        });
       } else if (pairs) {
         widen_int8_pairs(address(matrix_.data, DType::i8, offset), matrix_.col_stride, depth, to + (i * pitch));
       } else {
@@ -229,7 +239,7 @@ class Lines {
   /// The addresses may lie outside the operand, so they are integers.
   [[nodiscard]] Ahead ahead(int line, int64_t k) const {
     if (packed_) {
-      const int bits = is_fp4(problem_.packed.format) ? 4 : 8;
+      const int bits = info_of(problem_.packed.format).bits;
       return {reinterpret_cast<uintptr_t>(problem_.packed.codes) + (((row_of(line) * problem_.k) + k) * bits / 8),
               problem_.k * bits / 8, 2 * bits};
     }

@@ -55,13 +55,14 @@ struct ByteDecoder {
 };
 
 /// Looks up both bytes of each code's bf16. Lane l of vector v gets element 8 l + v, so a lane stays in one group.
-template <int ScaleGroup>
+template <class Fp4Format>
 struct Fp4Decoder {
+  using Format = Fp4Format;
   using Op = FloatOp;
   static constexpr int kBits = 4;
   static constexpr int kVectors = 8;
   static constexpr int kLines = 2;
-  static constexpr int kScaleGroup = ScaleGroup;
+  static constexpr int kScaleGroup = Format::info().group_size;
   static constexpr float kShortfall = 1.0F;
 
   static HWY_INLINE void decode(const uint8_t* codes, Floats (&values)[kVectors]) {
@@ -87,7 +88,7 @@ struct Fp4Decoder {
   }
 
   static HWY_INLINE Floats scales(const float* scales) {
-    const Ints groups = hn::ShiftRight<ScaleGroup / 16>(hn::Iota(kI32, 0));
+    const Ints groups = hn::ShiftRight<kScaleGroup / 16>(hn::Iota(kI32, 0));
     return hn::TableLookupLanes(load(scales), hn::IndicesFromVec(kF32, groups));
   }
 };
@@ -154,7 +155,7 @@ class StreamTile {
     if (!problem_.is_packed) return {address(w.data, w.dtype, offset_of(w, tile_.batch, row, k)), nullptr};
     const PackedRef& packed = problem_.packed;
     const uint8_t* codes = packed.codes + (((row * packed.k) + k) * Decoder::kBits / 8);
-    if constexpr (Decoder::kBits == 4) load_group_scales(packed, row, k, depth, room);
+    if constexpr (Decoder::kBits == 4) load_group_scales(typename Decoder::Format{}, packed, row, k, depth, room);
     if constexpr (Decoder::kScaleGroup == kScaleBlock) {
       for (int i = 0; i < depth; i += kScaleBlock) room[i / kScaleBlock] = block_scale_at(packed, row, k + i);
     }
@@ -263,16 +264,22 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
   for (int i = 0; i < tile.rows; ++i) epilogue.finish(i, scratch.acc + (i * kPitch));
 }
 
+/// Each family of formats has an overload.
+template <class Scales>
+decltype(Kernels::stream) stream_for(formats::Fp4<Scales> /*format*/, const PackedRef& /*weight*/) {
+  return stream_as<Fp4Decoder<formats::Fp4<Scales>>>;
+}
+
+template <class Format>
+  requires(Format::info().bits == 8)
+decltype(Kernels::stream) stream_for(Format /*format*/, const PackedRef& weight) {
+  constexpr DType kType = Format::info().code_type;
+  return weight.block_scales != nullptr ? stream_as<ByteDecoder<kType, kScaleBlock>> : stream_as<ByteDecoder<kType, 0>>;
+}
+
 inline decltype(Kernels::stream) stream_for(const GemmProblem& problem) {
   if (problem.is_packed) {
-    const bool blocks = problem.packed.block_scales != nullptr;
-    switch (problem.packed.format) {
-      case WeightFormat::nvfp4: return stream_as<Fp4Decoder<16>>;
-      case WeightFormat::mxfp4: return stream_as<Fp4Decoder<32>>;
-      case WeightFormat::fp8:
-        return blocks ? stream_as<ByteDecoder<DType::e4m3, kScaleBlock>> : stream_as<ByteDecoder<DType::e4m3, 0>>;
-      default: return blocks ? stream_as<ByteDecoder<DType::i8, kScaleBlock>> : stream_as<ByteDecoder<DType::i8, 0>>;
-    }
+    return visit(problem.packed.format, [&](auto format) { return stream_for(format, problem.packed); });
   }
   const bool across = problem.w.col_stride != 1;
   switch (problem.a.dtype) {

@@ -7,7 +7,7 @@
 #include "cuda/ptx/shared.cuh"
 #include "kernels/common/vec.hpp"
 #include "kernels/conv1d/accessor.hpp"
-#include "kernels/epilogue/stock.hpp"
+#include "kernels/epilogue/params.hpp"
 
 namespace tilewright::conv1d {
 

@@ -6,6 +6,7 @@
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/routes.hpp"
 #include "kernels/common/vec.hpp"
+#include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv1d {
 namespace {
@@ -149,12 +150,13 @@ auto step_kernel(const Conv1dParams& params) {
 class StepRoute final : public PlainRoute<Conv1dParams> {
  public:
   [[nodiscard]] std::string_view name() const override { return "step"; }
+  [[nodiscard]] Features features() const override { return {}; }
 
   [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& params,
                                                  const DeviceFacts& /*device*/) const override {
-    if (params.offsets.data != nullptr || params.tokens != 1 || params.ring_positions.data != nullptr ||
-        params.states.data == nullptr || params.width < 3 || params.width > 4 || params.state_length > params.width) {
-      return "it takes one token, a width of 3 or 4, and linear states no longer than that";
+    if (params.tokens != 1 || params.states.data == nullptr || params.width < 3 || params.width > 4 ||
+        params.state_length > params.width) {
+      return "it takes one token, a width of 3 or 4, and states no longer than that";
     }
     const DType dtype = params.x.dtype;
     const int count = kChunkBytes / size_of(dtype);
@@ -174,9 +176,7 @@ class StepRoute final : public PlainRoute<Conv1dParams> {
 
   void launch(const Conv1dParams& params, const Plan& /*plan*/, const LaunchContext& context) const override {
     const DType dtype = params.x.dtype;
-    const auto kernel = dtype == DType::bf16  ? step_kernel<DType::bf16>(params)
-                        : dtype == DType::f16 ? step_kernel<DType::f16>(params)
-                                              : step_kernel<DType::f32>(params);
+    const auto kernel = visit_float_type(dtype, [&](auto type) { return step_kernel<decltype(type)::value>(params); });
     const dim3 grid = grid_for(params.channels * size_of(dtype) / kChunkBytes, params.sequences);
     cuda::launch(kernel, {.grid = grid, .block = dim3(kThreads), .use_pdl = true}, params, context);
   }
@@ -185,11 +185,7 @@ class StepRoute final : public PlainRoute<Conv1dParams> {
 class ShortRoute final : public PlainRoute<Conv1dParams> {
  public:
   [[nodiscard]] std::string_view name() const override { return "short"; }
-
-  [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& params,
-                                                 const DeviceFacts& /*device*/) const override {
-    return params.offsets.data != nullptr ? "it does not take packed sequences" : "";
-  }
+  [[nodiscard]] Features features() const override { return {Feature::circular_states}; }
 
   [[nodiscard]] bool is_preferred(const Conv1dParams& params, const DeviceFacts& /*device*/) const override {
     return params.tokens <= kMostShortTokens;

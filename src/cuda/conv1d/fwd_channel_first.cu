@@ -5,6 +5,7 @@
 
 #include "cuda/conv1d/lines.cuh"
 #include "cuda/conv1d/sequences.cuh"
+#include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv1d {
 namespace {
@@ -269,9 +270,8 @@ __global__ void __launch_bounds__(kTileThreads, kResidents)
 
 template <bool FullWidthSilu>
 auto kernel_for(DType dtype) {
-  if (dtype == DType::f32) return conv1d_fwd_channel_first<DType::f32, FullWidthSilu>;
-  return dtype == DType::bf16 ? conv1d_fwd_channel_first<DType::bf16, FullWidthSilu>
-                              : conv1d_fwd_channel_first<DType::f16, FullWidthSilu>;
+  return visit_float_type(dtype,
+                          [](auto type) { return &conv1d_fwd_channel_first<decltype(type)::value, FullWidthSilu>; });
 }
 
 bool are_alike(const Conv1dParams& conv) {
@@ -290,6 +290,7 @@ int key_shift_of(const Conv1dParams& conv) {
 class RowsRoute final : public TileRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "rows"; }
+  [[nodiscard]] Features features() const override { return {Feature::packed_sequences}; }
 
   [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv,
                                                  const DeviceFacts& /*device*/) const override {
@@ -312,11 +313,11 @@ class RowsRoute final : public TileRoute {
     const int slack = grain_of(conv.x, conv.x.row_stride) == kChunkBytes ? 0 : kChunkBytes;
     const MatrixRef& states = conv.states;
     const int entries = states.data != nullptr ? conv.state_length : 0;
-    const int shared_pitch = round_up((plan.choices[0] * bytes) + slack, kCacheLine) + kCacheLine;
+    const int shared_pitch = round_up((plan.settings<int>() * bytes) + slack, kCacheLine) + kCacheLine;
     const int shared_bytes = (kTileRows * shared_pitch) + kCacheLine;  // a head may read a little past its row
     const RowsParams params{
         .conv = conv,
-        .grid = grid(conv, plan.choices[0]).on(context.device, kResidents, shared_bytes, bytes),
+        .grid = grid(conv, plan.settings<int>()).on(context.device, kResidents, shared_bytes, bytes),
         .x_end = ragged_end_of_x(conv),
         .newest_entry = static_cast<char*>(states.data) + (offset_of(states, 0, 0, entries - 1) * bytes),
         .state_pitch = states.row_stride * bytes,

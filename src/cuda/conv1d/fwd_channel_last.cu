@@ -4,7 +4,8 @@
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/shared.cuh"
-#include "kernels/epilogue/stock_vec.hpp"
+#include "kernels/common/visit_type.hpp"
+#include "kernels/epilogue/stock.hpp"
 
 namespace tilewright::conv1d {
 namespace {
@@ -238,6 +239,7 @@ bool is_channel_last(const MatrixRef& matrix, int least_grain) {
 class VectorsRoute final : public TileRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "vectors"; }
+  [[nodiscard]] Features features() const override { return {Feature::packed_sequences}; }
 
   [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv,
                                                  const DeviceFacts& /*device*/) const override {
@@ -255,9 +257,9 @@ class VectorsRoute final : public TileRoute {
     const VectorRef& bias = conv.bias;
     const bool vector_bias =
         bias.data == nullptr || (bias.dtype == dtype && bias.stride == 1 && is_aligned(bias.data, kChunkBytes));
-    const int shared_bytes = warps * places_for(plan.choices[0]) * kTokenBytes;
+    const int shared_bytes = warps * places_for(plan.settings<int>()) * kTokenBytes;
     const Grid tiles =
-        grid(conv, plan.choices[0]).on(context.device, kResidentWarps / warps, shared_bytes, size_of(dtype));
+        grid(conv, plan.settings<int>()).on(context.device, kResidentWarps / warps, shared_bytes, size_of(dtype));
     // Blocks with the shortest tiles have too few bytes in flight. A whole wave more would not stay in L2.
     const bool looks_ahead = tiles.tile_tokens == kShortest;
     const VectorParams params{.conv = conv,
@@ -266,9 +268,8 @@ class VectorsRoute final : public TileRoute {
                               .states = packing_of(conv.states, conv.state_length, dtype),
                               .grain = grain_of(conv.x, conv.x.col_stride),
                               .ahead = looks_ahead ? tiles.wave * 3 / 4 / tiles.inner.value * kShortest : 0};
-    const auto kernel = dtype == DType::bf16  ? conv1d_fwd_channel_last<DType::bf16>
-                        : dtype == DType::f16 ? conv1d_fwd_channel_last<DType::f16>
-                                              : conv1d_fwd_channel_last<DType::f32>;
+    const auto kernel =
+        visit_float_type(dtype, [&](auto type) { return &conv1d_fwd_channel_last<decltype(type)::value>; });
     cuda::launch(kernel, params.grid.launch_shape(warps * kWarpLanes), params, context);
   }
 

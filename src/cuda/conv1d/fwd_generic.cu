@@ -6,6 +6,7 @@
 #include "cuda/launch.hpp"
 #include "cuda/routes.hpp"
 #include "kernels/common/vec.hpp"
+#include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv1d {
 namespace {
@@ -130,6 +131,7 @@ bool is_channel_last(const Conv1dParams& conv) {
 class TiledRoute final : public TileRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "tiled"; }
+  [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
 
   [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv,
                                                  const DeviceFacts& /*device*/) const override {
@@ -142,7 +144,7 @@ class TiledRoute final : public TileRoute {
 
   void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
     const bool channel_last = is_channel_last(conv);
-    const int tokens = plan.choices[0];
+    const int tokens = plan.settings<int>();
     const int taps = conv.width <= 4 ? 4 : 8;
     const int bytes = size_of(conv.x.dtype);
     // What x's pitch leaves over a chunk must be left over in shared memory too.
@@ -156,9 +158,8 @@ class TiledRoute final : public TileRoute {
                              .x_end = ragged_end_of_x(conv),
                              .shared_pitch = shared_pitch,
                              .aligned = aligned};
-    const auto kernel = conv.x.dtype == DType::bf16  ? kernel_for<DType::bf16>(taps, channel_last)
-                        : conv.x.dtype == DType::f16 ? kernel_for<DType::f16>(taps, channel_last)
-                                                     : kernel_for<DType::f32>(taps, channel_last);
+    const auto kernel = visit_float_type(
+        conv.x.dtype, [&](auto type) { return kernel_for<decltype(type)::value>(taps, channel_last); });
     cuda::launch(kernel, params.grid.launch_shape(), params, context);
   }
 

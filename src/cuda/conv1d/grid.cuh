@@ -32,9 +32,8 @@ inline int grain_of(const MatrixRef& matrix, int64_t pitch) {
 
 /// For the kernels that keep a channel's whole filter and state in registers.
 inline std::string_view filter_refusal(const Conv1dParams& conv) {
-  const bool fits =
-      conv.width <= kShortFilter && conv.state_length <= kShortFilter && conv.ring_positions.data == nullptr;
-  return fits ? "" : "it takes filters and linear states of at most 4 entries";
+  const bool fits = conv.width <= kShortFilter && conv.state_length <= kShortFilter;
+  return fits ? "" : "it takes filters and states of at most 4 entries";
 }
 
 /// What every block would otherwise work out for itself. Blocks run along the dense axis first: those in flight then
@@ -126,13 +125,13 @@ struct BlockTile {
 class TileRoute : public Conv1dRoute {
  public:
   [[nodiscard]] Plan plan(const Conv1dParams& conv, const DeviceFacts& device, std::string_view variant) const final {
-    if (variant.empty()) return {.choices = {best_length(conv, device)}};
+    if (variant.empty()) return {0, best_length(conv, device)};
     int tokens = 0;
     const bool parsed = std::from_chars(variant.begin(), variant.end(), tokens).ptr == variant.end();
     if (!parsed || tokens < kShortest || tokens % granule() != 0 || tokens > longest(conv)) {
       throw std::invalid_argument("there is no tile of that many tokens");
     }
-    return {.choices = {tokens}};
+    return {0, tokens};
   }
 
   [[nodiscard]] std::vector<std::string> variants(const Conv1dParams& conv, const DeviceFacts& device) const final {
@@ -144,7 +143,7 @@ class TileRoute : public Conv1dRoute {
     return names;
   }
 
-  [[nodiscard]] std::string variant_of(const Plan& plan) const final { return std::to_string(plan.choices[0]); }
+  [[nodiscard]] std::string variant_of(const Plan& plan) const final { return std::to_string(plan.settings<int>()); }
 
  protected:
   static constexpr int kShortest = 8;

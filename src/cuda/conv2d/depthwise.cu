@@ -1,6 +1,7 @@
 // The route "depthwise". A thread takes 16 bytes of channels at four neighbouring outputs, which share their inputs.
 // Threads of a block take neighbouring rows, so that L1 serves the rest.
 #include "cuda/conv2d/thin.cuh"
+#include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv2d_thin {
 namespace {
@@ -123,9 +124,12 @@ int64_t most_lanes(const GemmProblem& problem, const DeviceFacts& device) {
 class DepthwiseRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "depthwise"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs} | kDenseConvolutions | kUngatedEpilogue;
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
-    if (!problem.is_conv || problem.conv.channels != 1 || problem.n != 1) return "it takes one filter for each channel";
+    if (problem.conv.channels != 1 || problem.n != 1) return "it takes one filter for each channel";
     if (!has_small_indices(problem) || most_lanes(problem, device) == 0) return "the layer is too large";
     return problem.batch % chunk_channels(problem) != 0 || !has_aligned_pixels(problem)
                ? "pixels must be aligned to 16 bytes"
@@ -149,9 +153,7 @@ class DepthwiseRoute final : public PlainRoute<GemmProblem> {
     const int64_t deep = lesser<int64_t>(greater<int64_t>(context.device.processors * kResidents / across, 1),
                                          ceil_div(params.runs, kThreads / params.lanes));
     const DType dtype = problem.a.dtype;
-    const auto kernel = dtype == DType::bf16  ? kernel_for<DType::bf16>(conv)
-                        : dtype == DType::f16 ? kernel_for<DType::f16>(conv)
-                                              : kernel_for<DType::f32>(conv);
+    const auto kernel = visit_float_type(dtype, [&](auto type) { return kernel_for<decltype(type)::value>(conv); });
     cuda::launch(kernel,
                  {.grid = dim3(static_cast<unsigned>(across), static_cast<unsigned>(deep)),
                   .block = dim3(kThreads),

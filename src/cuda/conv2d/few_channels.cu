@@ -5,6 +5,7 @@
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/ptx/predicated.cuh"
+#include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv2d_thin {
 namespace {
@@ -247,10 +248,13 @@ FewChannels describe(const GemmProblem& problem) {
 class FewChannelsRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "few_channels"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::half_inputs} | kDenseConvolutions | kUngatedEpilogue;
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
-    if (!problem.is_conv || size_of(problem.a.dtype) != 2 || problem.conv.channels > kMostChannels) {
-      return "it takes 16-bit convolutions with at most 32 channels in a group";
+    if (problem.conv.channels > kMostChannels) {
+      return "it takes at most 32 channels in a group";
     }
     if (!has_small_indices(problem)) return "its indices are 32-bit";
     return describe(problem).shared_bytes() > device.shared_bytes
@@ -269,7 +273,9 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
     const int residents = lesser(context.device.shared_bytes / (params.shared_bytes() + 1024), kResidents);
     const int64_t deep = lesser(greater<int64_t>(context.device.processors * greater(residents, 1) / across, 1),
                                 params.tiling.count(problem.conv));
-    cuda::launch(problem.a.dtype == DType::bf16 ? kernel_for<DType::bf16>(params) : kernel_for<DType::f16>(params),
+    const auto kernel = visit_type<DType::bf16, DType::f16>(
+        problem.a.dtype, [&](auto type) { return kernel_for<decltype(type)::value>(params); });
+    cuda::launch(kernel,
                  {.grid = dim3(static_cast<unsigned>(across), static_cast<unsigned>(deep)),
                   .block = dim3(kThreads),
                   .shared_bytes = params.shared_bytes(),

@@ -3,6 +3,7 @@
 #include "cuda/conv2d/thin.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
+#include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv2d_thin {
 namespace {
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, Tiles == kFewTiles ? 3 : 2)
   extern __shared__ Chunk memory[];
   auto* const products = reinterpret_cast<float*>(memory + params.filter_chunks());
   const Tiling::Corner corner = params.tiling.corner(blockIdx.x);
-  __builtin_assume(params.layer.epilogue.activation != Activation::swiglu);
+  __builtin_assume(!is_gated(params.layer.epilogue.activation));
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   load_filters<Tiles>(params, memory);
@@ -141,16 +142,17 @@ FewFilters describe(const GemmProblem& problem, int patch_height) {
 class FewFiltersRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "few_filters"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::half_inputs, Feature::convolution, Feature::dense_weight} | kUngatedEpilogue;
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
     const ConvGeometry& conv = problem.conv;
-    if (!problem.is_conv || size_of(problem.a.dtype) != 2 || problem.batch > 1 ||
-        problem.k / conv.channels * problem.n > 8 * kMostTiles) {
-      return "it takes 16-bit convolutions of one group, whose filters have at most 80 taps in all";
+    if (problem.k / conv.channels * problem.n > 8 * kMostTiles) {
+      return "it takes filters that have at most 80 taps in all";
     }
     if (!has_small_indices(problem)) return "its indices are 32-bit";
-    if (conv.channels % 8 != 0 || !has_aligned_pixels(problem) || !is_aligned(problem.w.data, kChunkBytes) ||
-        problem.w.row_stride % 8 != 0)
+    if (!has_vector_pixels(problem) || !has_vector_rows(problem.w, 1, problem.n))
       return "pixels and filter taps must be aligned to 16 bytes";
     const bool fits = reach(1, 1, conv.filter_height, conv.dilation_h) <= kShortPatch &&
                       reach(1, 1, conv.filter_width, conv.dilation_w) <= kShortPatch &&
@@ -166,9 +168,11 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
       params = describe(problem, kShortPatch);
     }
     const bool few = params.tiles == kFewTiles;
-    const auto bf16 = few ? conv2d_few_filters<DType::bf16, kFewTiles> : conv2d_few_filters<DType::bf16, kMostTiles>;
-    const auto f16 = few ? conv2d_few_filters<DType::f16, kFewTiles> : conv2d_few_filters<DType::f16, kMostTiles>;
-    cuda::launch(problem.a.dtype == DType::bf16 ? bf16 : f16,
+    const auto kernel = visit_type<DType::bf16, DType::f16>(problem.a.dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      return few ? conv2d_few_filters<kType, kFewTiles> : conv2d_few_filters<kType, kMostTiles>;
+    });
+    cuda::launch(kernel,
                  {.grid = dim3(static_cast<unsigned>(params.tiling.count(problem.conv))),
                   .block = dim3(kThreads),
                   .shared_bytes = params.shared_bytes(),

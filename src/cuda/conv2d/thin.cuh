@@ -1,10 +1,11 @@
 // What the kernels for thin convolutions share. A GEMM tile would be mostly padding for these layers.
 #pragma once
 
+#include "core/alignment.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/routes.hpp"
-#include "kernels/epilogue/stock_vec.hpp"
+#include "kernels/epilogue/stock.hpp"
 
 namespace tilewright::conv2d_thin {
 
@@ -23,8 +24,8 @@ struct Layer {
   void look_for_vectors(int groups) {
     const int count = kChunkBytes / size_of(x.dtype);
     const MatrixRef& out = epilogue.out;
-    vectors = filters % count == 0 && out.dtype == x.dtype && out.col_stride == 1 &&
-              is_aligned(out.data, kChunkBytes) && (out.row_stride | (groups > 1 ? out.batch_stride : 0)) % count == 0;
+    vectors = filters % count == 0 && out.dtype == x.dtype &&
+              has_vector_rows(out, groups, int64_t{conv.images} * conv.out_height * conv.out_width);
   }
 
   [[nodiscard]] TW_FN int taps() const { return conv.filter_height * conv.filter_width; }
@@ -50,10 +51,6 @@ struct Layer {
 template <DType Type, int Count, int Runs, class RowOf>
 TW_DEVICE void finish_runs(const Layer& layer, int group, int filter, Array<float, Count> (&runs)[Runs], RowOf row_of) {
   const EpilogueParams& epilogue = layer.epilogue;
-  const auto apply = [&](auto function) {
-    TW_UNROLL
-    for (int i = 0; i < Runs * Count; ++i) runs[i / Count][i % Count] = function(runs[i / Count][i % Count]);
-  };
   const auto for_each_run = [&](const MatrixRef& matrix, auto visit) {
     const int64_t first = offset_of(matrix, group, 0, filter);
     TW_UNROLL
@@ -61,20 +58,14 @@ TW_DEVICE void finish_runs(const Layer& layer, int group, int filter, Array<floa
       if (row_of(i) >= 0) visit(runs[i], first + (row_of(i) * matrix.row_stride));
     }
   };
-  if (epilogue.activation == Activation::relu) {
-    apply([](float value) { return relu(value); });
-  } else if (epilogue.activation == Activation::gelu) {
-    apply([](float value) { return gelu(value); });
-  } else if (epilogue.activation != Activation::none) {
-    apply([terms = sigmoid_terms(epilogue.activation)](float value) { return sigmoid_weighted(value, terms); });
-  }
+  visit(epilogue.activation, [&](auto op) {
+    TW_UNROLL
+    for (auto& run : runs) ActivateAll<Count, /*Gates=*/false>{run.items}(op);
+  });
   const int count = lesser(layer.filters - filter, Count);
   if (const MatrixRef& residual = epilogue.residual; residual.data != nullptr) {
-    for_each_run(residual, [&](Array<float, Count>& run, int64_t offset) {
-      const auto terms = load_vec<Count>(residual.data, residual.dtype, offset, residual.col_stride, count);
-      TW_UNROLL
-      for (int i = 0; i < Count; ++i) run[i] += terms[i];
-    });
+    for_each_run(residual,
+                 [&](Array<float, Count>& run, int64_t offset) { add_residual(residual, offset, count, run); });
   }
   if (layer.vectors) {
     for_each_run(epilogue.out, [&](Array<float, Count>& run, int64_t offset) {
@@ -114,12 +105,6 @@ struct Tiling {
 /// Input pixels along one axis that `outputs` neighbouring outputs read.
 constexpr int64_t reach(int64_t outputs, int64_t stride, int64_t taps, int64_t dilation) {
   return ((outputs - 1) * stride) + ((taps - 1) * dilation) + 1;
-}
-
-inline bool has_aligned_pixels(const GemmProblem& problem) {
-  const ConvGeometry& conv = problem.conv;
-  return is_aligned(problem.a.data, kChunkBytes) &&
-         (conv.image_stride | conv.row_stride | conv.pixel_stride) * size_of(problem.a.dtype) % kChunkBytes == 0;
 }
 
 /// Leaves room in 32 bits for grid-stride loops and small products.

@@ -27,9 +27,9 @@ void multiply(int instance, const GemmParams& params, uint32_t blocks, const Lau
 
 }  // namespace
 
-void append_direct_routes(std::vector<const GemmRoute*>& routes) {
+void add_direct_routes(RouteTable& table) {
   static const gpu::DirectRoutes direct({multiply, launch_reduce});
-  direct.append_to(routes);
+  direct.add_to(table);
 }
 
 }  // namespace tilewright::cuda

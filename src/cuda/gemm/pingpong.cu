@@ -9,9 +9,9 @@ namespace {
 
 void multiply(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
   const gpu::PingpongKind& kind = gpu::nvidia::kKinds[instance];
-  const bool fp8 = kind.operand() == DType::e4m3;  // built for sm_89, so it cannot wait for a predecessor
+  const bool fp8 = kind.operand() == DType::e4m3;
   launch(fp8 ? find_fp8_pingpong_kernel(instance) : find_pingpong_kernel<false>(instance),
-         {.grid = blocks, .block = PingpongGpu::kThreads, .shared_bytes = kind.shape.shared_bytes(), .use_pdl = !fp8},
+         {.grid = blocks, .block = PingpongGpu::kThreads, .shared_bytes = kind.shape.shared_bytes(), .use_pdl = true},
          params, context);
 }
 

@@ -24,8 +24,4 @@ void reduce_partials(const GemmProblem& problem, const float* partials, int spli
   launch_reduce(gpu::reduce_params(problem, partials, splits), /*integer_acc=*/false, context);
 }
 
-void reduce_partials(const GemmProblem& problem, const int32_t* partials, int splits, const LaunchContext& context) {
-  launch_reduce(gpu::reduce_params(problem, partials, splits), /*integer_acc=*/true, context);
-}
-
 }  // namespace tilewright::cuda

@@ -7,9 +7,8 @@
 namespace tilewright::cuda {
 
 /// Adds dense [split][batch][m][n] partial sums, in an order that depends on `splits` alone, and runs the problem's
-/// epilogue. Columns are weight rows, so for swiglu they are [gate; up].
+/// epilogue. Columns are weight rows, so with a gated activation they are [gate; up].
 void reduce_partials(const GemmProblem& problem, const float* partials, int splits, const LaunchContext& context);
-void reduce_partials(const GemmProblem& problem, const int32_t* partials, int splits, const LaunchContext& context);
 
 void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context);
 

@@ -1,11 +1,8 @@
-// Number formats as bit patterns, and the few transcendental functions that kernels need.
+// Number formats as bit patterns.
 #pragma once
 
 #include "kernels/common/portable.hpp"
-
-#if defined(__CUDA_ARCH__)
-#include "cuda/ptx/scalar.cuh"
-#endif
+#include "kernels/common/ptx_math.cuh"
 
 namespace tilewright {
 
@@ -19,34 +16,6 @@ TW_FN To bit_cast(From value) {
 }
 
 TW_FN float quiet_nan() { return bit_cast<float>(0x7FC00000U); }
-
-TW_FN float fused_multiply_add(float a, float b, float c) {
-#if defined(__METAL_VERSION__)
-  return metal::fma(a, b, c);
-#elif defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__) || defined(__FP_FAST_FMAF)
-  return __builtin_fmaf(a, b, c);
-#else
-  return (a * b) + c;
-#endif
-}
-
-TW_FN float fast_exp2(float x) {
-#if defined(__CUDA_ARCH__)
-  return ptx::ex2_approx(x);
-#elif defined(__METAL_VERSION__)
-  return metal::exp2(x);
-#else
-  return __builtin_exp2f(x);
-#endif
-}
-
-TW_FN float fast_reciprocal(float x) {
-#if defined(__CUDA_ARCH__)
-  return ptx::rcp_approx(x);
-#else
-  return 1.0F / x;
-#endif
-}
 
 TW_FN float from_bf16(uint16_t bits) { return bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
 
@@ -119,16 +88,26 @@ TW_FN float from_e4m3(uint8_t bits) {
   return code == 0x7FU ? quiet_nan() : with_sign(widen_magnitude<3, 7>(code), bits >> 7U);
 }
 
-/// Saturates at 448.
+/// Small floats widen through fp16, whose subnormals no GPU flushes. This one takes 0x7F for 480, not NaN.
+TW_FN float from_finite_e4m3(uint32_t code) {
+  return from_f16(static_cast<uint16_t>(((code & 0x7FU) << 7) | ((code & 0x80U) << 8))) * 256.0F;
+}
+
+TW_CONSTANT float kLargestE4m3 = 448.0F;
+TW_CONSTANT float kLargestE2m1 = 6.0F;
+
+/// It saturates at kLargestE4m3.
 TW_FN uint8_t to_e4m3(float value) {
   const auto bits = bit_cast<uint32_t>(value);
   if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return 0x7F;
   return static_cast<uint8_t>(((bits >> 24) & 0x80U) | narrow_magnitude<3, 7>(bits & 0x7FFFFFFFU, 0x7EU));
 }
 
-TW_FN float from_e2m1(uint32_t code) { return with_sign(widen_magnitude<1, 1>(code & 7U), (code >> 3) & 1U); }
+TW_FN float from_e2m1(uint32_t code) {
+  return from_f16(static_cast<uint16_t>(((code & 7U) << 9) | ((code & 8U) << 12))) * 16384.0F;
+}
 
-/// Saturates at 6.
+/// It saturates at kLargestE2m1.
 TW_FN uint32_t to_e2m1(float value) {
   const auto bits = bit_cast<uint32_t>(value);
   return ((bits >> 28) & 8U) | narrow_magnitude<1, 1>(bits & 0x7FFFFFFFU, 7U);

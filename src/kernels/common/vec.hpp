@@ -1,4 +1,4 @@
-// Runs: a few consecutive elements of one type, packed in registers.
+// A Vec is a few consecutive elements of one type, packed in registers.
 #pragma once
 
 #include "kernels/common/registers.hpp"
@@ -7,15 +7,6 @@ namespace tilewright {
 
 template <DType Type, int N>
 using Vec = Words<N * size_of(Type) / 4>;
-
-/// Small floats widen through fp16, whose subnormals no GPU flushes. This one takes 0x7F for 480, not NaN.
-TW_FN float from_finite_e4m3(uint32_t code) {
-  return from_f16(static_cast<uint16_t>(((code & 0x7FU) << 7) | ((code & 0x80U) << 8))) * 256.0F;
-}
-
-TW_FN float from_e2m1_by_f16(uint32_t code) {
-  return from_f16(static_cast<uint16_t>(((code & 7U) << 9) | ((code & 8U) << 12))) * 16384.0F;
-}
 
 template <DType Type, int N>
 TW_FN Array<float, N> decode(Vec<Type, N> vec) {

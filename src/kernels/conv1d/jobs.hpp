@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/conv1d/accessor.hpp"
-#include "kernels/epilogue/stock.hpp"
+#include "kernels/epilogue/params.hpp"
 
 namespace tilewright {
 

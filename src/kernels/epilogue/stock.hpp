@@ -1,86 +1,102 @@
-// The stock epilogue: out = act(sum * row_scale * col_scale + bias) + residual, in fp32, rounded once.
+// The epilogue on a few adjacent columns. It tests each flag once for them all, and moves whole vectors where it can.
 #pragma once
 
-#include "kernels/common/numeric.hpp"
-#include "kernels/common/operands.hpp"
+#include "kernels/common/vec.hpp"
+#include "kernels/epilogue/params.hpp"
 
 namespace tilewright {
 
-struct EpilogueParams {
-  MatrixRef out;
-  MatrixRef residual;     ///< absent when its data is null; may be `out` itself
-  VectorRef row_scale;    ///< fp32, by row
-  VectorRef col_scale;    ///< fp32, by weight row
-  VectorRef bias;         ///< by weight row
-  int64_t up_offset = 0;  ///< swiglu: output column j pairs weight rows j and j + up_offset
-  Activation activation = Activation::none;
+/// Loads the first `count` of N floats. The others are zero.
+template <int N>
+TW_FN Array<float, N> load_vec(const TW_GLOBAL void* data, DType dtype, int64_t offset, int64_t stride, int count) {
+  if (dtype == DType::f32) {
+    return decode<DType::f32, N>(
+        load_elements<4, N>(static_cast<const TW_GLOBAL uint32_t*>(data) + offset, stride, count));
+  }
+  const Words<N / 2> words =
+      load_elements<2, N / 2>(static_cast<const TW_GLOBAL uint16_t*>(data) + offset, stride, count);
+  return dtype == DType::bf16 ? decode<DType::bf16, N>(words) : decode<DType::f16, N>(words);
+}
+
+template <int N>
+TW_FN void store_vec(MatrixRef out, int64_t offset, int count, Array<float, N> values) {
+  if (out.dtype == DType::f32) {
+    return store_elements<4>(static_cast<TW_GLOBAL uint32_t*>(out.data) + offset, out.col_stride, count,
+                             encode<DType::f32>(values));
+  }
+  const Words<N / 2> words = out.dtype == DType::bf16 ? encode<DType::bf16>(values) : encode<DType::f16>(values);
+  store_elements<2>(static_cast<TW_GLOBAL uint16_t*>(out.data) + offset, out.col_stride, count, words);
+}
+
+template <int N>
+TW_FN Array<float, N> load_vec_or(VectorRef vector, int64_t batch, int64_t index, int count, float absent) {
+  if (vector.data != nullptr) {
+    return load_vec<N>(vector.data, vector.dtype, (batch * vector.batch_stride) + (index * vector.stride),
+                       vector.stride, count);
+  }
+  Array<float, N> values;
+  TW_UNROLL
+  for (int i = 0; i < N; ++i) values[i] = absent;
+  return values;
+}
+
+template <int N>
+TW_FN void add_residual(MatrixRef residual, int64_t offset, int count, TW_THREAD Array<float, N>& values) {
+  const Array<float, N> terms = load_vec<N>(residual.data, residual.dtype, offset, residual.col_stride, count);
+  TW_UNROLL
+  for (int i = 0; i < N; ++i) values[i] += terms[i];
+}
+
+/// The epilogue of `direct`, `pingpong` and the split-K reduction. A body calls `columns` once for some adjacent
+/// columns, and then `finish` for each row of them.
+template <class ElementOp>
+struct VecEpilogue {
+  template <int N>
+  struct Columns {
+    Array<float, N> scale, bias, up_scale, up_bias;
+    int64_t first;
+    int count;
+  };
+
+  template <int N>
+  static TW_FN Columns<N> columns(const TW_THREAD EpilogueParams& params, int64_t batch, int64_t first, int count) {
+    Columns<N> cols{load_vec_or<N>(params.col_scale, batch, first, count, 1.0F),
+                    load_vec_or<N>(params.bias, batch, first, count, 0.0F),
+                    {},
+                    {},
+                    first,
+                    count};
+    if (is_gated(params.activation)) {
+      cols.up_scale = load_vec_or<N>(params.col_scale, batch, first + params.up_offset, count, 1.0F);
+      cols.up_bias = load_vec_or<N>(params.bias, batch, first + params.up_offset, count, 0.0F);
+    }
+    return cols;
+  }
+
+  /// Only gated activations read `up_acc`.
+  template <int N>
+  static TW_FN void finish(const TW_THREAD EpilogueParams& params, const TW_THREAD Columns<N>& cols, int64_t batch,
+                           int64_t row, Array<float, N> acc, Array<float, N> up_acc) {
+    const float row_scale = element_or(params.row_scale, batch, row, 1.0F);
+    TW_UNROLL
+    for (int i = 0; i < N; ++i) {
+      acc[i] = ElementOp::apply(scale_and_bias(acc[i], row_scale, cols.scale[i], cols.bias[i]));
+      up_acc[i] = ElementOp::apply(scale_and_bias(up_acc[i], row_scale, cols.up_scale[i], cols.up_bias[i]));
+    }
+    visit(params.activation, ActivateAll<N>{acc.items, up_acc.items});
+    if (params.residual.data != nullptr) {
+      add_residual(params.residual, offset_of(params.residual, batch, row, cols.first), cols.count, acc);
+    }
+    store_vec(params.out, offset_of(params.out, batch, row, cols.first), cols.count, acc);
+  }
 };
 
-/// SiLU and tanh-GELU are both x * sigmoid(x * (a + b * x * x)). The terms here carry a factor of -log2(e).
-struct SigmoidTerms {
-  float linear, cubic;
-};
+using StockEpilogue = VecEpilogue<Identity>;
 
-TW_FN SigmoidTerms sigmoid_terms(Activation activation) {
-  return activation == Activation::gelu_tanh ? SigmoidTerms{-2.3022082F, -0.10294324F}
-                                             : SigmoidTerms{-1.442695041F, 0.0F};
-}
-
-TW_FN float sigmoid_weighted(float x, SigmoidTerms terms) {
-  return x * fast_reciprocal(1.0F + fast_exp2(x * fused_multiply_add(terms.cubic * x, x, terms.linear)));
-}
-
-TW_FN float silu(float x) { return x * fast_reciprocal(1.0F + fast_exp2(x * -1.442695041F)); }
-
-/// Uses Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of erf, has no branch, and runs on Metal.
-TW_FN float gelu(float x) {
-  const float t = fast_reciprocal(fused_multiply_add(x < 0.0F ? -x : x, 0.23164189F, 1.0F));
-  float series = fused_multiply_add(0.5307027145F, t, -0.7265760135F);
-  series = fused_multiply_add(series, t, 0.7107068705F);
-  series = fused_multiply_add(series, t, -0.142248368F);
-  series = fused_multiply_add(series, t, 0.127414796F);
-  const float tail = series * t * fast_exp2(x * x * -0.72134752F);
-  return x * (x < 0.0F ? tail : 1.0F - tail);
-}
-
-/// Keeps NaN.
-TW_FN float relu(float x) { return x < 0.0F ? 0.0F : x; }
-
-/// For swiglu this is the gate's function.
-TW_FN float activate(Activation activation, float x) {
-  switch (activation) {
-    case Activation::none: return x;
-    case Activation::relu: return relu(x);
-    case Activation::gelu: return gelu(x);
-    default: return sigmoid_weighted(x, sigmoid_terms(activation));
-  }
-}
-
-TW_FN float element_or(VectorRef vector, int64_t batch, int64_t index, float absent) {
-  if (vector.data == nullptr) return absent;
-  return load_float(vector.data, vector.dtype, (batch * vector.batch_stride) + (index * vector.stride));
-}
-
-TW_FN float scale_and_bias(float sum, float row_scale, float col_scale, float bias) {
-  return fused_multiply_add(sum * row_scale, col_scale, bias);
-}
-
-/// Finishes and stores one output element. `up_sum` is read for swiglu only.
-TW_FN void finish_element(const TW_THREAD EpilogueParams& params, int64_t batch, int64_t row, int64_t col, float sum,
-                          float up_sum) {
-  const float row_scale = element_or(params.row_scale, batch, row, 1.0F);
-  float value = scale_and_bias(sum, row_scale, element_or(params.col_scale, batch, col, 1.0F),
-                               element_or(params.bias, batch, col, 0.0F));
-  value = activate(params.activation, value);
-  if (params.activation == Activation::swiglu) {
-    const int64_t up = col + params.up_offset;
-    value *= scale_and_bias(up_sum, row_scale, element_or(params.col_scale, batch, up, 1.0F),
-                            element_or(params.bias, batch, up, 0.0F));
-  }
-  if (params.residual.data != nullptr) {
-    value += load_float(params.residual.data, params.residual.dtype, offset_of(params.residual, batch, row, col));
-  }
-  store_float(params.out.data, params.out.dtype, offset_of(params.out, batch, row, col), value);
+/// Finishes one output, for kernels whose threads hold no neighbouring columns. Two is the shortest vector.
+TW_FN void finish_element(const TW_THREAD EpilogueParams& params, int64_t batch, int64_t row, int64_t col, float acc,
+                          float up_acc) {
+  StockEpilogue::finish<2>(params, StockEpilogue::columns<2>(params, batch, col, 1), batch, row, {{acc}}, {{up_acc}});
 }
 
 }  // namespace tilewright

@@ -50,7 +50,7 @@ struct QuantizeElements {
   TW_FN void operator()(int64_t index) const {
     const int64_t row = index / greater<int64_t>(cols, 1);
     const int64_t col = index % greater<int64_t>(cols, 1);
-    const float limit = q.dtype == DType::i8 ? 127.0F : 448.0F;
+    const float limit = q.dtype == DType::i8 ? 127.0F : kLargestE4m3;
     const float largest = maxima[row];
     const bool finite = magnitude_bits(largest) < kInfinityBits;
     if (col == 0) scale[row * scale_stride] = finite ? largest / limit : quiet_nan();
@@ -65,35 +65,40 @@ struct QuantizeElements {
   }
 };
 
-/// One scale group of an FP4 weight.
-struct QuantizeFp4 {
+/// Rounds one group of a weight whose format has groups.
+struct QuantizeGroups {
   MatrixRef weight, data, scale;
-  const TW_GLOBAL float* global_scale;  ///< nvfp4 only
+  const TW_GLOBAL float* global_scale;  ///< It is null if the format has none.
   int64_t n, k;
+  int64_t group_size;
   WeightFormat format;
 
-  [[nodiscard]] TW_FN int64_t count() const { return n * (k / scale_group(format)); }
+  [[nodiscard]] TW_FN int64_t count() const { return n * (k / group_size); }
 
   TW_FN void operator()(int64_t index) const {
-    const int size = scale_group(format);
-    const int64_t row = index / (k / size);
-    const int64_t group = index % (k / size);
-    const float wanted = largest_magnitude(weight, row, group * size, size) / 6.0F;
-    float step = 0.0F;
-    if (format == WeightFormat::nvfp4) {
-      const uint8_t code = *global_scale > 0.0F ? greater<uint8_t>(to_e4m3(wanted / *global_scale), 1) : 1;
-      byte_at(scale, row, group) = code;
-      step = from_e4m3(code) * *global_scale;
-    } else {
-      // The least power of two with which nothing saturates.
-      const auto code = static_cast<uint8_t>((bit_cast<uint32_t>(wanted) + 0x7FFFFFU) >> 23);
-      byte_at(scale, row, group) = code;
-      step = from_e8m0(code);
-    }
-    for (int64_t col = group * size; col < (group + 1) * size; col += 2) {
-      const uint32_t low = to_e2m1(load_element(weight, row, col) / step);
-      const uint32_t high = to_e2m1(load_element(weight, row, col + 1) / step);
-      byte_at(data, row, col / 2) = step > 0.0F ? static_cast<uint8_t>(low | (high << 4)) : 0;
+    visit(format, *this, index / (k / group_size), index % (k / group_size));
+  }
+
+  template <class Format>
+  TW_FN void operator()(Format /*definition*/, int64_t row, int64_t group) const {
+    constexpr FormatInfo kInfo = Format::info();
+    if constexpr (kInfo.scaling != Scaling::rows_or_blocks) {
+      static_assert(kInfo.bits == 4, "codes are written in pairs");
+      const int64_t first = group * group_size;
+      float lowest = 0.0F;
+      float highest = 0.0F;
+      for (int64_t col = first; col < first + group_size; ++col) {
+        lowest = lesser(lowest, load_element(weight, row, col));
+        highest = greater(highest, load_element(weight, row, col));
+      }
+      const float global = global_scale != nullptr ? *global_scale : 1.0F;
+      const uint32_t chosen = Format::choose_scale(lowest, highest, global);
+      byte_at(scale, row, group) = static_cast<uint8_t>(chosen);
+      for (int64_t col = first; col < first + group_size; col += 2) {
+        const uint32_t low = Format::encode(load_element(weight, row, col), chosen, global);
+        const uint32_t high = Format::encode(load_element(weight, row, col + 1), chosen, global);
+        byte_at(data, row, col / 2) = static_cast<uint8_t>(low | (high << 4));
+      }
     }
   }
 };

@@ -1,7 +1,7 @@
 // One launch of the `direct` or `pingpong` body, and each block's share of it.
 #pragma once
 
-#include "kernels/epilogue/stock_vec.hpp"
+#include "kernels/epilogue/stock.hpp"
 #include "kernels/formats/layout.hpp"
 #include "kernels/gemm/morton.hpp"
 

@@ -1,7 +1,7 @@
 // The second stage of split-K: adds the partial sums and runs the epilogue.
 #pragma once
 
-#include "kernels/epilogue/stock_vec.hpp"
+#include "kernels/epilogue/stock.hpp"
 
 namespace tilewright::reduce {
 
@@ -64,7 +64,7 @@ TW_DEVICE void body(const TW_THREAD Params& params, ThreadId id, TW_SHARED Scrat
   const int64_t batch = params.batch == 1 ? 0 : flat_row / params.m;
   const auto count = static_cast<int>(lesser<int64_t>(kVec, params.out_cols - col));
   const bool live = flat_row < params.batch * params.m;
-  const bool gated = params.epilogue.activation == Activation::swiglu;
+  const bool gated = is_gated(params.epilogue.activation);
   const bool vectors = params.out_cols % kVec == 0 && is_aligned(params.partials, kChunkBytes);
 
   Gpu::pdl_wait();

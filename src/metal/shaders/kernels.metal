@@ -1,9 +1,8 @@
 // Every kernel of the Metal back end. The runtime appends one instantiation of `entry` to this source for each
 // pipeline. The bundle of which this is the end starts by including metal_stdlib.
-#include "kernels/conv1d/jobs.hpp"
 #include "kernels/copy/strided_copy.hpp"
-#include "kernels/formats/packing_jobs.hpp"
 #include "kernels/gemm/split_k_reduce.hpp"
+#include "kernels/jobs.hpp"
 #include "metal/shaders/gemv.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/shaders/staged.hpp"

@@ -7,16 +7,16 @@
 
 #include "cuda/launch.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda {
 namespace {
 
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
-  cuda::check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), name);
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), name);
 #else
-  cuda::check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr), name);
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr), name);
 #endif
   if (function == nullptr) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
   return reinterpret_cast<Function*>(function);
@@ -28,7 +28,7 @@ struct Driver {
       driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   int version = 0;
 
-  Driver() { cuda::check(cudaDriverGetVersion(&version), "asking for the driver's version"); }
+  Driver() { check(cudaDriverGetVersion(&version), "asking for the driver's version"); }
 };
 
 const Driver& driver() {
@@ -66,13 +66,7 @@ struct Arguments {
 template <class Encode>
 TensorMap finish(const Arguments& arguments, Encode encode) {
   alignas(CUtensorMap) TensorMap map{};
-  CUresult result = encode(reinterpret_cast<CUtensorMap*>(&map));
-  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // this thread has not used the device yet
-    int device = 0;
-    cuda::check(cudaGetDevice(&device), "asking for the device");
-    cuda::check(cudaSetDevice(device), "selecting the device");
-    result = encode(reinterpret_cast<CUtensorMap*>(&map));
-  }
+  const CUresult result = encode(reinterpret_cast<CUtensorMap*>(&map));
   if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA refused a tensor map: error " + std::to_string(result));
   // Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB.
   if (driver().version <= 13010 && arguments.span_bytes < (128 << 10)) map.words[1] &= ~(uint64_t{1} << 21);
@@ -81,7 +75,7 @@ TensorMap finish(const Arguments& arguments, Encode encode) {
 
 }  // namespace
 
-TensorMap encode_boxes(const MapShape& shape) {
+TensorMap encode_tiled(const MapShape& shape) {
   const Arguments in(shape);
   return finish(in, [&](CUtensorMap* map) {
     return driver().tiled(map, in.type, kMapRank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
@@ -90,7 +84,7 @@ TensorMap encode_boxes(const MapShape& shape) {
   });
 }
 
-TensorMap encode_pixels(const MapShape& shape, const ConvGeometry& conv) {
+TensorMap encode_im2col(const MapShape& shape, const ConvGeometry& conv) {
   Arguments in(shape);
   in.steps[1] = conv.stride_w;
   in.steps[2] = conv.stride_h;
@@ -105,4 +99,4 @@ TensorMap encode_pixels(const MapShape& shape, const ConvGeometry& conv) {
   });
 }
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda

@@ -1,32 +1,30 @@
-// Compiled once for each value of TILEWRIGHT_HOPPER_PART.
+// This is compiled once for each value of TILEWRIGHT_SM90_PART.
+#include "cuda/gemm/sm90/compiled_kernel.cuh"
 #include "cuda/gemm/sm90/instances.hpp"
-#include "cuda/gemm/sm90/kernel.cuh"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-template <int Rows, int Width, int Traits, int Residents>
-__global__ void __launch_bounds__((Tile{Rows, Width, Traits, Residents}.threads()), Residents)
-    hopper_gemm(const __grid_constant__ Params params) {
-  run_body<Tile{Rows, Width, Traits, Residents}>(params);
-}
+/// Plain integers give the kernels names that profilers can show.
+template <int M, int N, int Traits, int CtasPerSm>
+struct StockConfig : DefaultConfig<Tile{M, N, Traits, CtasPerSm}> {};
 
 namespace {
 
 template <size_t Index>
-const void* search_from(int index) {
+CompiledKernel search_from(int tile) {
   if constexpr (Index < kTiles.size()) {
     constexpr Tile kTile = kTiles[Index];
-    if (index != Index) return search_from<Index + kParts>(index);
-    return reinterpret_cast<const void*>(hopper_gemm<kTile.rows, kTile.width, kTile.traits, kTile.ctas_per_sm>);
+    if (tile != Index) return search_from<Index + kParts>(tile);
+    return compiled_kernel<StockConfig<kTile.m, kTile.n, kTile.traits, kTile.ctas_per_sm>>();
   }
-  return nullptr;
+  return {};
 }
 
 }  // namespace
 
 template <>
-const void* kernel_in_part<TILEWRIGHT_HOPPER_PART>(int index) {
-  return search_from<TILEWRIGHT_HOPPER_PART>(index);
+CompiledKernel kernel_in_part<TILEWRIGHT_SM90_PART>(int tile) {
+  return search_from<TILEWRIGHT_SM90_PART>(tile);
 }
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

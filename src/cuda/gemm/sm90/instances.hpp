@@ -1,12 +1,14 @@
-// The compiled kernels. They are dealt out to several translation units, which build in parallel.
+// The library's compiled kernels, one for each entry of kTiles.
 #pragma once
 
-namespace tilewright::hopper {
+#include "cuda/gemm/sm90/host/launch.hpp"
 
-inline constexpr int kParts = 7;  ///< as in CMakeLists.txt
+namespace tilewright::cuda::sm90 {
 
-/// The kernel of tile `index` of kTiles, which must be `Part` modulo kParts.
+inline constexpr int kParts = TILEWRIGHT_SM90_PARTS;
+
+/// Translation unit `Part` has the tiles whose index is `Part` modulo kParts.
 template <int Part>
-const void* kernel_in_part(int index);
+CompiledKernel kernel_in_part(int tile);
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

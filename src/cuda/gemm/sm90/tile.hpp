@@ -1,94 +1,109 @@
-// The tile shapes that are compiled. wgmma multiplies P, in blocks of 64 rows, by Q, which is `width` rows.
-// P is the activations and Q the weights, unless the tile is swapped. A launch may use less than a tile's width.
+// The tile shapes that are compiled, and the registers and shared memory that follow from each.
+//
+// wgmma multiplies A, in MMA tiles of 64 rows, by all the rows of B. A is the activations and B the weights, unless the
+// tile swaps them. A launch may use fewer rows of B than its tile has, so that tiles can divide an extent evenly.
 #pragma once
 
 #include <array>
 
+#include "cuda/gemm/pipeline_params.hpp"
 #include "kernels/common/numeric.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-inline constexpr int kBlockRows = 64;
-inline constexpr int kRowBytes = 128;  ///< of k, in one swizzled row
-inline constexpr int kBlockBytes = kBlockRows * kRowBytes;
-inline constexpr int kSlices = 4;  ///< wgmma instructions across one swizzled row
-inline constexpr int kWarpgroup = 128;
-inline constexpr int kMaxStages = 16;
+inline constexpr int kMmaM = 64;
+inline constexpr int kSwizzleBytes = 128;  ///< One row of an operand's swizzle atom has this many bytes of k.
+inline constexpr int kMmaTileBytes = kMmaM * kSwizzleBytes;
+inline constexpr int kStepsPerAtom = 4;  ///< An MMA k-step takes 32 bytes of k.
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupWarps = 4;
 
 enum TileTrait : unsigned char {
-  kSwapped = 1,   ///< weights take the 64-row side, so few tokens waste little
-  kPingpong = 2,  ///< consumers own alternate tiles, so one stores while the other multiplies
-  kDecodes = 4,   ///< weights are packed, and are decoded in registers
-  kPromotes = 8,  ///< every step's products join a second set of sums: for FP8, and for block scales
+  kSwapAB = 1,    ///< The weights are A, so a few tokens waste little.
+  kPingpong = 2,  ///< Two consumers own alternate tiles, so one stores while the other multiplies.
+  kDequant = 4,   ///< The weights are A, and are decoded in registers from their packed form.
+  kPromote = 8,   ///< Each k-tile is summed from zero and then added in fp32, for FP8 and for block scales.
 };
 
 struct Tile {
-  int rows;
-  int width;
+  int m;
+  int n;
   int traits = 0;
-  int ctas_per_sm = 1;  ///< blocks whose registers fit one multiprocessor
+  int ctas_per_sm = 1;  ///< The registers of this many CTAs fit one multiprocessor.
 
-  [[nodiscard]] TW_FN constexpr bool swapped() const { return (traits & (kSwapped | kDecodes)) != 0; }
+  bool operator==(const Tile&) const = default;
+
+  [[nodiscard]] TW_FN constexpr bool swap_ab() const { return (traits & (kSwapAB | kDequant)) != 0; }
   [[nodiscard]] TW_FN constexpr bool pingpong() const { return (traits & kPingpong) != 0; }
-  [[nodiscard]] TW_FN constexpr bool decodes() const { return (traits & kDecodes) != 0; }
-  [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromotes) != 0; }
+  [[nodiscard]] TW_FN constexpr bool dequantizes() const { return (traits & kDequant) != 0; }
+  [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromote) != 0; }
 
-  /// Warpgroups that work on one tile together.
   [[nodiscard]] TW_FN constexpr int warpgroups_per_tile() const {
     if (pingpong()) return 1;
-    return rows == 4 * kBlockRows ? 2 : rows / kBlockRows;
+    return m == 4 * kMmaM ? 2 : m / kMmaM;
   }
   [[nodiscard]] TW_FN constexpr int consumers() const { return pingpong() ? 2 : warpgroups_per_tile(); }
-  /// Row blocks of one consumer.
-  [[nodiscard]] TW_FN constexpr int blocks() const { return rows / kBlockRows / warpgroups_per_tile(); }
-  [[nodiscard]] TW_FN constexpr int sum_registers() const { return (blocks() + (promotes() ? 1 : 0)) * width / 2; }
-  [[nodiscard]] TW_FN constexpr int warp_sum_bytes(int used_width) const { return blocks() * used_width * 64; }
-  /// Moving registers from the producer to the consumers takes a whole producer warpgroup.
-  [[nodiscard]] TW_FN constexpr bool trades_registers() const { return consumers() > 1 && sum_registers() > 80; }
-  [[nodiscard]] TW_FN constexpr int traded_registers() const { return consumers() == 2 ? 240 : 160; }
-  [[nodiscard]] TW_FN constexpr int threads() const {
-    return (consumers() * kWarpgroup) + (trades_registers() ? kWarpgroup : 64);
+
+  /// Each consumer has this many MMA tiles along M.
+  [[nodiscard]] TW_FN constexpr int mma_tiles_m() const { return m / kMmaM / warpgroups_per_tile(); }
+
+  [[nodiscard]] TW_FN constexpr int accumulator_registers() const {
+    return (mma_tiles_m() + (promotes() ? 1 : 0)) * n / 2;
+  }
+  [[nodiscard]] TW_FN constexpr int warp_accumulator_bytes(int used_n) const { return mma_tiles_m() * 16 * used_n * 4; }
+
+  /// Beyond 80 accumulators, several consumers need the producers' registers too, and take them with setmaxnreg.
+  [[nodiscard]] TW_FN constexpr bool reallocates_registers() const {
+    return consumers() > 1 && accumulator_registers() > 80;
   }
 
-  /// Swizzled rows of k in one step. Narrow packed tiles take two, or barriers would cost as much as decoding.
-  [[nodiscard]] TW_FN constexpr int depth() const { return decodes() && width <= 64 ? 2 : 1; }
-  [[nodiscard]] TW_FN constexpr int q_bytes() const { return width * kRowBytes * depth(); }
+  /// A k-tile has this many swizzle atoms. Narrow packed tiles take two, or barriers would cost as much as decoding.
+  [[nodiscard]] TW_FN constexpr int k_atoms() const { return dequantizes() && n <= 64 ? 2 : 1; }
+  [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const { return used_n * kSwizzleBytes * k_atoms(); }
 
-  /// The least width that has loops of its own. Those below it belong to a smaller tile.
-  [[nodiscard]] TW_FN constexpr int narrowest() const {
-    return decodes() || promotes() || width <= 64 ? width : ((width - 1) / 64 * 64) + 8;
+  /// The kernel has mainloops from this width up to `n`. Narrower ones belong to a smaller tile.
+  [[nodiscard]] TW_FN constexpr int min_n() const {
+    return dequantizes() || promotes() || n <= 64 ? n : ((n - 1) / 64 * 64) + 8;
   }
 
-  /// Rows of Q that the epilogue finishes at a time.
-  [[nodiscard]] TW_FN constexpr int chunk() const {
-    const bool short_of_registers = blocks() * width > 256 || swapped() || ctas_per_sm > 1 || consumers() > 2;
-    if (width < 32) return width;
-    return width % 64 == 0 && !short_of_registers ? 64 : 32;
+  /// The epilogue finishes this many rows of B at a time. 64 makes the best stores, but takes the most registers.
+  [[nodiscard]] TW_FN constexpr int subtile_n() const {
+    if (n < 32) return n;
+    const bool short_of_registers = mma_tiles_m() * n > 256 || swap_ab() || ctas_per_sm > 1 || consumers() > 2;
+    return n % 64 == 0 && !short_of_registers ? 64 : 32;
   }
-  /// Output staging for each warp. Narrow tiles store straight from registers.
-  [[nodiscard]] TW_FN constexpr int staging_bytes() const {
-    if (width < 64) return 0;
-    return ctas_per_sm > 1 || rows + width > 384 || consumers() > 2 ? 2048 : 4096;  // leaves room for four stages
-  }
-  /// Warpgroups that share one copy of the terms along Q. FP8's do not wait for each other.
-  [[nodiscard]] TW_FN constexpr int terms_team() const { return promotes() ? 1 : warpgroups_per_tile(); }
-  [[nodiscard]] TW_FN constexpr int terms_copy(int consumer) const { return terms_team() < consumers() ? consumer : 0; }
-  [[nodiscard]] TW_FN constexpr int terms_bytes() const { return width * 8; }
 
-  // Shared memory holds the ring, then these three.
-  [[nodiscard]] TW_FN constexpr int terms_offset() const { return consumers() * 4 * staging_bytes(); }
+  /// Each consumer warp stages its output in this much shared memory. Narrow tiles store straight from registers, and
+  /// large ones take less so that four stages still fit.
+  [[nodiscard]] TW_FN constexpr int store_bytes_per_warp() const {
+    if (n < 64) return 0;
+    return ctas_per_sm > 1 || m + n > 384 || consumers() > 2 ? 2048 : 4096;
+  }
+
+  /// This many warpgroups share one copy of the scales and biases along N. Promoting consumers take turns on the tensor
+  /// cores, so they must not wait for each other.
+  [[nodiscard]] TW_FN constexpr int scale_bias_warpgroups() const { return promotes() ? 1 : warpgroups_per_tile(); }
+  [[nodiscard]] TW_FN constexpr int scale_bias_copies() const { return consumers() / scale_bias_warpgroups(); }
+  [[nodiscard]] TW_FN constexpr int scale_bias_bytes() const { return n * 2 * 4; }
+
+  // These offsets count from the end of the last stage. kernel.cuh has the map.
+  [[nodiscard]] TW_FN constexpr int scale_bias_offset() const {
+    return consumers() * kWarpgroupWarps * store_bytes_per_warp();
+  }
   [[nodiscard]] TW_FN constexpr int barriers_offset() const {
-    return terms_offset() + (consumers() / terms_team() * terms_bytes());
+    return scale_bias_offset() + (scale_bias_copies() * scale_bias_bytes());
   }
-  [[nodiscard]] TW_FN constexpr int fixed_bytes() const { return barriers_offset() + (((2 * kMaxStages) + 1) * 8); }
+  [[nodiscard]] TW_FN constexpr int reduce_barrier_offset() const { return barriers_offset() + kPipelineBarrierBytes; }
+  [[nodiscard]] TW_FN constexpr int fixed_bytes() const { return reduce_barrier_offset() + kBarrierBytes; }
 };
 
-/// In warp w and lane l, sum 4j + i of a block is at row 16w + l/4 + 8(i/2) of P and row 8j + 2(l%4) + i%2 of Q.
+/// In warp w and lane l, accumulator 4j + i of an MMA tile is at row 16w + l/4 + 8(i/2) of A and row 8j + 2(l%4) + i%2
+/// of B. They are held as bits, so that int32 and fp32 share one kernel.
 template <Tile T>
-using Accumulators = uint32_t[T.blocks()][T.width / 2];
+using Accumulators = uint32_t[T.mma_tiles_m()][T.n / 2];
 
-/// The step between the widths that a type has loops for; 0 if it has only the tile's own.
-TW_FN constexpr int width_step(DType type) {
+/// The widths for which a type has mainloops lie this far apart. It is 0 if the type has only the tile's own.
+TW_FN constexpr int n_step(DType type) {
   if (type == DType::bf16 || type == DType::f16) return 8;
   return type == DType::i8 ? 16 : 0;
 }
@@ -105,34 +120,34 @@ inline constexpr std::array kTiles = {
     Tile{128, 192, kPingpong},
     Tile{128, 128, kPingpong},
     Tile{128, 64, kPingpong},
-    Tile{64, 16, kSwapped, 4},
-    Tile{64, 32, kSwapped, 4},
-    Tile{64, 64, kSwapped, 2},
-    Tile{64, 128, kSwapped, 2},
-    Tile{128, 128, kSwapped},
-    Tile{128, 192, kSwapped},
-    Tile{128, 256, kSwapped},
-    Tile{192, 128, kSwapped},
-    Tile{192, 192, kSwapped},
-    Tile{256, 128, kSwapped},
-    Tile{256, 160, kSwapped},
-    Tile{128, 192, kSwapped | kPingpong},
-    Tile{192, 128, kPromotes},
-    Tile{256, 128, kPromotes},
-    Tile{128, 192, kPromotes},
-    Tile{128, 128, kPromotes},
-    Tile{64, 16, kSwapped | kPromotes, 4},
-    Tile{64, 32, kSwapped | kPromotes, 4},
-    Tile{64, 64, kSwapped | kPromotes, 2},
-    Tile{64, 16, kDecodes, 4},
-    Tile{128, 16, kDecodes, 2},
-    Tile{128, 32, kDecodes, 2},
-    Tile{128, 64, kDecodes, 2},
-    Tile{128, 128, kDecodes},
-    Tile{256, 128, kDecodes},
-    Tile{128, 256, kDecodes},
-    Tile{128, 16, kDecodes | kPromotes, 2},
-    Tile{128, 128, kDecodes | kPromotes},
+    Tile{64, 16, kSwapAB, 4},
+    Tile{64, 32, kSwapAB, 4},
+    Tile{64, 64, kSwapAB, 2},
+    Tile{64, 128, kSwapAB, 2},
+    Tile{128, 128, kSwapAB},
+    Tile{128, 192, kSwapAB},
+    Tile{128, 256, kSwapAB},
+    Tile{192, 128, kSwapAB},
+    Tile{192, 192, kSwapAB},
+    Tile{256, 128, kSwapAB},
+    Tile{256, 160, kSwapAB},
+    Tile{128, 192, kSwapAB | kPingpong},
+    Tile{192, 128, kPromote},
+    Tile{256, 128, kPromote},
+    Tile{128, 192, kPromote},
+    Tile{128, 128, kPromote},
+    Tile{64, 16, kSwapAB | kPromote, 4},
+    Tile{64, 32, kSwapAB | kPromote, 4},
+    Tile{64, 64, kSwapAB | kPromote, 2},
+    Tile{64, 16, kDequant, 4},
+    Tile{128, 16, kDequant, 2},
+    Tile{128, 32, kDequant, 2},
+    Tile{128, 64, kDequant, 2},
+    Tile{128, 128, kDequant},
+    Tile{256, 128, kDequant},
+    Tile{128, 256, kDequant},
+    Tile{128, 16, kDequant | kPromote, 2},
+    Tile{128, 128, kDequant | kPromote},
 };
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

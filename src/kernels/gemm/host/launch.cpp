@@ -8,30 +8,11 @@ namespace {
 /// AMD counts a grid's threads in 32 bits.
 constexpr int64_t kMostBlocks = int64_t{1} << 22;
 
-bool keeps_alignment(int64_t stride, int64_t extent, DType dtype) {
-  return extent <= 1 || stride * size_of(dtype) % kChunkBytes == 0;
-}
-
 int64_t k_per_split(int64_t k, int64_t k_unit, int64_t splits) {
   return ceil_div(ceil_div(k, k_unit), splits) * k_unit;
 }
 
 }  // namespace
-
-bool has_vector_rows(const MatrixRef& matrix, int64_t batch, int64_t rows) {
-  return matrix.col_stride == 1 && is_aligned(matrix.data, kChunkBytes) &&
-         keeps_alignment(matrix.row_stride, rows, matrix.dtype) &&
-         keeps_alignment(matrix.batch_stride, batch, matrix.dtype);
-}
-
-bool has_vector_pixels(const GemmProblem& problem, int bytes) {
-  const ConvGeometry& conv = problem.conv;
-  const DType dtype = problem.a.dtype;
-  return int64_t{conv.channels} * size_of(dtype) % bytes == 0 && is_aligned(problem.a.data, kChunkBytes) &&
-         keeps_alignment(problem.a.batch_stride, problem.batch, dtype) &&
-         keeps_alignment(conv.image_stride, conv.images, dtype) &&
-         keeps_alignment(conv.row_stride, conv.height, dtype) && keeps_alignment(conv.pixel_stride, conv.width, dtype);
-}
 
 int64_t tile_count(const GemmProblem& problem, int rows, int lines) {
   return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, lines);

@@ -1,7 +1,7 @@
 // What the `direct` and `pingpong` routes share: a back end's kernels, and launches with or without split-K.
 #pragma once
 
-#include "core/problem.hpp"
+#include "core/alignment.hpp"
 #include "core/route.hpp"
 #include "kernels/gemm/params.hpp"
 #include "kernels/gemm/split_k_reduce.hpp"
@@ -21,12 +21,6 @@ struct Tiling {
   int64_t k_unit = 1;       ///< splits start at multiples of it
   int splits = 0;           ///< 0: no partial sums
 };
-
-/// Whether rows are dense and start on 16-byte boundaries.
-[[nodiscard]] bool has_vector_rows(const MatrixRef& matrix, int64_t batch, int64_t rows);
-
-/// Whether each pixel's channels are whole, aligned runs of `bytes`.
-[[nodiscard]] bool has_vector_pixels(const GemmProblem& problem, int bytes);
 
 [[nodiscard]] int64_t tile_count(const GemmProblem& problem, int rows, int lines);
 

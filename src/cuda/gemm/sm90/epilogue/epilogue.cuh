@@ -1,189 +1,185 @@
-// The Hopper epilogue. Each warp finishes and stores its own 16 rows of P, a chunk of Q at a time.
+// The epilogue. Each warp finishes and stores its own 16 rows of each MMA tile, a subtile at a time, with no barrier.
 #pragma once
 
 #include "cuda/gemm/sm90/epilogue/scale_bias.cuh"
 #include "cuda/gemm/sm90/epilogue/store.cuh"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-template <Tile T>
-class Epilogue {
+/// `ElementOp::apply` is given each value after its scales and bias, and before the activation.
+template <Tile T, class ElementOp = Identity>
+class WarpEpilogue {
  public:
-  /// `shared` is where the ring ends. `warp` counts the block's consumer warps.
-  TW_DEVICE Epilogue(const Params& params, uint32_t shared, int warp)
-      : params_(params),
-        output_(params.output),
-        terms_(params.output, shared + T.terms_offset() + (T.terms_copy(warp / 4) * T.terms_bytes())),
-        staging_(shared + (warp * T.staging_bytes())),
-        row_in_tile_((warp / 4 % T.warpgroups_per_tile() * T.blocks() * kBlockRows) + (warp % 4 * 16)) {}
+  /// Two producer warps call this, and fetch one descriptor each.
+  static TW_DEVICE void prefetch_descriptors(const auto& params, int part) {
+    if (part == 0 && params.output.by_tma) ptx::prefetch_tensormap(&params.output.map);
+    if (part == 1 && params.output.clipped_tiles > 0) ptx::prefetch_tensormap(&params.output.tile_map);
+  }
+
+  /// `shared` is where the last stage ends, and `warp` counts the CTA's consumer warps.
+  TW_DEVICE WarpEpilogue(const auto& params, uint32_t shared, int warp)
+      : output_(params.output),
+        copy_(T.scale_bias_copies() > 1 ? warp / kWarpgroupWarps : 0),
+        scale_bias_(params.output, shared + T.scale_bias_offset() + (copy_ * T.scale_bias_bytes())),
+        staging_{shared + (warp * T.store_bytes_per_warp())},
+        row_in_tile_((warp / kWarpgroupWarps % T.warpgroups_per_tile() * T.mma_tiles_m() * kMmaM) +
+                     (warp % kWarpgroupWarps * 16)) {}
 
   TW_DEVICE void begin(const WorkTile& work) {
-    terms_.fetch(work.batch, (work.p * T.rows) + row_in_tile_, work.q * params_.width);
+    scale_bias_.fetch(work.batch, work.m_begin + row_in_tile_, work.n_begin);
   }
 
-  /// Runs while the tensor cores are busy.
-  TW_DEVICE void on_overlap_point(int team_barrier) {
-    store_held();
-    terms_.share(team_barrier);
+  TW_DEVICE void overlap(int first_named_barrier) {
+    store_deferred();
+    scale_bias_.share(first_named_barrier + copy_);
   }
 
-  TW_DEVICE void finish(const WorkTile& work, Accumulators<T>& acc) {
-    if (!T.decodes() && !T.promotes() && params_.type == DType::i8) {
-      TW_UNROLL
-      for (int i = 0; i < kChunks * kValues; ++i) {
-        uint32_t& sum = acc[i / (T.width / 2)][i % (T.width / 2)];
-        sum = __float_as_uint(static_cast<float>(static_cast<int>(sum)));
-      }
-    }
-    terms_.apply(acc);
-    const Origin origin{work.plane, (work.p * T.rows) + row_in_tile_, work.q};
-    if constexpr (Plain::kSlabs > 0) {
+  TW_DEVICE void finish(const WorkTile& work, Accumulators<T>& acc, float prescale) {
+    scale_bias_.apply(acc, prescale);
+    transform<ElementOp>(acc);
+    const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile};
+    if constexpr (Plain::kStoreStages > 0) {
       if (output_.fast_store) {
-        if constexpr (!T.decodes()) activate_sums(acc);
-        output_.epilogue.out.dtype == DType::bf16 ? finish_lean<DType::bf16>(origin, acc)
-                                                  : finish_lean<DType::f16>(origin, acc);
+        // Packed tiles lack the registers for an unrolled activation, so they have none on this path.
+        if constexpr (!T.dequantizes()) apply_cheap_activation(acc);
+        output_.epilogue.out.dtype == DType::bf16 ? store_fast<DType::bf16>(origin, acc)
+                                                  : store_fast<DType::f16>(origin, acc);
         return;
       }
     }
     TW_NO_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) finish_any(origin, acc, chunk);
-    // Nothing is held, and saying so frees those registers for the loop above.
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) finish_subtile(origin, acc, subtile);
+    // Nothing is deferred here, and saying so frees those registers for the loop above.
     TW_UNROLL
-    for (int i = 0; i < kHeld * Plain::kPairs; ++i) held_[i / Plain::kPairs][i % Plain::kPairs] = 0;
+    for (int i = 0; i < kDeferred * Plain::kPairs; ++i) deferred_[i / Plain::kPairs][i % Plain::kPairs] = 0;
   }
 
-  TW_DEVICE void end() {
-    store_held();
-    if constexpr (Plain::kSlabs > 0) ptx::tma_store_wait_read<0>();
+  /// TMA must have read the staged output before the CTA exits.
+  TW_DEVICE void drain() {
+    store_deferred();
+    if constexpr (Plain::kStoreStages > 0) ptx::tma_store_wait_read<0>();
   }
 
  private:
-  using Plain = EpiSubtile<T, false>;
-  using Gated = EpiSubtile<T, true>;
+  using Plain = EpiSubtile<T, /*Gated=*/false>;
+  using Gated = EpiSubtile<T, /*Gated=*/true>;
   using Values = Plain::Values;
-  static constexpr int kValues = T.chunk() / 2;
-  static constexpr int kChunksAcross = T.width / T.chunk();
-  static constexpr int kChunks = T.blocks() * kChunksAcross;
-  /// Chunks that find no free slab wait in registers until the next tile is under way, where registers allow.
-  static constexpr int kHeld = T.trades_registers() && T.warpgroups_per_tile() == 2 && T.sum_registers() <= 128
-                                   ? greater(kChunks - Plain::kSlabs, 0)
-                                   : 0;
+  static constexpr int kValues = T.subtile_n() / 2;
+  static constexpr int kSubtilesAlongN = T.n / T.subtile_n();
+  static constexpr int kSubtiles = T.mma_tiles_m() * kSubtilesAlongN;
 
+  /// Where registers allow, subtiles that find no free store stage stay in them until the next tile is under way.
+  static constexpr bool kMayDefer =
+      T.reallocates_registers() && T.warpgroups_per_tile() == 2 && T.accumulator_registers() <= 128;
+  static constexpr int kDeferred = kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0;
+
+  /// Where the warp's first subtile lies.
   struct Origin {
-    int plane, p, q_tile;
+    int out_batch, m, n_tile;
   };
 
-  template <class Kind>
-  [[nodiscard]] TW_DEVICE SubtileCoord corner(Origin origin, int chunk) const {
-    return Kind::corner(output_, origin.plane, origin.p + (chunk / kChunksAcross * kBlockRows), origin.q_tile,
-                        chunk % kChunksAcross * T.chunk());
+  template <class Subtile>
+  [[nodiscard]] TW_DEVICE SubtileCoord coord_of(Origin origin, int subtile) const {
+    const int m = origin.m + (subtile / kSubtilesAlongN * kMmaM);
+    return Subtile::coord(output_, origin.out_batch, m, origin.n_tile, subtile % kSubtilesAlongN * T.subtile_n());
   }
 
-  /// Registers cannot be indexed, so a `chunk` that is known only at run time costs a branch.
-  static TW_DEVICE void copy_chunk(const Accumulators<T>& acc, int chunk, Values& values) {
+  template <class Op>
+  static TW_DEVICE void transform(Accumulators<T>& acc) {
     TW_UNROLL
-    for (int candidate = 0; candidate < kChunks; ++candidate) {
-      if (candidate != 0 && candidate != chunk) continue;
-      TW_UNROLL
-      for (int i = 0; i < kValues; ++i) {
-        values[i] = __uint_as_float(acc[candidate / kChunksAcross][(candidate % kChunksAcross * kValues) + i]);
-      }
+    for (int i = 0; i < kSubtiles * kValues; ++i) {
+      uint32_t& bits = acc[i / (T.n / 2)][i % (T.n / 2)];
+      bits = __float_as_uint(Op::apply(__uint_as_float(bits)));
     }
   }
 
-  /// For the activations that are short enough to repeat for every sum. Packed tiles lack the registers.
-  TW_DEVICE void activate_sums(Accumulators<T>& acc) const {
-    const Activation activation = output_.epilogue.activation;
-    if (activation == Activation::none) return;
-    const SigmoidTerms terms = sigmoid_terms(activation);
-    const auto apply = [&](auto function) {
+  TW_DEVICE void apply_cheap_activation(Accumulators<T>& acc) const {
+    if (output_.epilogue.activation == Activation::none) return;
+    visit(output_.epilogue.activation, [&]<class Op>(Op) {
+      if constexpr (Op::kKind == ActivationKind::cheap) transform<Op>(acc);
+    });
+  }
+
+  /// Registers cannot be indexed, so a subtile that is known only at run time costs a branch.
+  static TW_DEVICE void copy_subtile(const Accumulators<T>& acc, int subtile, Values& values) {
+    TW_UNROLL
+    for (int candidate = 0; candidate < kSubtiles; ++candidate) {
+      if (candidate != 0 && candidate != subtile) continue;
+      const uint32_t* first = &acc[candidate / kSubtilesAlongN][candidate % kSubtilesAlongN * kValues];
       TW_UNROLL
-      for (int i = 0; i < kChunks * kValues; ++i) {
-        uint32_t& sum = acc[i / (T.width / 2)][i % (T.width / 2)];
-        sum = __float_as_uint(function(__uint_as_float(sum)));
-      }
-    };
-    activation == Activation::relu ? apply([](float x) { return relu(x); })
-                                   : apply([&](float x) { return sigmoid_weighted(x, terms); });
+      for (int i = 0; i < kValues; ++i) values[i] = __uint_as_float(first[i]);
+    }
   }
 
   template <DType Type>
-  TW_DEVICE void finish_lean(Origin origin, const Accumulators<T>& acc) {
+  TW_DEVICE void store_fast(Origin origin, const Accumulators<T>& acc) {
     TW_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
       Values values;
-      copy_chunk(acc, chunk, values);
-      if (chunk < kChunks - kHeld) {
+      copy_subtile(acc, subtile, values);
+      if (subtile < kSubtiles - kDeferred) {
         typename Plain::Pairs pairs;
         Plain::pack(Type, values, pairs);
-        Plain::store_by_tma(output_, corner<Plain>(origin, chunk), pairs, staging_, turn_);
+        Plain::store_by_tma(output_, coord_of<Plain>(origin, subtile), pairs, staging_);
       } else {
-        Plain::pack(Type, values, held_[chunk - (kChunks - kHeld)]);
+        Plain::pack(Type, values, deferred_[subtile - (kSubtiles - kDeferred)]);
       }
     }
-    held_at_ = origin;
+    deferred_origin_ = origin;
   }
 
-  TW_DEVICE void store_held() {
-    if constexpr (kHeld > 0) {
-      if (held_at_.plane < 0) return;
+  TW_DEVICE void store_deferred() {
+    if constexpr (kDeferred > 0) {
+      if (deferred_origin_.out_batch < 0) return;
       TW_UNROLL
-      for (int i = 0; i < kHeld; ++i) {
-        Plain::store_by_tma(output_, corner<Plain>(held_at_, kChunks - kHeld + i), held_[i], staging_, turn_);
+      for (int i = 0; i < kDeferred; ++i) {
+        Plain::store_by_tma(output_, coord_of<Plain>(deferred_origin_, kSubtiles - kDeferred + i), deferred_[i],
+                            staging_);
       }
-      held_at_.plane = -1;
+      deferred_origin_.out_batch = -1;
     }
   }
 
-  TW_DEVICE void activate_all(Values& values) const {
-    const Activation activation = output_.epilogue.activation;
-    if (activation == Activation::relu) {
-      TW_UNROLL
-      for (float& value : values) value = relu(value);
-    } else if (activation == Activation::gelu) {
-      TW_UNROLL
-      for (float& value : values) value = gelu(value);
-    } else if (activation != Activation::none) {
-      const SigmoidTerms terms = sigmoid_terms(activation);
-      TW_UNROLL
-      for (float& value : values) value = sigmoid_weighted(value, terms);
-    }
-  }
-
-  template <class Kind>
-  TW_DEVICE void deliver(SubtileCoord at, Kind::Values& values) {
+  template <class Subtile>
+  TW_DEVICE void add_residual_and_store(Origin origin, int subtile, Subtile::Values& values) {
+    const SubtileCoord at = coord_of<Subtile>(origin, subtile);
     if (at.rows <= 0 || at.cols <= 0) return;
-    if (output_.epilogue.residual.data != nullptr) Kind::add_residual(output_, at, values);
-    Kind::store(output_, at, values, staging_, turn_);
+    if (output_.epilogue.residual.data != nullptr) Subtile::add_residual(output_, at, values);
+    Subtile::store(output_, at, values, staging_);
   }
 
-  TW_DEVICE void finish_any(Origin origin, const Accumulators<T>& acc, int chunk) {
+  /// This path takes any activation, residual and output.
+  TW_DEVICE void finish_subtile(Origin origin, const Accumulators<T>& acc, int subtile) {
+    const Activation activation = output_.epilogue.activation;
     Values values;
-    copy_chunk(acc, chunk, values);
-    if (output_.epilogue.activation != Activation::swiglu) {
-      activate_all(values);
-      deliver<Plain>(corner<Plain>(origin, chunk), values);
+    copy_subtile(acc, subtile, values);
+    if (!output_.gated) {
+      if (activation != Activation::none) visit(activation, ActivateAll<kValues, /*Gates=*/false>{values});
+      add_residual_and_store<Plain>(origin, subtile, values);
       return;
     }
-    // Gate and up rows alternate in eights, which is every 2 values along P and every 4 along Q.
-    constexpr int kVec = T.swapped() ? 2 : 4;
-    typename Gated::Values products;
+    // Of each eight weight rows, a thread holds 2 values in a row if they lie along M, and 4 if they lie along N.
+    constexpr int kRun = T.swap_ab() ? 2 : 4;
+    typename Gated::Values gate;
+    typename Gated::Values up;
     TW_UNROLL
     for (int i = 0; i < kValues / 2; ++i) {
-      const int gate = (i / kVec * 2 * kVec) + (i % kVec);
-      products[i] = __fmul_rn(silu(values[gate]), values[gate + kVec]);
+      gate[i] = values[(i / kRun * 2 * kRun) + (i % kRun)];
+      up[i] = values[(i / kRun * 2 * kRun) + (i % kRun) + kRun];
     }
-    deliver<Gated>(corner<Gated>(origin, chunk), products);
+    visit(activation, [&]<class Op>(Op op) {
+      if constexpr (Op::kKind == ActivationKind::gated) ActivateAll<kValues / 2>{gate, up}(op);
+    });
+    add_residual_and_store<Gated>(origin, subtile, gate);
   }
 
-  const Params& params_;
   const OutputParams& output_;
-  ScaleBias<T> terms_;
-  uint32_t staging_;
+  int copy_;  ///< This warp uses this copy of the scales and biases along N.
+  ScaleBias<T> scale_bias_;
+  StoreStaging staging_;
   int row_in_tile_;
-  uint32_t turn_ = 0;
-  Origin held_at_{-1, 0, 0};
-  Plain::Pairs held_[greater(kHeld, 1)];
+  Origin deferred_origin_{-1, 0, 0};
+  Plain::Pairs deferred_[greater(kDeferred, 1)];
 };
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

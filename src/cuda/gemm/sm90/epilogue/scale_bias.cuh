@@ -1,9 +1,14 @@
-// A tile's scales and biases. Those along P stay in registers, and those along Q pass through shared memory.
+// A tile's scales and biases. A thread needs few of those along M, and keeps them in registers. It needs a quarter of
+// those along N, so they pass through shared memory.
 #pragma once
 
-#include "cuda/gemm/sm90/mainloop/dispatch.cuh"
+#include "cuda/gemm/sm90/params.hpp"
+#include "cuda/gemm/sm90/tile.hpp"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "kernels/epilogue/gating.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
 template <Tile T>
 class ScaleBias {
@@ -11,121 +16,128 @@ class ScaleBias {
   TW_DEVICE ScaleBias(const OutputParams& output, uint32_t shared)
       : output_(output), epilogue_(output.epilogue), shared_(shared) {}
 
-  /// Starts the loads, and uses none of them: the first step must not wait for memory.
-  TW_DEVICE void fetch(int batch, int first_p, int first_q) {
-    for (Term& term : along_p_) term = {};  // ends the old values' lives
-    for (Term& term : along_q_) term = {};
-    if (has_p_terms()) {
+  /// Starts the loads, and uses none of them: the first k-tile must not wait for memory. `first_m` is the warp's.
+  TW_DEVICE void fetch(int batch, int first_m, int first_n) {
+    // Overwriting the last tile's values ends their lives, which frees their registers for the epilogue before this.
+    for (Entry& entry : along_m_) entry = {};
+    for (Entry& entry : along_n_) entry = {};
+    if (has_entries<kWeightsAlongM>()) {
       TW_UNROLL
-      for (int i = 0; i < 2 * T.blocks(); ++i) {
-        const int p = first_p + (i / 2 * kBlockRows) + (i % 2 * 8) + static_cast<int>(threadIdx.x % 32 / 4);
-        along_p_[i] = fetch_term<T.swapped()>(batch, p);
+      for (int i = 0; i < 2 * T.mma_tiles_m(); ++i) {
+        const int row = first_m + (i / 2 * kMmaM) + (i % 2 * 8) + static_cast<int>(threadIdx.x % 32 / 4);
+        along_m_[i] = fetch_entry<kWeightsAlongM>(batch, row);
       }
     }
-    if (has_q_terms()) {
+    if (has_entries<!kWeightsAlongM>()) {
       TW_UNROLL
-      for (int i = 0; i < kQEach; ++i) along_q_[i] = fetch_term<!T.swapped()>(batch, first_q + q_index(i));
+      for (int i = 0; i < kEachAlongN; ++i) along_n_[i] = fetch_entry<!kWeightsAlongM>(batch, first_n + own_n(i));
     }
   }
 
-  /// Every thread of the team must call this between `fetch` and `apply`.
+  /// Every thread that shares this copy must call it between `fetch` and `apply`. The first barrier keeps the last
+  /// tile's values until all have read them.
   TW_DEVICE void share(int barrier) const {
-    if (!has_q_terms()) return;
-    ptx::bar_sync(barrier, kTeam);
+    if (!has_entries<!kWeightsAlongM>()) return;
+    ptx::bar_sync(barrier, kThreads);
     TW_UNROLL
-    for (int i = 0; i < kQEach; ++i) {
-      const int q = q_index(i);
-      if (q >= T.width) continue;
-      const uint32_t place = shared_ + (q / 2 * 16) + (q % 2 * 4);
-      ptx::shared_at<float>(place) = along_q_[i].scale;
-      ptx::shared_at<float>(place + 8) = bias_of(along_q_[i]);
+    for (int i = 0; i < kEachAlongN; ++i) {
+      const int n = own_n(i);
+      if (n >= T.n) continue;
+      // One 16-byte load then gives a thread the scales and the biases of its two neighbouring rows of B.
+      const uint32_t place = shared_ + (n / 2 * 16) + (n % 2 * 4);
+      ptx::shared_at<float>(place) = along_n_[i].scale;
+      ptx::shared_at<float>(place + 8) = bias_of(along_n_[i]);
     }
-    ptx::bar_sync(barrier, kTeam);
+    ptx::bar_sync(barrier, kThreads);
   }
 
-  /// Every tile shape rounds in the order of scale_and_bias(), so that all give the same bits.
-  TW_DEVICE void apply(Accumulators<T>& acc) const {
-    if constexpr (T.swapped()) {
-      apply_q(acc);
-      apply_p(acc);
+  /// The tokens' scales come first in every tile shape, as in scale_and_bias(), so that all give the same bits.
+  TW_DEVICE void apply(Accumulators<T>& acc, float prescale) const {
+    if constexpr (kWeightsAlongM) {
+      apply_along_n(acc);
+      apply_along_m(acc, prescale);
     } else {
-      apply_p(acc);
-      apply_q(acc);
+      apply_along_m(acc, prescale);
+      apply_along_n(acc);
     }
   }
 
  private:
-  static constexpr int kTeam = T.terms_team() * kWarpgroup;
-  static constexpr int kQEach = ceil_div(T.width, kTeam);
+  static constexpr bool kWeightsAlongM = T.swap_ab();
+  static constexpr int kThreads = T.scale_bias_warpgroups() * kWarpgroupThreads;
+  static constexpr int kEachAlongN = ceil_div(T.n, kThreads);
 
-  struct Term {
+  /// The bias stays as it was loaded, because widening it would wait for it.
+  struct Entry {
     float scale;
     uint32_t bias_bits;
   };
 
-  static TW_DEVICE int q_index(int i) { return (i * kTeam) + static_cast<int>(threadIdx.x % kTeam); }
+  static TW_DEVICE int own_n(int i) { return (i * kThreads) + static_cast<int>(threadIdx.x % kThreads); }
 
-  [[nodiscard]] TW_DEVICE bool has_token_terms() const { return !T.decodes() && epilogue_.row_scale.data != nullptr; }
-  [[nodiscard]] TW_DEVICE bool has_weight_terms() const {
-    return T.decodes() || epilogue_.col_scale.data != nullptr || epilogue_.bias.data != nullptr;
+  /// Packed weights always have scales, and their tokens never do.
+  template <bool OfWeights>
+  [[nodiscard]] TW_DEVICE bool has_entries() const {
+    if constexpr (T.dequantizes()) return OfWeights;
+    return OfWeights ? epilogue_.col_scale.data != nullptr || epilogue_.bias.data != nullptr
+                     : epilogue_.row_scale.data != nullptr;
   }
-  [[nodiscard]] TW_DEVICE bool has_p_terms() const { return T.swapped() ? has_weight_terms() : has_token_terms(); }
-  [[nodiscard]] TW_DEVICE bool has_q_terms() const { return T.swapped() ? has_token_terms() : has_weight_terms(); }
 
   template <class Element>
   static TW_DEVICE Element element(const VectorRef& vector, int batch, int index) {
     return static_cast<const Element*>(vector.data)[(batch * vector.batch_stride) + (index * vector.stride)];
   }
 
-  /// Positions past the edge read the last term.
+  /// Positions past the edge read the last entry.
   template <bool OfWeights>
-  [[nodiscard]] TW_DEVICE Term fetch_term(int batch, int index) const {
+  [[nodiscard]] TW_DEVICE Entry fetch_entry(int batch, int index) const {
     if constexpr (!OfWeights) return {element<float>(epilogue_.row_scale, batch, lesser(index, output_.rows - 1)), 0};
-    const bool gated = epilogue_.activation == Activation::swiglu;
-    index = gated ? lesser(ungated_row(index, output_.cols), (2 * output_.cols) - 1) : lesser(index, output_.cols - 1);
-    Term term{1.0F, 0};
-    if (epilogue_.col_scale.data != nullptr) term.scale = element<float>(epilogue_.col_scale, batch, index);
+    index = output_.gated ? lesser(gating::deinterleave(index, output_.cols), (2 * output_.cols) - 1)
+                          : lesser(index, output_.cols - 1);
+    Entry entry{1.0F, 0};
+    if (epilogue_.col_scale.data != nullptr) entry.scale = element<float>(epilogue_.col_scale, batch, index);
     if (epilogue_.bias.data != nullptr) {
-      term.bias_bits = epilogue_.bias.dtype == DType::f32 ? element<uint32_t>(epilogue_.bias, batch, index)
-                                                          : element<uint16_t>(epilogue_.bias, batch, index);
+      entry.bias_bits = epilogue_.bias.dtype == DType::f32 ? element<uint32_t>(epilogue_.bias, batch, index)
+                                                           : element<uint16_t>(epilogue_.bias, batch, index);
     }
-    return term;
+    return entry;
   }
 
-  [[nodiscard]] TW_DEVICE float bias_of(Term term) const {
-    if (epilogue_.bias.dtype == DType::f32) return __uint_as_float(term.bias_bits);
-    return epilogue_.bias.dtype == DType::bf16 ? from_bf16(term.bias_bits) : from_f16(term.bias_bits);
+  [[nodiscard]] TW_DEVICE float bias_of(Entry entry) const {
+    if (epilogue_.bias.dtype == DType::f32) return __uint_as_float(entry.bias_bits);
+    return epilogue_.bias.dtype == DType::bf16 ? from_bf16(entry.bias_bits) : from_f16(entry.bias_bits);
   }
 
   template <bool OfWeights>
-  static TW_DEVICE void apply_term(uint32_t& sum, float scale, float bias) {
-    const float value = __uint_as_float(sum);
-    sum = __float_as_uint(OfWeights ? fmaf(value, scale, bias) : __fmul_rn(value, scale));
+  static TW_DEVICE void apply_entry(uint32_t& acc, float scale, float bias) {
+    const float value = __uint_as_float(acc);
+    acc = __float_as_uint(OfWeights ? fused_multiply_add(value, scale, bias) : unfused_multiply(value, scale));
   }
 
-  TW_DEVICE void apply_p(Accumulators<T>& acc) const {
-    if (!has_p_terms()) return;
+  /// Only packed weights have a prescale, and they lie along M.
+  TW_DEVICE void apply_along_m(Accumulators<T>& acc, float prescale) const {
+    if (!has_entries<kWeightsAlongM>()) return;
     TW_UNROLL
-    for (int row = 0; row < 2 * T.blocks(); ++row) {
-      const float scale = T.decodes() ? along_p_[row].scale * output_.unit : along_p_[row].scale;
-      const float bias = bias_of(along_p_[row]);
+    for (int row = 0; row < 2 * T.mma_tiles_m(); ++row) {
+      const float scale = along_m_[row].scale * prescale;
+      const float bias = bias_of(along_m_[row]);
       TW_UNROLL
-      for (int i = 0; i < T.width / 4; ++i) {
-        apply_term<T.swapped()>(acc[row / 2][(i / 2 * 4) + (row % 2 * 2) + (i % 2)], scale, bias);
+      for (int i = 0; i < T.n / 4; ++i) {
+        apply_entry<kWeightsAlongM>(acc[row / 2][(i / 2 * 4) + (row % 2 * 2) + (i % 2)], scale, bias);
       }
     }
   }
 
-  TW_DEVICE void apply_q(Accumulators<T>& acc) const {
-    if (!has_q_terms()) return;
+  TW_DEVICE void apply_along_n(Accumulators<T>& acc) const {
+    if (!has_entries<!kWeightsAlongM>()) return;
     const uint32_t place = shared_ + (threadIdx.x % 4 * 16);
     TW_UNROLL
-    for (int j = 0; j < T.width / 8; ++j) {
+    for (int j = 0; j < T.n / 8; ++j) {
       const float4 pair = ptx::shared_at<float4>(place + (j * 64));
       TW_UNROLL
-      for (int i = 0; i < 4 * T.blocks(); ++i) {
-        apply_term<!T.swapped()>(acc[i / 4][(4 * j) + (i % 4)], i % 2 == 0 ? pair.x : pair.y,
-                                 i % 2 == 0 ? pair.z : pair.w);
+      for (int i = 0; i < 4 * T.mma_tiles_m(); ++i) {
+        apply_entry<!kWeightsAlongM>(acc[i / 4][(4 * j) + (i % 4)], i % 2 == 0 ? pair.x : pair.y,
+                                     i % 2 == 0 ? pair.z : pair.w);
       }
     }
   }
@@ -133,8 +145,8 @@ class ScaleBias {
   const OutputParams& output_;
   const EpilogueParams& epilogue_;
   uint32_t shared_;
-  Term along_p_[2 * T.blocks()] = {};
-  Term along_q_[kQEach] = {};
+  Entry along_m_[2 * T.mma_tiles_m()] = {};
+  Entry along_n_[kEachAlongN] = {};
 };
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

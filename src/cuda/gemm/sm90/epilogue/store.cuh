@@ -1,42 +1,51 @@
-// A piece is the part of the output that one warp finishes at a time. This file moves pieces to and from memory.
+// An epilogue subtile is the part of the output that one warp finishes at a time. This file moves it to and from
+// memory.
 #pragma once
 
 #include "cuda/gemm/sm90/params.hpp"
 #include "cuda/gemm/sm90/tile.hpp"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/opaque.cuh"
-#include "cuda/ptx/scalar.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "kernels/common/ptx_math.cuh"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
+/// Where a subtile lies in the output.
 struct SubtileCoord {
-  int plane, row, col;
-  int rows, cols;    ///< from here to the end of the output, and of the tile along Q
-  int tile, within;  ///< along Q
+  int out_batch, row, col;
+  int rows, cols;      ///< This many remain before the output ends, or before the tile does along N.
+  int n_tile, within;  ///< The subtile starts `within` of the output's rows or columns into this tile along N.
 };
 
-/// A piece is a grid of 8x8 matrices, and each thread holds two neighbouring values of each.
+/// A warp's shared memory for output. It holds a few store stages, which the warp uses in rotation.
+struct StoreStaging {
+  uint32_t address;
+  uint32_t stores = 0;
+};
+
+/// A subtile is a grid of 8 x 8 matrices, and each thread holds two neighbouring values of each. If the tile swaps A
+/// and B, the subtile is transposed on its way out.
 template <Tile T, bool Gated>
 struct EpiSubtile {
-  static constexpr bool kTransposed = T.swapped();
-  static constexpr int kRows = kTransposed ? T.chunk() : 16;
-  static constexpr int kCols = (kTransposed ? 16 : T.chunk()) / (Gated ? 2 : 1);
+  static constexpr bool kTransposed = T.swap_ab();
+  static constexpr int kRows = kTransposed ? T.subtile_n() : 16;
+  static constexpr int kCols = (kTransposed ? 16 : T.subtile_n()) / (Gated ? 2 : 1);
   static constexpr int kPairs = kRows * kCols / 64;
   static constexpr int kBytes = kRows * kCols * 2;
-  static constexpr int kSlabs = T.staging_bytes() / kBytes;  ///< pieces that a warp can stage at once
+  static constexpr int kStoreStages = T.store_bytes_per_warp() / kBytes;
 
   using Values = float[2 * kPairs];
   using Pairs = uint32_t[kPairs];
 
-  /// From the position along P, and that along Q `within` a tile.
-  static TW_DEVICE SubtileCoord corner(const OutputParams& output, int plane, int p, int tile, int within) {
-    if constexpr (Gated) (kTransposed ? p : within) /= 2;
-    const int q = (tile * output.span) + within;
-    const int q_left = lesser((kTransposed ? output.rows : output.cols) - q, output.span - within);
-    if constexpr (kTransposed) return {plane, q, p, q_left, output.cols - p, tile, within};
-    return {plane, p, q, output.rows - p, q_left, tile, within};
+  /// `m` and `within` count accumulators, of which a gated activation makes half as many outputs.
+  static TW_DEVICE SubtileCoord coord(const OutputParams& output, int out_batch, int m, int n_tile, int within) {
+    if constexpr (Gated) (kTransposed ? m : within) /= 2;
+    const int n = (n_tile * output.tile_span) + within;
+    const int n_left = lesser((kTransposed ? output.rows : output.cols) - n, output.tile_span - within);
+    if constexpr (kTransposed) return {out_batch, n, m, n_left, output.cols - m, n_tile, within};
+    return {out_batch, m, n, output.rows - m, n_left, n_tile, within};
   }
 
   static TW_DEVICE int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
@@ -53,7 +62,7 @@ struct EpiSubtile {
     const int row = kTransposed ? lane() % 4 * 2 : lane() / 4;
     const int col = kTransposed ? lane() / 4 : lane() % 4 * 2;
     const int64_t row_stride = ptx::opaque(matrix.row_stride);
-    auto* const first = static_cast<Element*>(matrix.data) + (at.plane * matrix.batch_stride) +
+    auto* const first = static_cast<Element*>(matrix.data) + (at.out_batch * matrix.batch_stride) +
                         ((at.row + row) * row_stride) + at.col + col;
     TW_UNROLL
     for (int i = 0; i < 2 * kPairs; i += Stride) {
@@ -94,52 +103,54 @@ struct EpiSubtile {
     }
   }
 
-  /// TMA's swizzle for rows of this length.
+  /// This applies the swizzle that TMA has for rows of this length.
   static TW_DEVICE uint32_t swizzled(int row, int col) {
     const uint32_t offset = ((row * kCols) + col) * 2;
     return offset ^ ((offset >> 3) & ((kCols * 2) - 16));
   }
 
-  static TW_DEVICE void stage(uint32_t slab, const Pairs& pairs) {
+  static TW_DEVICE void stage(uint32_t buffer, const Pairs& pairs) {
     const auto line = static_cast<int>(threadIdx.x % 32);
-    const uint32_t own = slab + ptx::opaque(swizzled(matrix_row(line / 8) + (line % 8), matrix_col(line / 8)));
+    const uint32_t own = buffer + ptx::opaque(swizzled(matrix_row(line / 8) + (line % 8), matrix_col(line / 8)));
     TW_UNROLL
     for (int i = 0; i < kPairs; i += 4)
       ptx::stmatrix_x4<kTransposed>(own ^ (((matrix_row(i) * kCols) + matrix_col(i)) * 2), &pairs[i]);
   }
 
-  /// `turn` counts this warp's stores, which use its slabs in rotation.
-  static TW_DEVICE void store_by_tma(const OutputParams& output, SubtileCoord at, const Pairs& pairs, uint32_t staging,
-                                     uint32_t& turn) {
-    if (at.within >= T.narrowest() / (Gated ? 2 : 1) && at.within >= output.span) return;
-    const uint32_t slab = staging + (turn++ % kSlabs * kBytes);
-    ptx::tma_store_wait_read<kSlabs - 1>();
+  static TW_DEVICE void store_by_tma(const OutputParams& output, SubtileCoord at, const Pairs& pairs,
+                                     StoreStaging& staging) {
+    // A subtile that starts within the least width needs no test at run time.
+    const bool always_used = at.within < T.min_n() / (Gated ? 2 : 1);
+    if (!always_used && at.within >= output.tile_span) return;
+    const uint32_t buffer = staging.address + (staging.stores++ % kStoreStages * kBytes);
+    ptx::tma_store_wait_read<kStoreStages - 1>();
     __syncwarp();
-    stage(slab, pairs);
+    stage(buffer, pairs);
     ptx::fence_proxy_async();
     __syncwarp();
-    const bool clipped = T.narrowest() < T.width && at.tile < output.clipped_tiles;
-    const int q = at.within + (clipped ? 0 : at.tile * output.span);
-    const int4 box{kTransposed ? at.col : q, kTransposed ? q : at.row, clipped ? at.tile : 0, at.plane};
-    if (ptx::elect_sync()) ptx::tma_store(clipped ? &output.tile_map : &output.map, box, slab);
+    const bool clipped = T.min_n() < T.n && at.n_tile < output.clipped_tiles;
+    const int n = at.within + (clipped ? 0 : at.n_tile * output.tile_span);
+    const int4 box{kTransposed ? at.col : n, kTransposed ? n : at.row, clipped ? at.n_tile : 0, at.out_batch};
+    if (ptx::elect_sync()) ptx::tma_store(clipped ? &output.tile_map : &output.map, box, buffer);
   }
 
-  /// For 16-bit outputs that TMA cannot address: passing through a slab gives neighbouring lanes neighbouring columns.
-  static TW_DEVICE void store_by_lanes(const OutputParams& output, SubtileCoord at, const Pairs& pairs, uint32_t slab) {
+  /// This is for 16-bit outputs that TMA cannot address. Staging them gives neighbouring lanes neighbouring columns.
+  static TW_DEVICE void store_by_lanes(const OutputParams& output, SubtileCoord at, const Pairs& pairs,
+                                       uint32_t buffer) {
     __syncwarp();
-    stage(slab, pairs);
+    stage(buffer, pairs);
     __syncwarp();
     constexpr int kAcross = lesser(kCols, 32);
     const MatrixRef& out = output.epilogue.out;
     const int col = lane() % kAcross;
     const int rows = lesser(kRows, at.rows);
     int row = lane() / kAcross;
-    auto* target = static_cast<uint16_t*>(out.data) + offset_of(out, at.plane, at.row + row, 0) + at.col + col;
+    auto* target = static_cast<uint16_t*>(out.data) + offset_of(out, at.out_batch, at.row + row, 0) + at.col + col;
 #pragma unroll 4
     for (; row < rows; row += 32 / kAcross, target += 32 / kAcross * out.row_stride) {
       TW_UNROLL
       for (int right = 0; right < kCols; right += kAcross) {
-        const uint16_t bits = ptx::shared_at<uint16_t>(slab + swizzled(row, col + right));
+        const uint16_t bits = ptx::shared_at<uint16_t>(buffer + swizzled(row, col + right));
         if (col + right < at.cols) target[right] = bits;
       }
     }
@@ -155,8 +166,8 @@ struct EpiSubtile {
     }
   }
 
-  static TW_DEVICE void store(const OutputParams& output, SubtileCoord at, const Values& values, uint32_t staging,
-                              uint32_t& turn) {
+  static TW_DEVICE void store(const OutputParams& output, SubtileCoord at, const Values& values,
+                              StoreStaging& staging) {
     const MatrixRef& out = output.epilogue.out;
     if (out.dtype == DType::f32) {
       store_floats(output, at, values);
@@ -164,15 +175,15 @@ struct EpiSubtile {
     }
     Pairs pairs;
     pack(out.dtype, values, pairs);
-    if constexpr (kSlabs == 0 || kPairs % 4 != 0) {
+    if constexpr (kStoreStages == 0 || kPairs % 4 != 0) {
       for_each<uint16_t, 1>(
           out, at, [&](int i, uint16_t& element) { element = static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16)); });
     } else if (output.by_tma) {
-      store_by_tma(output, at, pairs, staging, turn);
+      store_by_tma(output, at, pairs, staging);
     } else {
-      store_by_lanes(output, at, pairs, staging);
+      store_by_lanes(output, at, pairs, staging.address);
     }
   }
 };
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-namespace tilewright::hopper {
+#include "cuda/gemm/sm90/host/fitted_constants.hpp"
+
+namespace tilewright::cuda::sm90 {
 namespace {
 
 constexpr double kKib = 1024;
@@ -23,55 +25,53 @@ double soft_maximum(std::initializer_list<double> limits) {
 
 class Model {
  public:
-  Model(const KernelConfig& choice, const ProblemKey& shape, const Rates& rates)
-      : choice_(choice),
-        shape_(shape),
-        rates_(rates),
-        layout_(shape, choice),
-        tile_(layout_.tile),
-        rows_(std::min<double>(tile_.rows, real(round_up(layout_.p_extent, tile_.rows / tile_.warpgroups_per_tile())))),
-        blocks_(real(layout_.units * choice.cluster_size())),
-        steps_(real(ceil_div(layout_.steps, choice.cluster_k * choice.splits))) {}
+  Model(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants)
+      : config_(config),
+        key_(key),
+        c_(constants),
+        sizes_(key, config),
+        tile_(sizes_.tile),
+        rows_(std::min<double>(tile_.m, real(round_up(sizes_.m, tile_.m / tile_.warpgroups_per_tile())))),
+        ctas_(real(sizes_.cluster_tiles * config.cluster_size())),
+        k_tiles_(real(ceil_div(sizes_.k_tiles, config.cluster_k * config.splits))) {}
 
   [[nodiscard]] double total() const {
-    double time = (can_overlap() && choice_.streams == 1 ? 0 : rates_.cold_start) +
-                  (choice_.cluster_size() > 1 ? rates_.cluster : 0);
-    if (choice_.cluster_size() > 2) time += rates_.large_cluster * std::min(blocks_ / shape_.processors, 1.0);
+    double time = (can_overlap() && config_.evict_first == 1 ? 0 : c_.cold_start_ns) +
+                  (config_.cluster_size() > 1 ? c_.cluster_ns : 0);
+    if (config_.cluster_size() > 2) time += c_.large_cluster_ns * std::min(ctas_ / key_.processors, 1.0);
     time += soft_maximum(
-        {busiest_processor(), memory(), streams(), blocks_ * steps_ * requests() / 8 * rates_.l2_kib, power()});
-    time += store();
-    if (tile_.swapped() || layout_.width * shape_.out_bytes % kRowBytes != 0)
-      time += (tile_.swapped() ? rates_.narrow_store : rates_.straddling_store) *
-              (tile_.pingpong() ? rates_.hidden_narrow : 1) * outputs() / kKib / shape_.processors;
-    if (choice_.cluster_k > 1) {
-      time += rates_.gather + (rates_.gather_kib * acc() * 4 * (1 - (1.0 / choice_.cluster_k)));
-      time += rates_.wave * (waves() - 1);
+        {busiest_processor(), dram(), sm_dram(), ctas_ * k_tiles_ * requests() / 8 * c_.l2_kib_ns, power()});
+    time += epilogue();
+    if (tile_.swap_ab() || sizes_.tile_n * key_.out_bytes % kSwizzleBytes != 0)
+      time += (tile_.swap_ab() ? c_.narrow_store_ns : c_.straddling_store_ns) *
+              (tile_.pingpong() ? c_.narrow_store_exposed : 1) * outputs() / kKib / key_.processors;
+    if (config_.cluster_k > 1) {
+      time += c_.cluster_reduce_ns + (c_.cluster_reduce_kib_ns * tile_outputs() * 4 * (1 - (1.0 / config_.cluster_k)));
+      time += c_.cluster_wave_ns * (waves() - 1);
     }
-    if (layout_.uses_workspace_split_k)
-      time += rates_.reduce + (rates_.reduce_kib * outputs() * choice_.splits * 4 / kKib);
+    if (sizes_.uses_workspace_split_k)
+      time += c_.workspace_reduce_ns + (c_.workspace_kib_ns * outputs() * config_.splits * 4 / kKib);
     return time;
   }
 
  private:
-  [[nodiscard]] double outputs() const { return real(shape_.batch) * real(shape_.m) * real(shape_.n); }
-  /// Of a tile, in units of 1,024.
-  [[nodiscard]] double acc() const { return rows_ * layout_.width / kKib; }
+  [[nodiscard]] double outputs() const { return real(key_.batch) * real(key_.m) * real(key_.n); }
+  /// These are in units of 1,024.
+  [[nodiscard]] double tile_outputs() const { return rows_ * sizes_.tile_n / kKib; }
 
-  /// Tiles that the busiest multiprocessor takes.
+  /// The busiest multiprocessor takes this many tiles.
   [[nodiscard]] double rounds() const {
-    const double even = std::ceil(blocks_ / resident_blocks(shape_, choice_.cluster_size(), 1));
-    if (choice_.cluster_size() <= 2 || room() == 1) return even;
+    const double even = std::ceil(ctas_ / resident_ctas(key_, config_.cluster_size(), 1));
+    if (config_.cluster_size() <= 2 || room() == 1) return even;
     return std::max(even, ((waves() - 1) * room()) + 1);
   }
 
-  [[nodiscard]] double waves() const {
-    return std::ceil(blocks_ / resident_blocks(shape_, choice_.cluster_size(), room()));
-  }
+  [[nodiscard]] double waves() const { return std::ceil(ctas_ / resident_ctas(key_, config_.cluster_size(), room())); }
 
-  /// Blocks that fit a multiprocessor.
+  /// This many CTAs fit a multiprocessor.
   [[nodiscard]] int room() const {
     int room = tile_.ctas_per_sm;
-    while (room > 1 && choice_.stages > layout_.most_stages(shape_, room)) --room;
+    while (room > 1 && config_.stages > sizes_.most_stages(key_, room)) --room;
     return room;
   }
 
@@ -81,127 +81,126 @@ class Model {
 
   [[nodiscard]] double cluster_slowdown() const {
     const auto is_ragged = [](int64_t extent, int size) { return 5 * extent < 4 * round_up(extent, size); };
-    const bool ragged = (choice_.cluster_q > 1 && is_ragged(layout_.p_extent, tile_.rows)) ||
-                        (choice_.cluster_p > 1 && is_ragged(layout_.q_extent, layout_.width));
-    return ragged ? rates_.ragged_cluster : 1;
+    const bool ragged = (config_.cluster_n > 1 && is_ragged(sizes_.m, tile_.m)) ||
+                        (config_.cluster_m > 1 && is_ragged(sizes_.n, sizes_.tile_n));
+    return ragged ? c_.ragged_cluster : 1;
   }
 
-  /// P's share of both operands' rows.
-  [[nodiscard]] double p_share() const { return real(layout_.p_extent) / real(layout_.p_extent + layout_.q_extent); }
+  /// A has this share of both operands' rows.
+  [[nodiscard]] double a_share() const { return real(sizes_.m) / real(sizes_.m + sizes_.n); }
 
-  // These are for one step of one block.
-  [[nodiscard]] double tensor_cycles() const { return rows_ * layout_.width * tile_.depth() / 32; }
+  // These are for one k-tile of one CTA.
+  [[nodiscard]] double tensor_cycles() const { return rows_ * sizes_.tile_n * tile_.k_atoms() / 32; }
 
   [[nodiscard]] double operand_kib() const {
-    return ((rows_ / kBlockRows * layout_.q_bytes) + (layout_.p_bytes * rows_ / tile_.rows)) / kKib;
+    return ((rows_ / kMmaM * sizes_.b_bytes) + (sizes_.a_bytes * rows_ / tile_.m)) / kKib;
   }
-  [[nodiscard]] double shared_kib() const { return operand_kib() + (layout_.stage_bytes / kKib); }
+  [[nodiscard]] double shared_kib() const { return operand_kib() + (sizes_.stage_bytes / kKib); }
 
   [[nodiscard]] double tile_slowdown() const {
-    if (tile_.pingpong()) return rates_.pingpong;
-    if (tile_.warpgroups_per_tile() == 3) return rates_.third_consumer;
-    return tile_.blocks() == 2 && !tile_.decodes() ? rates_.second_block : 1;
+    if (tile_.pingpong()) return c_.pingpong;
+    if (tile_.warpgroups_per_tile() == 3) return c_.three_consumers;
+    return tile_.mma_tiles_m() == 2 && !tile_.dequantizes() ? c_.two_mma_tiles : 1;
   }
 
-  [[nodiscard]] double p_lines() const {
-    return std::min(real(layout_.p_extent) / tile_.rows, 1.0) * layout_.p_bytes / kRowBytes;
+  [[nodiscard]] double a_lines() const {
+    return std::min(real(sizes_.m) / tile_.m, 1.0) * sizes_.a_bytes / kSwizzleBytes;
   }
-  [[nodiscard]] double q_lines() const {
-    return std::min<double>(real(layout_.q_extent), layout_.width) * tile_.depth();
-  }
+  [[nodiscard]] double b_lines() const { return std::min<double>(real(sizes_.n), sizes_.tile_n) * tile_.k_atoms(); }
 
   [[nodiscard]] double requests() const {
-    const double a_cost = (shape_.a_straddles ? rates_.straddling : 1) * (shape_.conv ? rates_.gathering : 1);
-    const double w_cost = shape_.w_straddles ? rates_.straddling : 1;
-    const double p_coldness = rates_.cold_request * (p_share() - 0.5);
-    return (p_lines() / choice_.cluster_q * (tile_.swapped() ? w_cost : a_cost) * (1 + p_coldness)) +
-           (q_lines() / choice_.cluster_p * (tile_.swapped() ? a_cost : w_cost) * (1 - p_coldness));
+    const double x_cost = (key_.x_straddles ? c_.straddling_requests : 1) * (key_.conv ? c_.im2col_requests : 1);
+    const double w_cost = key_.w_straddles ? c_.straddling_requests : 1;
+    const double a_coldness = c_.cold_requests * (a_share() - 0.5);
+    return (a_lines() / config_.cluster_n * (tile_.swap_ab() ? w_cost : x_cost) * (1 + a_coldness)) +
+           (b_lines() / config_.cluster_m * (tile_.swap_ab() ? x_cost : w_cost) * (1 - a_coldness));
   }
 
-  [[nodiscard]] double promotion() const { return 1 + (tile_.promotes() ? rates_.promotion : 0); }
+  [[nodiscard]] double promotion() const { return 1 + (tile_.promotes() ? c_.promotion_share : 0); }
 
   [[nodiscard]] double arithmetic() const {
-    const bool one_chain = tile_.rows == kBlockRows && ctas_per_sm() == 1;
-    const double multiply = tensor_cycles() * rates_.cycle * (one_chain ? rates_.lone_multiply : 1);
-    if (!tile_.decodes()) return multiply * promotion();
+    const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1;
+    const double multiply = tensor_cycles() * c_.mma_cycle_ns * (one_chain ? c_.one_warpgroup_mma : 1);
+    if (!tile_.dequantizes()) return multiply * promotion();
     double decode =
-        rows_ / kBlockRows * tile_.depth() * (is_fp4(shape_.format) ? rates_.decode_nibble : rates_.decode_byte);
-    if (tile_.warpgroups_per_tile() * ctas_per_sm() == 1) decode *= rates_.lone_decode;
-    return std::max(multiply, decode) + (rates_.decode_overlap * std::min(multiply, decode));
+        rows_ / kMmaM * tile_.k_atoms() * (info_of(key_.format).bits == 4 ? c_.dequant_4bit_ns : c_.dequant_8bit_ns);
+    if (tile_.warpgroups_per_tile() * ctas_per_sm() == 1) decode *= c_.one_warpgroup_dequant;
+    return std::max(multiply, decode) + (c_.dequant_exposed * std::min(multiply, decode));
   }
 
-  [[nodiscard]] double store() const {
-    const double own_sums = acc() * 2 / tile_.warpgroups_per_tile();
-    const double chunks = real(tile_.blocks() * ceil_div(layout_.width, tile_.chunk()));
-    const bool by_tma = shape_.tma_output && !layout_.uses_workspace_split_k && tile_.staging_bytes() > 0;
-    double time = rates_.tile + (own_sums * (by_tma ? rates_.store : 0));
-    if (!by_tma || !shape_.plain_epilogue()) time += rates_.chunk * chunks * own_sums;
-    if (layout_.uses_workspace_split_k) return time;
-    return time + (shape_.activates ? rates_.activation * own_sums : 0) +
-           (shape_.adds_residual ? rates_.residual * chunks : 0);
+  [[nodiscard]] double epilogue() const {
+    const double own_outputs = tile_outputs() * 2 / tile_.warpgroups_per_tile();
+    const double subtiles = real(tile_.mma_tiles_m() * ceil_div(sizes_.tile_n, tile_.subtile_n()));
+    const bool by_tma = key_.tma_output && !sizes_.uses_workspace_split_k && tile_.store_bytes_per_warp() > 0;
+    double time = c_.epilogue_ns + (own_outputs * (by_tma ? c_.store_ns : 0));
+    if (!by_tma || !key_.allows_fast_store()) time += c_.subtile_ns * subtiles * own_outputs;
+    if (sizes_.uses_workspace_split_k) return time;
+    return time + (key_.activates ? c_.activation_ns * own_outputs : 0) +
+           (key_.adds_residual ? c_.residual_ns * subtiles : 0);
   }
 
   [[nodiscard]] double busiest_processor() const {
-    const double wait = rates_.latency / (choice_.stages - 1);
-    const double step = soft_maximum(
-        {arithmetic(), operand_kib() * rates_.operand_kib, shared_kib() * rates_.shared_kib,
-         requests() * rates_.request,
-         std::max(wait, rates_.lone_step + (tile_.promotes() ? rates_.lone_promotion : 0)) / ctas_per_sm()});
-    const double loop = steps_ * step * cluster_slowdown() * tile_slowdown();
+    const double wait = c_.load_latency_ns / (config_.stages - 1);
+    const double k_tile = soft_maximum(
+        {arithmetic(), operand_kib() * c_.operand_kib_ns, shared_kib() * c_.smem_kib_ns, requests() * c_.request_ns,
+         std::max(wait, c_.k_tile_ns + (tile_.promotes() ? c_.promotion_ns : 0)) / ctas_per_sm()});
+    const double loop = k_tiles_ * k_tile * cluster_slowdown() * tile_slowdown();
     const bool overlaps = tile_.pingpong() || ctas_per_sm() > 1;
-    const double between = overlaps ? (std::max(store() - loop, 0.0) / 2) + (rates_.hidden_store * store()) : store();
+    const double between =
+        overlaps ? (std::max(epilogue() - loop, 0.0) / 2) + (c_.epilogue_exposed * epilogue()) : epilogue();
     return (rounds() * loop) + ((rounds() - 1) * between);
   }
 
-  [[nodiscard]] double memory() const {
-    const bool reread = (tile_.swapped() ? layout_.q_units : layout_.p_units) > 1;
+  [[nodiscard]] double dram() const {
+    const bool reread = (tile_.swap_ab() ? sizes_.cluster_tiles_n : sizes_.cluster_tiles_m) > 1;
     const double weight_bytes =
-        (shape_.packed ? fragments::block_bytes(shape_.format) / 4096.0 : size_of(shape_.type)) *
-        (reread ? rates_.reread : 1);
-    const double bytes = (real(shape_.batch * shape_.tap_k) *
-                          ((real(shape_.n * shape_.taps) * weight_bytes) + real(shape_.m * size_of(shape_.type)))) +
-                         (outputs() * shape_.out_bytes);
-    const bool pairs_up = can_overlap() && choice_.cluster_size() == 1 && blocks_ > 0.9 * shape_.processors &&
-                          blocks_ <= shape_.processors;
-    return bytes * 1e9 * (pairs_up ? rates_.pairing : 1) * std::pow(rates_.narrow_reads, ctas_per_sm() - 1) /
-           (rates_.memory_share * (shape_.memory_bandwidth > 0 ? shape_.memory_bandwidth : kH100Bandwidth));
+        (key_.packed ? fragments::block_bytes(info_of(key_.format)) / 4096.0 : size_of(key_.type)) *
+        (reread ? c_.reread_weights : 1);
+    const double bytes = (real(key_.batch * key_.tap_k) *
+                          ((real(key_.n * key_.taps) * weight_bytes) + real(key_.m * size_of(key_.type)))) +
+                         (outputs() * key_.out_bytes);
+    const bool pairs_up =
+        can_overlap() && config_.cluster_size() == 1 && ctas_ > 0.9 * key_.processors && ctas_ <= key_.processors;
+    return bytes * 1e9 * (pairs_up ? c_.paired_ctas : 1) * std::pow(c_.narrow_reads, ctas_per_sm() - 1) /
+           (c_.dram_efficiency * (key_.memory_bandwidth > 0 ? key_.memory_bandwidth : kH100Bandwidth));
   }
 
   /// One multiprocessor can draw only so much from memory.
-  [[nodiscard]] double streams() const {
+  [[nodiscard]] double sm_dram() const {
     const double weight_bytes =
-        real(shape_.batch * layout_.steps) *
-        (tile_.swapped() ? real(layout_.p_extent) / tile_.rows * layout_.p_bytes : real(layout_.q_extent) * kRowBytes);
-    const bool crowds = blocks_ > shape_.processors && rounds() < room();
-    const double activation_bytes = real(shape_.batch * shape_.m * shape_.tap_k * size_of(shape_.type));
-    const double share = (weight_bytes + (rates_.cold_activations * activation_bytes)) / blocks_ *
-                         (rounds() + (crowds ? rates_.crowding : 0));
-    return share / kKib * rates_.stream_kib * (choice_.cluster_size() > 4 ? rates_.huddled_streams : 1);
+        real(key_.batch * sizes_.k_tiles) *
+        (tile_.swap_ab() ? real(sizes_.m) / tile_.m * sizes_.a_bytes : real(sizes_.n) * kSwizzleBytes);
+    const bool placed_unevenly = ctas_ > key_.processors && rounds() < room();
+    const double activation_bytes = real(key_.batch * key_.m * key_.tap_k * size_of(key_.type));
+    const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ *
+                         (rounds() + (placed_unevenly ? c_.uneven_placement : 0));
+    return share / kKib * c_.sm_dram_kib_ns * (config_.cluster_size() > 4 ? c_.large_cluster_dram : 1);
   }
 
   /// Large products slow the clock, and then it is the work done that counts, however it is spread.
   [[nodiscard]] double power() const {
-    const double tiles = real(ceil_div(layout_.p_extent, tile_.rows / tile_.warpgroups_per_tile())) * tile_.rows /
-                         tile_.warpgroups_per_tile() / rows_ *
-                         real(ceil_div(layout_.q_extent, layout_.width) * shape_.batch);
-    const double step = (tensor_cycles() * rates_.power_cycle * promotion()) + (shared_kib() * rates_.power_shared_kib);
-    return (tiles * real(layout_.steps) * step / shape_.processors) +
-           (blocks_ * steps_ * requests() / 8 * rates_.power_l2_kib);
+    const double tiles = real(ceil_div(sizes_.m, tile_.m / tile_.warpgroups_per_tile())) * tile_.m /
+                         tile_.warpgroups_per_tile() / rows_ * real(ceil_div(sizes_.n, sizes_.tile_n) * key_.batch);
+    const double k_tile = (tensor_cycles() * c_.power_cycle_ns * promotion()) + (shared_kib() * c_.power_smem_kib_ns);
+    return (tiles * real(sizes_.k_tiles) * k_tile / key_.processors) +
+           (ctas_ * k_tiles_ * requests() / 8 * c_.power_l2_kib_ns);
   }
 
-  const KernelConfig& choice_;
-  const ProblemKey& shape_;
-  const Rates& rates_;
-  DerivedSizes layout_;
+  const KernelConfig& config_;
+  const ProblemKey& key_;
+  const CostConstants& c_;
+  DerivedSizes sizes_;
   Tile tile_;
-  double rows_;  ///< of the tile, without those of a consumer that is past the edge
-  double blocks_, steps_;
+  double rows_;  ///< These are the tile's, without those of a consumer that is past the edge.
+  double ctas_, k_tiles_;
 };
 
 }  // namespace
 
-double estimate(const KernelConfig& choice, const ProblemKey& shape, const Rates& rates) {
-  return Model(choice, shape, rates).total();
+double estimate(const KernelConfig& config, const ProblemKey& key) { return estimate(config, key, kFittedConstants); }
+
+double estimate(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants) {
+  return Model(config, key, constants).total();
 }
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

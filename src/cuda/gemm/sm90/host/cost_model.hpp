@@ -1,60 +1,81 @@
-// The cost model: how long a choice should take.
+// The cost model, which estimates how long a configuration takes. Its constants are fitted to rank a problem's
+// configurations, and are not figures of the hardware. tuning/fit.py writes their values to fitted_constants.hpp.
 #pragma once
 
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-/// The model's constants, fitted to timings of several candidates on assorted shapes. Times are in nanoseconds.
-struct Rates {
-  // One step
-  double cycle = 0.645;
-  double shared_kib = 3.79;
-  double request = 1.25;                          ///< for 128 bytes, by one multiprocessor
-  double straddling = 1.45;                       ///< requests for a row that crosses a cache line
-  double gathering = 1.16;                        ///< and for a pixel
-  double decode_byte = 101, decode_nibble = 102;  ///< for a block of 64 x 64 weights
-  double decode_overlap = 0.305;                  ///< the share of the shorter of decoding and multiplying that shows
-  double promotion = 0.203;                       ///< the share of time and power that it adds
-  double lone_step = 69.3;                        ///< a block's least time for a step
-  double lone_promotion = 86.9;                   ///< and what adding its products takes more
-  double lone_multiply = 1.42;                    ///< slowdown of a lone consumer with one row block
-  double pingpong = 0.986;
-  double operand_kib = 1.71;                          ///< that wgmma reads, which is the limit for narrow tiles
-  double third_consumer = 1.04, second_block = 1.02;  ///< slowdowns of tiles of 192 and 256 rows
-  double lone_decode = 1.21;                          ///< slowdown of a consumer with no other to fill its gaps
-  double latency = 1300;                              ///< of a stage
-  double cold_request = 0.952;   ///< more requests, for the operand that is most of what comes from memory
-  double ragged_cluster = 1.03;  ///< slowdown where clusters share tiles that are mostly past the edge
-  // One tile
-  double tile = 903;
-  double store = 36.6;                        ///< for 1,024 sums
-  double chunk = 18.3;                        ///< and for each chunk, where the epilogue loops over them
-  double activation = 52.1, residual = 1080;  ///< for 1,024 sums, and for a chunk
-  double narrow_store = 23.7;                 ///< for 1,024 sums that leave in rows of 32 bytes
-  double straddling_store = 16.5;             ///< the same, in other tiles that do not end at a cache line
-  double hidden_narrow = 0.561;               ///< the share of these two that shows with ping-pong
-  double hidden_store = 0.0626;               ///< and of the rest, when another consumer multiplies meanwhile
-  // One launch
-  double cold_start = 807;  ///< if the block cannot start beside the previous kernel's
-  double cluster = 563, large_cluster = 394;
-  double gather = 129, gather_kib = 65.4;
-  double wave = 1880;  ///< for each further wave of clusters that split k
-  double reduce = 2280, reduce_kib = 0.661;
-  // The whole device
-  double memory_share = 0.953;
-  double reread = 1.41;        ///< the slowdown when several clusters read the same weights
-  double crowding = 0.668;     ///< blocks that start early land unevenly: the share of a spare place that is taken
-  double pairing = 1.06;       ///< slowdown of memory where they nearly fill the device, and some therefore pair up
-  double narrow_reads = 1.07;  ///< slowdown of memory for many blocks that each read little
-  double cold_activations = 0.602;  ///< the share of them that comes from memory
-  double stream_kib = 21;
-  double huddled_streams = 1.1;  ///< the slowdown in large clusters, whose blocks share one path to memory
-  double l2_kib = 0.0903;
-  double power_cycle = 0.309, power_l2_kib = 0.0243, power_shared_kib = 1.15;
+// Each has the round guess from which the fit starts. Names that end in _ns are nanoseconds, and the others are
+// factors.
+// clang-format off
+#define TW_FOR_EACH_COST_CONSTANT(X)                                                                                   \
+  /* These limit one k-tile of one CTA. */                                                                             \
+  X(mma_cycle_ns, 0.6)           /* The tensor cores take this for a cycle. */                                         \
+  X(smem_kib_ns, 4)              /* Shared memory takes this for each KiB that is written or read. */                  \
+  X(operand_kib_ns, 2)           /* wgmma takes this to read a KiB, which is the limit for narrow tiles. */            \
+  X(request_ns, 1)               /* A multiprocessor takes this to request 128 bytes. */                               \
+  X(straddling_requests, 1.5)    /* A row that crosses a cache line takes this many requests. */                       \
+  X(im2col_requests, 1)          /* A pixel takes this many. */                                                        \
+  X(cold_requests, 0.5)          /* The operand that is most of what comes from memory takes this share more. */       \
+  X(dequant_8bit_ns, 100)        /* A block of 64 x 64 packed weights takes this to decode. */                         \
+  X(dequant_4bit_ns, 100)                                                                                              \
+  X(dequant_exposed, 0.3)        /* This share of the shorter of decoding and multiplying is not hidden. */            \
+  X(promotion_share, 0.2)        /* Promotion adds this share of time and of power. */                                 \
+  X(k_tile_ns, 100)              /* A CTA takes at least this for a k-tile. */                                         \
+  X(promotion_ns, 100)           /* Promotion adds this to that least time. */                                         \
+  X(load_latency_ns, 1000)       /* The stages in flight must cover this. */                                           \
+  X(one_warpgroup_mma, 1)        /* These slow a consumer that has no other to fill its gaps. */                       \
+  X(one_warpgroup_dequant, 1)                                                                                          \
+  /* These scale the mainloop of ping-pong tiles, and of those with 192 and 256 rows. */                               \
+  X(pingpong, 1)                                                                                                       \
+  X(three_consumers, 1)                                                                                                \
+  X(two_mma_tiles, 1)                                                                                                  \
+  X(ragged_cluster, 1)           /* This slows clusters that share tiles which are mostly past the edge. */            \
+  /* These make up an epilogue. Those for outputs count them in units of 1,024. */                                     \
+  X(epilogue_ns, 1000)                                                                                                 \
+  X(store_ns, 30)                                                                                                      \
+  X(subtile_ns, 20)              /* This is added for each subtile where the epilogue loops over them. */              \
+  X(activation_ns, 50)                                                                                                 \
+  X(residual_ns, 1000)           /* This is for each subtile. */                                                       \
+  X(narrow_store_ns, 20)         /* Swapped tiles store rows of only 32 bytes. */                                      \
+  X(straddling_store_ns, 20)     /* Other tiles may not end at a cache line. */                                        \
+  X(narrow_store_exposed, 0.5)   /* Ping-pong hides all but this share of those two. */                                \
+  X(epilogue_exposed, 0.1)       /* Another consumer's mainloop hides all but this share of the rest. */               \
+  /* These are paid once in a launch. */                                                                               \
+  X(cold_start_ns, 1000)         /* The CTA cannot start beside the previous kernel's. */                              \
+  X(cluster_ns, 500)                                                                                                   \
+  X(large_cluster_ns, 500)       /* The cluster has more than two CTAs. */                                             \
+  X(cluster_reduce_ns, 200)                                                                                            \
+  X(cluster_reduce_kib_ns, 50)                                                                                         \
+  X(cluster_wave_ns, 2000)       /* Clusters that split k are not persistent, so each further wave starts afresh. */   \
+  X(workspace_reduce_ns, 2000)                                                                                         \
+  X(workspace_kib_ns, 0.5)                                                                                             \
+  /* These limit the whole device. */                                                                                  \
+  X(dram_efficiency, 0.9)                                                                                              \
+  X(reread_weights, 1)           /* This slows memory where several clusters read the same weights. */                 \
+  X(uneven_placement, 0.5)       /* CTAs that start early take this share of a multiprocessor's spare place. */        \
+  X(paired_ctas, 1)              /* This slows memory where such CTAs nearly fill the device, so that some pair up. */ \
+  X(narrow_reads, 1)             /* This slows it for each further CTA on a multiprocessor. */                         \
+  X(cold_activations, 0.5)       /* This share of the activations comes from memory. */                                \
+  X(sm_dram_kib_ns, 20)          /* One multiprocessor can draw only so much from memory. */                           \
+  X(large_cluster_dram, 1)       /* This slows that in clusters of more than four, which share one path. */            \
+  X(l2_kib_ns, 0.1)                                                                                                    \
+  X(power_cycle_ns, 0.3)         /* At the power limit, MMA cycles and bytes moved cost this wherever they happen. */  \
+  X(power_l2_kib_ns, 0.02)                                                                                             \
+  X(power_smem_kib_ns, 1)
+// clang-format on
+
+struct CostConstants {
+#define TW_MEMBER(name, guess) double name;
+  TW_FOR_EACH_COST_CONSTANT(TW_MEMBER)
+#undef TW_MEMBER
 };
 
-/// In nanoseconds, for a choice with no open setting.
-double estimate(const KernelConfig& choice, const ProblemKey& shape, const Rates& rates = {});
+/// Returns nanoseconds. The configuration must have no open setting.
+double estimate(const KernelConfig& config, const ProblemKey& key);
 
-}  // namespace tilewright::hopper
+/// The fit tries other constants.
+double estimate(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants);
+
+}  // namespace tilewright::cuda::sm90

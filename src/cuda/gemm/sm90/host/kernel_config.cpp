@@ -1,173 +1,161 @@
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <stdexcept>
 
-namespace tilewright::hopper {
+#include "cuda/gemm/host/settings.hpp"
+
+namespace tilewright::cuda::sm90 {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
+/// The driver keeps this much shared memory for each CTA.
+constexpr int kReservedBytes = 1024;
 
-struct Setting {
-  std::string_view name;
-  int KernelConfig::* member;
-  int least, most;
-};
+constexpr std::array kSettings = std::to_array<Setting<KernelConfig>>({
+    {"cluster_m", "p", &KernelConfig::cluster_m, 1, 4},
+    {"cluster_n", "q", &KernelConfig::cluster_n, 1, 2},
+    {"cluster_k", "k", &KernelConfig::cluster_k, 1, kMaxClusterSize},
+    {"splits", "splits", &KernelConfig::splits, 1, 1024},
+    {"stages", "stages", &KernelConfig::stages, 2, kMaxStages},
+    {"raster_group", "band", &KernelConfig::raster_group, 1, 1024},
+    {"ctas", "blocks", &KernelConfig::ctas, 1, 65536},
+    {"prefetch", "prefetch", &KernelConfig::prefetch, 0, 1024},
+    {"pdl_distance", "lead", &KernelConfig::pdl_distance, 0, 65536},
+    {"evict_first", "streams", &KernelConfig::evict_first, 0, 1},
+});
 
-constexpr std::array kSettings = {
-    Setting{"p", &KernelConfig::cluster_p, 1, 4},
-    Setting{"q", &KernelConfig::cluster_q, 1, 2},
-    Setting{"k", &KernelConfig::cluster_k, 1, kMaxCluster},
-    Setting{"splits", &KernelConfig::splits, 1, 1024},
-    Setting{"stages", &KernelConfig::stages, 2, kMaxStages},
-    Setting{"band", &KernelConfig::band, 1, 1024},
-    Setting{"blocks", &KernelConfig::blocks, 1, 65536},
-    Setting{"prefetch", &KernelConfig::prefetch, 0, 1024},
-    Setting{"lead", &KernelConfig::lead, 0, 65536},
-    Setting{"streams", &KernelConfig::streams, 0, 1},
-};
-
-std::string name_of(const Tile& tile, int width) {
-  std::string name = std::to_string(tile.rows) + "x" + std::to_string(width);
-  if (tile.swapped()) name += tile.decodes() ? "-packed" : "-swapped";
+std::string name_of(const Tile& tile, int tile_n) {
+  std::string name = std::to_string(tile.m) + "x" + std::to_string(tile_n);
+  if (tile.swap_ab()) name += tile.dequantizes() ? "-packed" : "-swapped";
   if (tile.pingpong()) name += "-pingpong";
   if (tile.promotes()) name += "-promoted";
   return name;
 }
 
-int width_of(const KernelConfig& choice) { return choice.width == kOpen ? kTiles[choice.tile].width : choice.width; }
+int tile_n_of(const KernelConfig& config) { return config.tile_n == kOpen ? kTiles[config.tile].n : config.tile_n; }
 
 KernelConfig parse_tile(std::string_view name) {
   for (int index = 0; index < static_cast<int>(kTiles.size()); ++index) {
     const Tile& tile = kTiles[index];
-    if (!name.starts_with(std::to_string(tile.rows))) continue;
-    for (int width = tile.narrowest(); width <= tile.width; width += 8) {
-      if (name == name_of(tile, width)) return {.tile = index, .width = width};
+    if (!name.starts_with(std::to_string(tile.m))) continue;
+    for (int tile_n = tile.min_n(); tile_n <= tile.n; tile_n += 8) {
+      if (name == name_of(tile, tile_n)) return {.tile = index, .tile_n = tile_n};
     }
   }
   throw std::invalid_argument("there is no such tile");
 }
 
-void apply_setting(KernelConfig& choice, std::string_view text) {
-  const size_t equals = text.find('=');
-  const auto* setting = std::ranges::find(kSettings, text.substr(0, equals), &Setting::name);
-  if (setting != kSettings.end() && equals != std::string_view::npos) {
-    int& value = choice.*setting->member;
-    const auto [end, error] = std::from_chars(text.begin() + equals + 1, text.end(), value);
-    if (error == std::errc{} && end == text.end() && value >= setting->least && value <= setting->most) return;
+std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& key) {
+  const Tile& tile = kTiles[config.tile];
+  if (tile.dequantizes() != key.packed || tile.promotes() != key.promotes) return "the tile is for other types";
+  if ((tile.swap_ab() ? key.x_transposed : key.w_transposed) && tile.n % 64 != 0) {
+    return "a transposed operand needs a width that 64 divides";
   }
-  throw std::invalid_argument("'" + std::string(text) + "' is not a valid setting");
+  const int tile_n = tile_n_of(config);
+  const int step = n_step(key.type);
+  if (tile_n != tile.n && (step == 0 || tile_n % step != 0 || key.x_transposed || key.w_transposed)) {
+    return "these operands need the tile's whole width";
+  }
+  if (key.gated && !tile.swap_ab() && tile_n % (gating::kPair * config.cluster_m) != 0) {
+    return "gated rows are loaded in 16s";
+  }
+  // Block scales are applied once for each k-tile, so tiles of another depth round differently.
+  if (key.batch_invariant && key.packed && key.promotes && tile.k_atoms() != 1) {
+    return "a batch-invariant call with block scales takes only k-tiles of 64";
+  }
+  return {};
 }
 
-std::string_view split_objection(const KernelConfig& choice, const ProblemKey& shape, const DerivedSizes& layout) {
-  const int64_t parts = int64_t{choice.cluster_k} * choice.splits;
+std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKey& key) {
+  const Tile& tile = kTiles[config.tile];
+  if (config.cluster_m == 3) return "cluster_m is 1, 2 or 4";
+  if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
+  if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
+  if (tile.dequantizes() && tile.m == kMmaM && config.cluster_n > 1) return "one packed block cannot be shared";
+  return {};
+}
+
+std::string_view why_invalid_split(const KernelConfig& config, const ProblemKey& key, const DerivedSizes& sizes) {
+  const int64_t parts = int64_t{config.cluster_k} * config.splits;
   if (parts == 1) return {};
-  if (shape.batch_invariant) return "a batch-invariant call does not split k";
-  if (layout.tile.pingpong()) return "ping-pong tiles do not split k";
-  if (parts > layout.steps) return "there are more splits than steps";
-  if (choice.splits > 1 && (shape.type == DType::i8 || !shape.can_defer)) return "only clusters can split this k";
-  if (layout.units * choice.cluster_size() >= int64_t{1} << 30) return "there are too many splits";
+  if (key.batch_invariant) return "a batch-invariant call does not split k";
+  if (sizes.tile.pingpong()) return "ping-pong tiles do not split k";
+  if (parts > sizes.k_tiles) return "there are more splits than k-tiles";
+  // The workspace holds fp32, in which int8's sums would not stay exact.
+  if (config.splits > 1 && (key.type == DType::i8 || !key.allows_workspace)) return "only clusters can split this k";
+  if (sizes.cluster_tiles * config.cluster_size() >= int64_t{1} << 30) return "there are too many splits";
   return {};
 }
 
 }  // namespace
 
-std::string name_of(const KernelConfig& choice) {
-  std::string name = name_of(kTiles[choice.tile], width_of(choice));
-  for (const Setting& setting : kSettings) {
-    if (choice.*setting.member == KernelConfig{}.*setting.member) continue;
-    name.append(",").append(setting.name).append("=").append(std::to_string(choice.*setting.member));
-  }
-  return name;
+std::string name_of(const KernelConfig& config) {
+  return name_of(kTiles[config.tile], tile_n_of(config)) + print_settings<KernelConfig>(config, kSettings);
 }
 
-KernelConfig parse_choice(std::string_view name) {
-  size_t comma = name.find(',');
-  KernelConfig choice = parse_tile(name.substr(0, comma));
-  while (comma != std::string_view::npos) {
-    name.remove_prefix(comma + 1);
-    comma = name.find(',');
-    apply_setting(choice, name.substr(0, comma));
-  }
-  return choice;
+KernelConfig parse_config(std::string_view name) {
+  const size_t comma = std::min(name.find(','), name.size());
+  KernelConfig config = parse_tile(name.substr(0, comma));
+  parse_settings<KernelConfig>(config, name.substr(comma), kSettings);
+  return config;
 }
 
-DerivedSizes::DerivedSizes(const ProblemKey& shape, const KernelConfig& choice)
-    : tile(kTiles[choice.tile]),
-      width(width_of(choice)),
-      uses_workspace_split_k(shape.must_defer || choice.splits > 1) {
-  const int64_t weight_rows = shape.gated && !uses_workspace_split_k ? round_up(shape.n, 16) : shape.n;
-  p_extent = tile.swapped() ? weight_rows : shape.m;
-  q_extent = tile.swapped() ? shape.m : weight_rows;
-  p_units = ceil_div(p_extent, tile.rows * choice.cluster_p);
-  q_units = ceil_div(q_extent, width * choice.cluster_q);
-  units = p_units * q_units * shape.batch * choice.splits;
-  step_k = kRowBytes / size_of(shape.type) * tile.depth();
-  tap_steps = ceil_div(shape.tap_k, step_k);
-  steps = tap_steps * shape.taps;
-  p_bytes =
-      tile.rows / kBlockRows * (tile.decodes() ? tile.depth() * fragments::block_bytes(shape.format) : kBlockBytes);
-  q_bytes = width * kRowBytes * tile.depth();
-  stage_bytes = round_up(q_bytes + p_bytes, 1024);
+DerivedSizes::DerivedSizes(const ProblemKey& key, const KernelConfig& config)
+    : tile(kTiles[config.tile]),
+      tile_n(tile_n_of(config)),
+      uses_workspace_split_k(key.needs_workspace || config.splits > 1) {
+  const int64_t weight_rows = key.gated && !uses_workspace_split_k ? gating::padded_rows(key.n) : key.n;
+  m = tile.swap_ab() ? weight_rows : key.m;
+  n = tile.swap_ab() ? key.m : weight_rows;
+  cluster_tiles_m = ceil_div(m, tile.m * config.cluster_m);
+  cluster_tiles_n = ceil_div(n, tile_n * config.cluster_n);
+  cluster_tiles = cluster_tiles_m * cluster_tiles_n * key.batch * config.splits;
+  tile_k = kSwizzleBytes / size_of(key.type) * tile.k_atoms();
+  k_tiles_per_tap = ceil_div(key.tap_k, tile_k);
+  k_tiles = k_tiles_per_tap * key.taps;
+  const int atom_bytes = tile.dequantizes() ? fragments::block_bytes(info_of(key.format)) : kMmaTileBytes;
+  a_bytes = tile.m / kMmaM * tile.k_atoms() * atom_bytes;
+  b_bytes = tile.b_bytes(tile_n);
+  stage_bytes = round_up(b_bytes + a_bytes, 1024);
 }
 
-int DerivedSizes::most_stages(const ProblemKey& shape, int ctas_per_sm) const {
-  const int available = ((shape.shared_bytes + kReservedBytes) / ctas_per_sm) - kReservedBytes;
+int DerivedSizes::most_stages(const ProblemKey& key, int ctas_per_sm) const {
+  const int available = ((key.shared_bytes + kReservedBytes) / ctas_per_sm) - kReservedBytes;
   return std::min((available - tile.fixed_bytes()) / stage_bytes, kMaxStages);
 }
 
-/// Clusters that split k pass their sums through the ring.
-int DerivedSizes::fewest_stages(const KernelConfig& choice) const {
-  const int slots = ceil_div(tile.warpgroups_per_tile() * 4, choice.cluster_k) * (choice.cluster_k - 1);
-  return std::max(ceil_div(slots * tile.warp_sum_bytes(width), stage_bytes), 2);
+/// A cluster that splits k passes its accumulators through the stages.
+int DerivedSizes::fewest_stages(const KernelConfig& config) const {
+  const int slots = ceil_div(tile.warpgroups_per_tile() * kWarpgroupWarps, config.cluster_k) * (config.cluster_k - 1);
+  return std::max(ceil_div(slots * tile.warp_accumulator_bytes(tile_n), stage_bytes), 2);
 }
 
-int resident_blocks(const ProblemKey& shape, int cluster_size, int ctas_per_sm) {
-  return shape.clusters.at(cluster_size) * cluster_size * ctas_per_sm;
+int resident_ctas(const ProblemKey& key, int cluster_size, int ctas_per_sm) {
+  return key.clusters.at(cluster_size) * cluster_size * ctas_per_sm;
 }
 
-std::string_view why_invalid(const KernelConfig& choice, const ProblemKey& shape) {
-  const Tile& tile = kTiles[choice.tile];
-  if (tile.decodes() != shape.packed || tile.promotes() != shape.promotes) return "the tile is for other types";
-  if ((tile.swapped() ? shape.a_transposed : shape.w_transposed) && tile.width % 64 != 0) {
-    return "a transposed operand needs a width that 64 divides";
-  }
-  const int width = width_of(choice);
-  const int step = width_step(shape.type);
-  if (width != tile.width && (step == 0 || width % step != 0 || shape.a_transposed || shape.w_transposed)) {
-    return "these operands need the tile's whole width";
-  }
-  if (shape.gated && !tile.swapped() && width % (16 * choice.cluster_p) != 0) return "gated rows are loaded in 16s";
-  if (choice.cluster_p == 3) return "p is 1, 2 or 4";
-  if (choice.cluster_size() > kMaxCluster) return "a cluster holds at most 8 blocks";
-  if (shape.clusters.at(choice.cluster_size()) == 0) return "the device has no room for such a cluster";
-  if (tile.decodes() && tile.rows == kBlockRows && choice.cluster_q > 1) return "one packed block cannot be shared";
-  const DerivedSizes layout(shape, choice);
-  const int most = layout.most_stages(shape, 1);
-  const int stages = choice.stages == kOpen ? most : choice.stages;
-  if (stages > most || stages < layout.fewest_stages(choice)) return "the stages do not fit";
-  return split_objection(choice, shape, layout);
+std::string_view why_invalid(const KernelConfig& config, const ProblemKey& key) {
+  if (const std::string_view reason = why_invalid_tile(config, key); !reason.empty()) return reason;
+  if (const std::string_view reason = why_invalid_cluster(config, key); !reason.empty()) return reason;
+  const DerivedSizes sizes(key, config);
+  const int most = sizes.most_stages(key, 1);
+  const int stages = config.stages == kOpen ? most : config.stages;
+  if (stages > most || stages < sizes.fewest_stages(config)) return "the stages do not fit";
+  return why_invalid_split(config, key, sizes);
 }
 
-Schedule schedule_of(const KernelConfig& choice, const ProblemKey& shape) {
-  const DerivedSizes layout(shape, choice);
-  const int64_t band = std::min<int64_t>(choice.band, layout.p_units);
-  const int64_t parts = int64_t{choice.cluster_k} * choice.splits;
-  const int64_t resident = std::max(choice.blocks / choice.cluster_size(), 1);
-  return {.cluster_p = choice.cluster_p,
-          .cluster_q = choice.cluster_q,
-          .cluster_k = choice.cluster_k,
-          .units = static_cast<int>(layout.units),
-          .clusters = static_cast<int>(choice.cluster_k > 1 ? layout.units : std::min(layout.units, resident)),
-          .full_bands = static_cast<int>(layout.p_units / band),
-          .plane_units = FastDivmod::of(layout.p_units * layout.q_units),
-          .band_units = FastDivmod::of(band * layout.q_units),
-          .band = FastDivmod::of(band),
-          .last_band = FastDivmod::of(std::max<int64_t>(layout.p_units % band, 1)),
-          .batches = FastDivmod::of(shape.batch),
-          .steps_each = static_cast<int>(layout.steps / parts),
-          .longer_splits = static_cast<int>(layout.steps % parts)};
+PersistentScheduler::Params scheduler_params(const KernelConfig& config, const ProblemKey& key,
+                                             const DerivedSizes& sizes) {
+  return PersistentScheduler::make_params({.m = sizes.m,
+                                           .n = sizes.n,
+                                           .batch = key.batch,
+                                           .k_tiles = sizes.k_tiles,
+                                           .tile_m = sizes.tile.m,
+                                           .tile_n = sizes.tile_n,
+                                           .cluster = config.cluster(),
+                                           .splits = config.splits,
+                                           .raster_group = config.raster_group,
+                                           .most_ctas = config.ctas});
 }
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

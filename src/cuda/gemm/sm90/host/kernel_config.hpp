@@ -1,62 +1,67 @@
-// One way of running a problem on the Hopper body, its name, and the sizes that follow from it.
+// One way of running a problem on the sm_90 kernel, its name, and the sizes that follow from it.
 #pragma once
 
 #include <string>
 #include <string_view>
 
 #include "cuda/gemm/scheduler/persistent.hpp"
-#include "cuda/gemm/sm90/host/can_implement.hpp"
+#include "cuda/gemm/sm90/host/problem_key.hpp"
 #include "cuda/gemm/sm90/tile.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-inline constexpr int kOpen = -1;  ///< a setting that the planner has yet to fill in
+/// A setting with this value is left for `completed` to fill in.
+inline constexpr int kOpen = -1;
 
+/// docs/hopper.md describes the settings.
 struct KernelConfig {
-  int tile = 0;  ///< index into kTiles
-  int cluster_p = 1, cluster_q = 1, cluster_k = 1;
-  int splits = 1;  ///< of k, through the workspace
+  int tile = 0;        ///< This indexes kTiles.
+  int tile_n = kOpen;  ///< It is at most the tile's own width, which it is if it stays open.
+  int cluster_m = 1, cluster_n = 1, cluster_k = 1;
+  int splits = 1;
   int stages = kOpen;
-  int band = kOpen;
-  int blocks = kOpen;  ///< the most that are launched, unless clusters split k
+  int raster_group = kOpen;
+  int ctas = kOpen;
   int prefetch = kOpen;
-  int lead = kOpen;
-  int streams = kOpen;  ///< 1 if the weights should be the first to leave L2
-  int width = kOpen;    ///< at most the tile's, which it is if open
+  int pdl_distance = kOpen;
+  int evict_first = kOpen;
 
-  [[nodiscard]] int cluster_size() const { return cluster_p * cluster_q * cluster_k; }
+  [[nodiscard]] ClusterShape cluster() const { return {cluster_m, cluster_n, cluster_k}; }
+  [[nodiscard]] int cluster_size() const { return cluster().size(); }
 };
 
-/// "<rows>x<width>[-trait]...[,setting=value]...", such as "128x256,p=2". Open settings are left out.
-std::string name_of(const KernelConfig& choice);
+/// The form is "<m>x<n>[-trait]...[,setting=value]...", such as "128x256,cluster_m=2". Open settings are left out.
+std::string name_of(const KernelConfig& config);
 
 /// Throws std::invalid_argument.
-KernelConfig parse_choice(std::string_view name);
+KernelConfig parse_config(std::string_view name);
 
+/// M and N here are the MMA's axes. If the tile swaps A and B, they are the problem's n and m.
 struct DerivedSizes {
   Tile tile;
-  int width;
-  int64_t p_extent, q_extent;
-  int64_t p_units, q_units, units;  ///< in clusters' tiles
-  int step_k;
-  int64_t tap_steps, steps;
-  int p_bytes, q_bytes, stage_bytes;
-  bool uses_workspace_split_k;  ///< sums go to the workspace, and a second kernel finishes them
+  int tile_n;
+  int64_t m, n;
+  int64_t cluster_tiles_m, cluster_tiles_n, cluster_tiles;
+  int tile_k;
+  int64_t k_tiles_per_tap, k_tiles;
+  int a_bytes, b_bytes, stage_bytes;
+  bool uses_workspace_split_k;  ///< The accumulators go to the workspace, and a second kernel finishes them.
 
-  DerivedSizes(const ProblemKey& shape, const KernelConfig& choice);
+  DerivedSizes(const ProblemKey& key, const KernelConfig& config);
 
   [[nodiscard]] int shared_bytes(int stages) const { return (stages * stage_bytes) + tile.fixed_bytes(); }
-  /// How many stages fit when `residents` blocks share a multiprocessor.
-  [[nodiscard]] int most_stages(const ProblemKey& shape, int ctas_per_sm) const;
-  [[nodiscard]] int fewest_stages(const KernelConfig& choice) const;
+  [[nodiscard]] int most_stages(const ProblemKey& key, int ctas_per_sm) const;
+  [[nodiscard]] int fewest_stages(const KernelConfig& config) const;
 };
 
-/// Blocks that can run at once, in clusters of `cluster_size` and `residents` to a multiprocessor.
-int resident_blocks(const ProblemKey& shape, int cluster_size, int ctas_per_sm);
+/// How many CTAs can run at once. Clusters of more than two leave some multiprocessors unused.
+int resident_ctas(const ProblemKey& key, int cluster_size, int ctas_per_sm);
 
-/// Why the choice cannot run the shape; empty if it can. Open settings pass.
-std::string_view why_invalid(const KernelConfig& choice, const ProblemKey& shape);
+/// Why the configuration cannot run the problem. It is empty if it can, and open settings pass.
+std::string_view why_invalid(const KernelConfig& config, const ProblemKey& key);
 
-Schedule schedule_of(const KernelConfig& choice, const ProblemKey& shape);
+/// The configuration must have no open setting.
+PersistentScheduler::Params scheduler_params(const KernelConfig& config, const ProblemKey& key,
+                                             const DerivedSizes& sizes);
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

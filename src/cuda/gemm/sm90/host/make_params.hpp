@@ -1,12 +1,13 @@
-// From a problem and a choice to the kernel's argument.
+// Lowers a problem and a configuration to the kernel's argument.
 #pragma once
 
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
 #include "cuda/gemm/sm90/params.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-/// `partials` is where a choice that defers the epilogue leaves its sums.
-Params bind(const GemmProblem& problem, const ProblemKey& shape, const KernelConfig& choice, float* partials);
+/// The configuration must have no open setting. One that splits k through the workspace writes to `partials`.
+Params make_params(const GemmProblem& problem, const ProblemKey& key, const KernelConfig& config,
+                   const DerivedSizes& sizes, float* partials);
 
-}  // namespace tilewright::hopper
+}  // namespace tilewright::cuda::sm90

@@ -1,129 +1,124 @@
 #include "cuda/gemm/sm90/host/search.hpp"
 
 #include <algorithm>
-#include <limits>
-#include <unordered_map>
 #include <utility>
 
+#include "cuda/gemm/host/search.hpp"
 #include "cuda/gemm/sm90/host/cost_model.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 namespace {
 
+/// A multiprocessor needs about twice memory's latency times its share of the bandwidth in flight.
 constexpr int kBytesInFlight = 52 << 10;
-constexpr int kBytesPrefetched = 64 << 10;
-constexpr int kStepsPrefetched = 4;  // of operands that several blocks read
 
-void add_if_valid(std::vector<KernelConfig>& choices, const KernelConfig& choice, const ProblemKey& shape) {
-  if (why_invalid(choice, shape).empty()) choices.push_back(choice);
+/// While the previous kernel ends, each CTA brings this much of the weights to L2 if it alone reads them, and otherwise
+/// this many k-tiles of both operands.
+constexpr int kPrefetchBytes = 64 << 10;
+constexpr int kPrefetchKTiles = 4;
+
+/// With a later trigger, the next kernel's CTAs are placed unevenly as these exit.
+constexpr int kPdlDistance = 8;
+
+/// A raster group of this many rows, and the tiles in flight across it, fit L2 together.
+constexpr int kRasterRows = 2048;
+
+void add_if_valid(std::vector<KernelConfig>& configs, const KernelConfig& config, const ProblemKey& key) {
+  if (why_invalid(config, key).empty()) configs.push_back(config);
 }
 
-void add_splits(std::vector<KernelConfig>& choices, KernelConfig choice, const ProblemKey& shape) {
-  const DerivedSizes layout(shape, choice);
-  const int64_t blocks = layout.units * choice.cluster_size();
+/// Splitting k is of use only while it fills multiprocessors that would be idle.
+void add_splits(std::vector<KernelConfig>& configs, KernelConfig config, const ProblemKey& key) {
+  const DerivedSizes sizes(key, config);
+  const int64_t ctas = sizes.cluster_tiles * config.cluster_size();
   for (const int parts : {2, 3, 4, 6, 8}) {
-    choice.cluster_k = parts;
-    const int size = choice.cluster_size();
-    if (size > kMaxCluster) break;
-    if (blocks * parts <= resident_blocks(shape, size, layout.tile.ctas_per_sm) * (size == 2 ? 2 : 1))
-      add_if_valid(choices, choice, shape);
+    config.cluster_k = parts;
+    const int size = config.cluster_size();
+    if (size > kMaxClusterSize) break;
+    const int waves = size == 2 ? 2 : 1;
+    if (ctas * parts <= resident_ctas(key, size, sizes.tile.ctas_per_sm) * waves) add_if_valid(configs, config, key);
   }
   for (const int parts : {1, 2, 4}) {
-    choice.cluster_k = parts;
-    choice.splits = static_cast<int>(std::min(shape.processors / (blocks * parts), layout.steps / parts));
-    if (choice.splits > 1) add_if_valid(choices, choice, shape);
+    config.cluster_k = parts;
+    config.splits = static_cast<int>(std::min(key.processors / (ctas * parts), sizes.k_tiles / parts));
+    if (config.splits > 1) add_if_valid(configs, config, key);
   }
 }
 
-void add_clusters(std::vector<KernelConfig>& choices, KernelConfig choice, const DerivedSizes& alone,
-                  const ProblemKey& shape) {
-  for (const auto& [p, q] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {4, 2}}) {
-    if (p > alone.p_units || q > alone.q_units || (p == 4 && (alone.width < 64 || shape.packed))) continue;
-    choice.cluster_p = p;
-    choice.cluster_q = q;
-    add_if_valid(choices, choice, shape);
-    if (p < 4) add_splits(choices, choice, shape);
+void add_clusters(std::vector<KernelConfig>& configs, KernelConfig config, const DerivedSizes& alone,
+                  const ProblemKey& key) {
+  for (const auto& [m, n] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {4, 2}}) {
+    if (m > alone.cluster_tiles_m || n > alone.cluster_tiles_n || (m == 4 && (alone.tile_n < 64 || key.packed)))
+      continue;
+    config.cluster_m = m;
+    config.cluster_n = n;
+    add_if_valid(configs, config, key);
+    if (m < 4) add_splits(configs, config, key);
   }
 }
 
-struct ShapeHash {
-  size_t operator()(const ProblemKey& shape) const {
-    uint64_t hash = 0;
-    for (const int64_t term : {shape.batch, shape.m, shape.n, shape.tap_k * shape.taps})
-      hash = (hash + static_cast<uint64_t>(term)) * 0x9E3779B97F4A7C15U;
-    return hash;
-  }
-};
-
-KernelConfig search(const ProblemKey& shape) {
-  KernelConfig best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const KernelConfig& candidate : candidates(shape)) {
-    if (const double cost = estimate(completed(candidate, shape), shape); cost < least) {
-      least = cost;
-      best = candidate;
-    }
-  }
-  return best;
+/// Room for one CTA more than is needed lets the next kernel start early, if enough bytes stay in flight. Behind the
+/// kernel that adds partial sums, though, early CTAs would pair up on the multiprocessors that it leaves free.
+int ctas_per_sm_for(const KernelConfig& config, const ProblemKey& key, const DerivedSizes& sizes) {
+  const int64_t needed = ceil_div(sizes.cluster_tiles * config.cluster_size(), key.processors);
+  const auto leaves_enough = [&](int ctas_per_sm) {
+    const int stages = sizes.most_stages(key, ctas_per_sm);
+    const int64_t in_flight = std::min<int64_t>(needed, ctas_per_sm) * stages * sizes.a_bytes;
+    return stages >= std::max(sizes.fewest_stages(config), 3) && (ctas_per_sm <= needed || in_flight >= kBytesInFlight);
+  };
+  int ctas_per_sm =
+      static_cast<int>(std::min<int64_t>(needed + (sizes.uses_workspace_split_k ? 0 : 1), sizes.tile.ctas_per_sm));
+  while (ctas_per_sm > 1 && !leaves_enough(ctas_per_sm)) --ctas_per_sm;
+  return ctas_per_sm;
 }
+
+KernelConfig search(const ProblemKey& key) { return cheapest_of(candidates(key), key); }
 
 }  // namespace
 
-std::vector<KernelConfig> candidates(const ProblemKey& shape) {
-  std::vector<KernelConfig> choices;
+std::vector<KernelConfig> candidates(const ProblemKey& key) {
+  std::vector<KernelConfig> configs;
   for (int tile = 0; tile < static_cast<int>(kTiles.size()); ++tile) {
     // Of the widths that need equally many tiles, only the least is any use.
     int64_t tiles = 0;
-    for (int width = kTiles[tile].narrowest(); width <= kTiles[tile].width; width += 8) {
-      const KernelConfig choice{.tile = tile, .width = width};
-      if (!why_invalid(choice, shape).empty()) continue;
-      const DerivedSizes alone(shape, choice);
-      if (std::exchange(tiles, alone.q_units) != alone.q_units) add_clusters(choices, choice, alone, shape);
+    for (int tile_n = kTiles[tile].min_n(); tile_n <= kTiles[tile].n; tile_n += 8) {
+      const KernelConfig config{.tile = tile, .tile_n = tile_n};
+      if (!why_invalid(config, key).empty()) continue;
+      const DerivedSizes alone(key, config);
+      if (std::exchange(tiles, alone.cluster_tiles_n) != alone.cluster_tiles_n)
+        add_clusters(configs, config, alone, key);
     }
   }
-  return choices;
+  return configs;
 }
 
-KernelConfig completed(KernelConfig choice, const ProblemKey& shape) {
-  const DerivedSizes layout(shape, choice);
-  const Tile& tile = layout.tile;
+KernelConfig completed(KernelConfig config, const ProblemKey& key) {
+  const DerivedSizes sizes(key, config);
+  const Tile& tile = sizes.tile;
   const auto fill = [](int& setting, int64_t value) {
     if (setting == kOpen) setting = static_cast<int>(value);
   };
-  const int64_t blocks = layout.units * choice.cluster_size();
-  // Room for one more block lets the next kernel start early, but a multiprocessor needs enough bytes in flight.
-  // Behind a kernel that adds partial sums, early blocks would pair up on the multiprocessors that it leaves free.
-  const int64_t needed = ceil_div(blocks, shape.processors);
-  const auto leaves_enough = [&](int ctas_per_sm) {
-    const int stages = layout.most_stages(shape, ctas_per_sm);
-    const int64_t in_flight = std::min<int64_t>(needed, ctas_per_sm) * stages * layout.p_bytes;
-    return stages >= std::max(layout.fewest_stages(choice), 3) &&
-           (ctas_per_sm <= needed || in_flight >= kBytesInFlight);
-  };
-  int ctas_per_sm =
-      static_cast<int>(std::min<int64_t>(needed + (layout.uses_workspace_split_k ? 0 : 1), tile.ctas_per_sm));
-  while (ctas_per_sm > 1 && !leaves_enough(ctas_per_sm)) --ctas_per_sm;
-  fill(choice.stages, layout.most_stages(shape, ctas_per_sm));
-  fill(choice.blocks, resident_blocks(shape, choice.cluster_size(), ctas_per_sm));
-  // Neighbouring blocks that read the same weights have their requests merged.
-  const bool few_tokens = tile.swapped() && choice.cluster_q == 1 && layout.q_units <= 4;
-  fill(choice.band, few_tokens ? 2 : std::max(2048 / (tile.rows * choice.cluster_p), 1));
-  fill(choice.streams, (tile.swapped() ? layout.q_units : layout.p_units) == 1 && shape.batch == 1 ? 1 : 0);
-  fill(choice.prefetch,
-       choice.streams == 1
-           ? std::min(choice.stages, kBytesPrefetched / (tile.swapped() ? layout.p_bytes : layout.q_bytes))
-           : kStepsPrefetched);
-  fill(choice.lead, 8);  // any later, and the next blocks are placed unevenly as these exit
-  return choice;
+  const int ctas_per_sm = ctas_per_sm_for(config, key, sizes);
+  fill(config.stages, sizes.most_stages(key, ctas_per_sm));
+  fill(config.ctas, resident_ctas(key, config.cluster_size(), ctas_per_sm));
+  // Multiprocessors that read the same weights at the same time can have their requests merged, so with few tokens
+  // those are made neighbours.
+  const bool few_tokens = tile.swap_ab() && config.cluster_n == 1 && sizes.cluster_tiles_n <= 4;
+  fill(config.raster_group, few_tokens ? 2 : std::max(kRasterRows / (tile.m * config.cluster_m), 1));
+  const bool weights_read_once =
+      (tile.swap_ab() ? sizes.cluster_tiles_n : sizes.cluster_tiles_m) == 1 && key.batch == 1;
+  fill(config.evict_first, weights_read_once ? 1 : 0);
+  const int weight_bytes = tile.swap_ab() ? sizes.a_bytes : sizes.b_bytes;
+  fill(config.prefetch,
+       config.evict_first == 1 ? std::min(config.stages, kPrefetchBytes / weight_bytes) : kPrefetchKTiles);
+  fill(config.pdl_distance, kPdlDistance);
+  return config;
 }
 
-/// A search takes some 200 us, and a model calls few shapes many times.
-KernelConfig best_choice(const ProblemKey& shape) {
-  constexpr size_t kMostKept = 1 << 14;
-  thread_local std::unordered_map<ProblemKey, KernelConfig, ShapeHash> known;
-  if (const auto found = known.find(shape); found != known.end()) return found->second;
-  if (known.size() == kMostKept) known.clear();
-  return known.emplace(shape, search(shape)).first->second;
+KernelConfig cheapest_of(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
+  return cheapest(configs, [&](const KernelConfig& config) { return estimate(completed(config, key), key); });
 }
 
-}  // namespace tilewright::hopper
+KernelConfig best_config(const ProblemKey& key) { return memoized<search>(key); }
+
+}  // namespace tilewright::cuda::sm90

@@ -1,19 +1,22 @@
-// Choosing how the Hopper body runs a shape.
+// Choosing how the sm_90 kernel runs a problem.
 #pragma once
 
 #include <vector>
 
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
 
-namespace tilewright::hopper {
+namespace tilewright::cuda::sm90 {
 
-/// The choices worth considering, with their finer settings open.
-std::vector<KernelConfig> candidates(const ProblemKey& shape);
+/// Lists the configurations that are worth considering, with their finer settings open.
+std::vector<KernelConfig> candidates(const ProblemKey& key);
 
 /// Fills in the open settings.
-KernelConfig completed(KernelConfig choice, const ProblemKey& shape);
+KernelConfig completed(KernelConfig config, const ProblemKey& key);
 
-/// The candidate that the cost model likes best.
-KernelConfig best_choice(const ProblemKey& shape);
+/// Returns the one that the cost model likes best.
+KernelConfig cheapest_of(const std::vector<KernelConfig>& configs, const ProblemKey& key);
 
-}  // namespace tilewright::hopper
+/// Returns the cheapest of all candidates, and remembers it.
+KernelConfig best_config(const ProblemKey& key);
+
+}  // namespace tilewright::cuda::sm90

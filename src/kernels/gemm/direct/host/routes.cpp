@@ -12,7 +12,10 @@ namespace {
 
 using direct::kTile;
 
-enum Choice : uint8_t { kInstance, kSplits, kForcedWide };
+struct DirectPlan {
+  Tiling tiling;
+  bool forced_wide;
+};
 
 constexpr std::string_view kWideVariant = "index64";
 constexpr int kAppleBlocks = 64;  ///< that keep an Apple GPU busy
@@ -37,7 +40,7 @@ DirectKind wide_kind(const GemmProblem& problem) {
     const bool aligned = has_vector_pixels(problem, 8 * size_of(kind.input));
     kind.source = aligned ? GemmSource::aligned_conv : GemmSource::conv;
   } else if (problem.is_packed) {
-    kind.widened = kind.input == DType::f16 && problem.packed.format == WeightFormat::mxfp4;
+    kind.widened = problem.weight_exceeds_input_type();
     const bool general = problem.packed.block_scales != nullptr || kind.widened;
     kind.source = general ? GemmSource::block_scaled : GemmSource::packed;
   } else {
@@ -84,15 +87,8 @@ int choose_splits(const GemmProblem& problem, const DeviceFacts& device) {
   return split_count(problem.k, unit, greater<int64_t>(2, wanted));
 }
 
-std::string_view clamp_chain_refusal(const GemmProblem& problem) {
-  const EpilogueParams& epilogue = problem.epilogue;
-  if (problem.is_conv || problem.is_packed || size_of(problem.a.dtype) == 1)
-    return "it needs plain bf16, fp16 or fp32 matrices";
-  if (epilogue.out.dtype != DType::f32) return "it keeps partial sums in the output, which must be fp32";
-  if (epilogue.activation != Activation::none || epilogue.bias.data != nullptr || epilogue.residual.data != nullptr ||
-      epilogue.row_scale.data != nullptr || epilogue.col_scale.data != nullptr) {
-    return "it takes no bias, activation or residual";
-  }
+std::string_view why_no_clamp_chain(const GemmProblem& problem) {
+  if (problem.epilogue.out.dtype != DType::f32) return "it keeps partial sums in the output, which must be fp32";
   return problem.m < kTile || problem.n < kTile ? "it needs M and N of at least 64" : "";
 }
 
@@ -119,9 +115,15 @@ std::string_view DirectRoute::name() const {
   }
 }
 
+Features DirectRoute::features() const {
+  if (passes_ == Passes::clamp_chain) return kDenseProducts | Features{Feature::f32_inputs, Feature::half_inputs};
+  return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
+         Features{Feature::weight_beyond_f16};
+}
+
 std::string_view DirectRoute::why_unsupported(const GemmProblem& problem, const DeviceFacts& /*device*/) const {
   if (index_of(wide_kind(problem)) < 0) return "it has no kernel for this input type";
-  return passes_ == Passes::clamp_chain ? clamp_chain_refusal(problem) : "";
+  return passes_ == Passes::clamp_chain ? why_no_clamp_chain(problem) : "";
 }
 
 bool DirectRoute::is_preferred(const GemmProblem& problem, const DeviceFacts& device) const {
@@ -138,12 +140,10 @@ Plan DirectRoute::plan(const GemmProblem& problem, const DeviceFacts& device, st
                                 "'; its only one is 'index64'");
   }
   const int narrow = variant.empty() ? narrow_instance(problem) : -1;
-  Plan plan;
-  plan.choices[kInstance] = narrow >= 0 ? narrow : index_of(wide_kind(problem));
-  plan.choices[kSplits] = passes_ == Passes::split_k ? choose_splits(problem, device) : 0;
-  plan.choices[kForcedWide] = variant.empty() ? 0 : 1;
-  plan.workspace_bytes = partial_bytes(problem, plan.choices[kSplits]);
-  return plan;
+  const int instance = narrow >= 0 ? narrow : index_of(wide_kind(problem));
+  const int splits = passes_ == Passes::split_k ? choose_splits(problem, device) : 0;
+  return {partial_bytes(problem, splits),
+          DirectPlan{{instance, kTile, kTile, k_unit(problem), splits}, !variant.empty()}};
 }
 
 std::vector<std::string> DirectRoute::variants(const GemmProblem& problem, const DeviceFacts& /*device*/) const {
@@ -152,11 +152,11 @@ std::vector<std::string> DirectRoute::variants(const GemmProblem& problem, const
 }
 
 std::string DirectRoute::variant_of(const Plan& plan) const {
-  return std::string(plan.choices[kForcedWide] != 0 ? kWideVariant : "");
+  return std::string(plan.settings<DirectPlan>().forced_wide ? kWideVariant : "");
 }
 
 void DirectRoute::launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const {
-  const Tiling tiling{plan.choices[kInstance], kTile, kTile, k_unit(problem), plan.choices[kSplits]};
+  const Tiling& tiling = plan.settings<DirectPlan>().tiling;
   if (passes_ == Passes::clamp_chain) return launch_clamp_chain(kernels_, problem, tiling, context);
   launch_gemm(kernels_, problem, tiling, context);
 }

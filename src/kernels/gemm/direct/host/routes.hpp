@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "core/backend.hpp"
 #include "kernels/gemm/host/launch.hpp"
 
 namespace tilewright::gpu {
@@ -16,6 +16,7 @@ class DirectRoute final : public GemmRoute {
   DirectRoute(Passes passes, GemmKernels kernels, bool eager) : kernels_(kernels), passes_(passes), eager_(eager) {}
 
   [[nodiscard]] std::string_view name() const override;
+  [[nodiscard]] Features features() const override;
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device,
@@ -36,9 +37,7 @@ struct DirectRoutes {
         clamp_chain(DirectRoute::Passes::clamp_chain, kernels, eager),
         single(DirectRoute::Passes::single, kernels, eager) {}
 
-  void append_to(std::vector<const GemmRoute*>& routes) const {
-    routes.insert(routes.end(), {&split_k, &clamp_chain, &single});
-  }
+  void add_to(RouteTable& table) const { table.add(split_k, clamp_chain, single); }
 
   DirectRoute split_k, clamp_chain, single;
 };

@@ -7,7 +7,15 @@
 namespace tilewright::gpu {
 namespace {
 
-enum Choice : uint8_t { kInstance, kRows, kLines, kWidened, kSplits };
+struct PingpongPlan {
+  Tiling tiling;
+  bool widened;  ///< E4M3 operands are multiplied as fp16.
+
+  [[nodiscard]] std::string name() const {
+    return std::to_string(tiling.rows) + "x" + std::to_string(tiling.lines) + (widened ? "_widened" : "") +
+           (tiling.splits != 0 ? "_split" + std::to_string(tiling.splits) : "");
+  }
+};
 
 /// A multiple of every stage's depth, and of a block scale's.
 constexpr int kSplitUnit = kScaleBlock;
@@ -25,9 +33,9 @@ bool serves(const PingpongKind& kind, const GemmProblem& problem, const DeviceFa
 }
 
 /// Every kernel that serves the problem, with each number of splits.
-std::vector<Plan> candidates(const GemmProblem& problem, const DeviceFacts& device) {
+std::vector<PingpongPlan> candidates(const GemmProblem& problem, const DeviceFacts& device) {
   const std::span kinds = pingpong_kinds(device);
-  std::vector<Plan> plans;
+  std::vector<PingpongPlan> plans;
   for (int instance = 0; instance < std::ssize(kinds); ++instance) {
     const PingpongKind& kind = kinds[instance];
     if (!serves(kind, problem, device)) continue;
@@ -36,28 +44,28 @@ std::vector<Plan> candidates(const GemmProblem& problem, const DeviceFacts& devi
       const int count = split_count(problem.k, kSplitUnit, problem.batch_invariant ? 1 : limit);
       if (std::exchange(previous, count) == count) continue;
       const int splits = count > 1 ? count : 0;
-      plans.push_back({.workspace_bytes = partial_bytes(problem, splits),
-                       .choices = {instance, kind.shape.rows, kind.shape.lines, kind.widened ? 1 : 0, splits}});
+      plans.push_back({{instance, kind.shape.rows, kind.shape.lines, kSplitUnit, splits}, kind.widened});
     }
   }
   return plans;
 }
 
 /// A rough count of one processor's cycles. Multiplying goes with a tile's area, and moving data with its edges.
-double cycles(const Plan& plan, const GemmProblem& problem, const DeviceFacts& device) {
+double cycles(const Tiling& tiling, const GemmProblem& problem, const DeviceFacts& device) {
   constexpr double kProductBytesPerCycle = 2560;
   constexpr double kOperandBytesPerCycle = 64;
   constexpr double kOutputsPerCycle = 8;
   constexpr double kPartialBytesPerCycle = 8;
   constexpr double kLatency = 3000;
-  const int rows = plan.choices[kRows];
-  const int lines = plan.choices[kLines];
-  const int splits = greater(plan.choices[kSplits], 1);
+  const int rows = tiling.rows;
+  const int lines = tiling.lines;
+  const int splits = greater(tiling.splits, 1);
   const auto depth = static_cast<double>(round_up(ceil_div(problem.k, splits), kSplitUnit) * size_of(problem.a.dtype));
   const double block = kLatency + (rows * lines / kOutputsPerCycle) +
                        (depth * ((rows * lines / kProductBytesPerCycle) + ((rows + lines) / kOperandBytesPerCycle)));
   const auto waves = static_cast<double>(ceil_div(tile_count(problem, rows, lines) * splits, device.processors));
-  const double partials = static_cast<double>(plan.workspace_bytes) / device.processors / kPartialBytesPerCycle;
+  const double partials =
+      static_cast<double>(partial_bytes(problem, tiling.splits)) / device.processors / kPartialBytesPerCycle;
   return (waves * block) + (splits > 1 ? kLatency + partials : 0);
 }
 
@@ -72,16 +80,13 @@ std::span<const PingpongKind> pingpong_kinds(const DeviceFacts& device) {
 
 std::string_view PingpongRoute::why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const {
   if (std::ranges::none_of(pingpong_kinds(device), [&](const auto& kind) { return serves(kind, problem, device); })) {
-    return "it needs bf16, fp16, E4M3 or int8 inputs, and a GPU with matrix units and 64 KiB of shared memory";
-  }
-  if (problem.is_packed && problem.packed.format == WeightFormat::mxfp4 && problem.a.dtype == DType::f16) {
-    return "mxfp4 weights do not fit the range of fp16";
+    return "it needs a GPU with matrix units and 64 KiB of shared memory";
   }
   if (std::max({problem.n, problem.k, std::abs(problem.a.row_stride), std::abs(problem.w.row_stride)}) > kLongestAxis) {
     return "it needs N, K and row strides of at most 2^29";
   }
   const bool a_fits =
-      problem.is_conv ? has_vector_pixels(problem, kChunkBytes) : has_vector_rows(problem.a, problem.batch, problem.m);
+      problem.is_conv ? has_vector_pixels(problem) : has_vector_rows(problem.a, problem.batch, problem.m);
   if (!a_fits || !(problem.is_packed || has_vector_rows(problem.w, problem.batch, problem.n))) {
     return "it needs rows, and each pixel's channels in a group, that start on 16-byte boundaries";
   }
@@ -96,34 +101,29 @@ bool PingpongRoute::is_preferred(const GemmProblem& problem, const DeviceFacts& 
 }
 
 Plan PingpongRoute::plan(const GemmProblem& problem, const DeviceFacts& device, std::string_view variant) const {
-  std::vector<Plan> plans = candidates(problem, device);
-  if (!variant.empty()) std::erase_if(plans, [&](const Plan& plan) { return variant_of(plan) != variant; });
+  std::vector<PingpongPlan> plans = candidates(problem, device);
+  if (!variant.empty()) std::erase_if(plans, [&](const PingpongPlan& plan) { return plan.name() != variant; });
   if (plans.empty()) throw std::invalid_argument("it has no such tile or number of splits for this call");
   // Hopper only emulates the FP8 form of mma.sync, by widening each operand every time that it is used.
-  const int widens = device.kind == DeviceKind::cuda && device.architecture == 90 ? 1 : 0;
-  return std::ranges::min(plans, {}, [&](const Plan& plan) {
-    return std::pair(plan.choices[kWidened] != widens, cycles(plan, problem, device));
+  const bool widens = device.kind == DeviceKind::cuda && device.architecture == 90;
+  const PingpongPlan best = std::ranges::min(plans, {}, [&](const PingpongPlan& plan) {
+    return std::pair(plan.widened != widens, cycles(plan.tiling, problem, device));
   });
+  return {partial_bytes(problem, best.tiling.splits), best};
 }
 
 std::vector<std::string> PingpongRoute::variants(const GemmProblem& problem, const DeviceFacts& device) const {
   std::vector<std::string> names;
-  for (const Plan& plan : candidates(problem, device)) {
-    if (plan.choices[kSplits] <= 2) names.push_back(variant_of(plan));
+  for (const PingpongPlan& plan : candidates(problem, device)) {
+    if (plan.tiling.splits <= 2) names.push_back(plan.name());
   }
   return names;
 }
 
-std::string PingpongRoute::variant_of(const Plan& plan) const {
-  return std::to_string(plan.choices[kRows]) + "x" + std::to_string(plan.choices[kLines]) +
-         (plan.choices[kWidened] != 0 ? "_widened" : "") +
-         (plan.choices[kSplits] != 0 ? "_split" + std::to_string(plan.choices[kSplits]) : "");
-}
+std::string PingpongRoute::variant_of(const Plan& plan) const { return plan.settings<PingpongPlan>().name(); }
 
 void PingpongRoute::launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const {
-  const auto& choices = plan.choices;
-  launch_gemm(kernels_, problem, {choices[kInstance], choices[kRows], choices[kLines], kSplitUnit, choices[kSplits]},
-              context);
+  launch_gemm(kernels_, problem, plan.settings<PingpongPlan>().tiling, context);
 }
 
 }  // namespace tilewright::gpu

@@ -16,6 +16,10 @@ class PingpongRoute final : public GemmRoute {
   explicit PingpongRoute(GemmKernels kernels) : kernels_(kernels) {}
 
   [[nodiscard]] std::string_view name() const override { return "pingpong"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::half_inputs, Feature::byte_inputs} | kDenseProducts | kDenseConvolutions |
+           kPackedProducts | kStockEpilogue;
+  }
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device,

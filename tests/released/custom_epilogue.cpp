@@ -5,12 +5,12 @@
 #include <cstdio>
 #include <memory>
 
-#include "kernels/gemm/direct/body.hpp"
-#include "kernels/gemm/direct/fma_op.hpp"
-#include "kernels/gemm/host/launch.hpp"
+#include "gpu/gemm_launch.hpp"
+#include "kernels/direct/body.hpp"
+#include "kernels/direct/fma_op.hpp"
 #ifdef __NVCC__
 #include "cuda/ptx/mma_sync.cuh"
-#include "kernels/gemm/direct/mma_sync_op.hpp"
+#include "kernels/direct/sync_op.hpp"
 #endif
 
 namespace tw = tilewright;
@@ -24,9 +24,9 @@ constexpr float kCap = 30.0F;
 struct SoftCap : tw::StockEpilogue {
   template <int N>
   static TW_FN void finish(const tw::EpilogueParams& params, const Columns<N>& run, int64_t batch, int64_t row,
-                           tw::Array<float, N> acc, tw::Array<float, N> up_acc) {
-    for (int i = 0; i < N; ++i) acc[i] = kCap * tanhf(acc[i] / kCap);
-    StockEpilogue::finish(params, run, batch, row, acc, up_acc);
+                           tw::Array<float, N> sums, tw::Array<float, N> up_sums) {
+    for (int i = 0; i < N; ++i) sums[i] = kCap * tanhf(sums[i] / kCap);
+    StockEpilogue::finish(params, run, batch, row, sums, up_sums);
   }
 };
 
@@ -42,8 +42,8 @@ struct Matrices {
 
 #ifdef __NVCC__
 __global__ void capped_kernel(const __grid_constant__ tw::GemmParams params) {
-  tw::direct::body<CappedParts<tw::direct::MmaSyncOp<tw::ptx::MmaSync<tw::DType::f32>>>>(params,
-                                                                                         {blockIdx.x, threadIdx.x});
+  tw::direct::body<CappedParts<tw::direct::SyncOp<tw::ptx::MmaSync<tw::DType::f32>>>>(params,
+                                                                                      {blockIdx.x, threadIdx.x});
 }
 
 auto allocate() {

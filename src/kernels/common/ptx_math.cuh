@@ -1,6 +1,7 @@
-// Conversions and approximate arithmetic on single registers (sm_80 and later).
+// The PTX behind numeric.hpp and arithmetic.hpp: conversions and approximations on single registers (sm_80 and later).
 #pragma once
 
+#if defined(__CUDACC__)
 #include <stdint.h>
 
 namespace tilewright::ptx {
@@ -36,3 +37,4 @@ __device__ __forceinline__ float cvt_f32_f16(uint16_t bits) {
 }
 
 }  // namespace tilewright::ptx
+#endif

@@ -1,0 +1,152 @@
+#include "cuda/gemm/host/tma_operand.hpp"
+
+#include "cuda/gemm/host/tensor_map.hpp"
+
+namespace tilewright::cuda {
+namespace {
+
+constexpr int kRowBytes = 128;
+
+/// A transposed tile is loaded in boxes of this many rows, which fill one swizzle atom with 16-bit elements.
+constexpr int kTransposedRows = 64;
+
+int64_t batches_of(const GemmProblem& problem, const MatrixRef& matrix) {
+  return matrix.batch_stride == 0 ? 1 : problem.batch;
+}
+
+TmaOperand blank_operand(const TmaTiling& tiling) {
+  const int part_bytes = tiling.rows / tiling.parts * kRowBytes;
+  return {.part_pitch = part_bytes, .part_bytes = part_bytes};
+}
+
+/// This is for operands whose tiles run along y and whose k-tiles run along x. It fills in the box of `shape`.
+template <class Encode>
+TmaOperand row_major_operand(int64_t extent, const TmaTiling& tiling, MapShape shape, Encode encode) {
+  TmaOperand operand = blank_operand(tiling);
+  const int part_rows = tiling.rows / tiling.parts;
+  operand.per_tile.y = tiling.rows;
+  operand.per_part.y = part_rows;
+  operand.per_k_tile.x = tiling.tile_k;
+  operand.boxes = tiling.k_atoms;
+  operand.box_pitch = tiling.rows * kRowBytes;
+  operand.edge_y = static_cast<int>((extent - 1) / part_rows * part_rows);
+  const int edge_rows = static_cast<int>(extent - operand.edge_y);
+  operand.part_bytes = part_rows * kRowBytes * operand.boxes;
+  operand.edge_bytes = edge_rows * kRowBytes * operand.boxes;
+  shape.box = {tiling.tile_k / tiling.k_atoms, edge_rows, 1, 1};
+  operand.map = operand.edge_map = encode(shape);
+  shape.box[1] = part_rows;
+  if (operand.edge_y > 0 && edge_rows < part_rows) operand.map = encode(shape);
+  return operand;
+}
+
+}  // namespace
+
+TmaOperand k_major_operand(const GemmProblem& problem, const MatrixRef& matrix, int64_t extent,
+                           const TmaTiling& tiling) {
+  const int64_t batches = batches_of(problem, matrix);
+  const MapShape shape{.data = matrix.data,
+                       .dtype = matrix.dtype,
+                       .extents = {problem.k, extent, batches, 1},
+                       .strides = {1, matrix.row_stride, matrix.batch_stride, 0}};
+  TmaOperand operand = row_major_operand(extent, tiling, shape, encode_tiled);
+  operand.per_batch.z = batches > 1 ? 1 : 0;
+  return operand;
+}
+
+TmaOperand transposed_operand(const GemmProblem& problem, const MatrixRef& matrix, int64_t extent,
+                              const TmaTiling& tiling) {
+  const int64_t batches = batches_of(problem, matrix);
+  const int part_k = tiling.tile_k / tiling.parts;
+  TmaOperand operand = blank_operand(tiling);
+  operand.per_tile.x = tiling.rows;
+  operand.per_part.y = part_k;
+  operand.per_k_tile.y = tiling.tile_k;
+  operand.per_batch.z = batches > 1 ? 1 : 0;
+  operand.boxes = tiling.rows / kTransposedRows;
+  operand.box_pitch = kTransposedRows * kRowBytes;
+  operand.part_pitch = part_k * kRowBytes;
+  operand.edge_map = operand.map = encode_tiled({.data = matrix.data,
+                                                 .dtype = matrix.dtype,
+                                                 .extents = {extent, problem.k, batches, 1},
+                                                 .strides = {1, matrix.col_stride, matrix.batch_stride, 0},
+                                                 .box = {kTransposedRows, part_k, 1, 1}});
+  return operand;
+}
+
+TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling) {
+  const MatrixRef& w = problem.w;
+  const int64_t middle = problem.n / 2;
+  TmaOperand operand = blank_operand(tiling);
+  operand.per_tile.w = tiling.rows / gating::kPair;
+  operand.per_part.w = operand.per_tile.w / tiling.parts;
+  operand.per_k_tile.x = tiling.tile_k;
+  operand.edge_map = operand.map =
+      encode_tiled({.data = w.data,
+                    .dtype = w.dtype,
+                    .extents = {problem.k, gating::kRows, 2, middle / gating::kRows},
+                    .strides = {1, w.row_stride, middle * w.row_stride, gating::kRows * w.row_stride},
+                    .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w}});
+  return operand;
+}
+
+TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling) {
+  const int block_lines = fragments::block_bytes(info_of(packed.format)) / kRowBytes;
+  const int64_t row_lines = block_lines * ceil_div(packed.k, fragments::kBlock);
+  TmaOperand operand;
+  operand.per_tile.z = tiling.rows / fragments::kBlock;
+  operand.per_part.z = operand.per_tile.z / tiling.parts;
+  operand.per_k_tile.y = block_lines * tiling.k_atoms;
+  operand.part_bytes = operand.part_pitch = operand.per_part.z * operand.per_k_tile.y * kRowBytes;
+  operand.edge_map = operand.map =
+      encode_tiled({.data = packed.codes,
+                    .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), 1},
+                    .strides = {1, kRowBytes, row_lines * kRowBytes, 0},
+                    .box = {kRowBytes, operand.per_k_tile.y, operand.per_part.z, 1},
+                    .swizzle_bytes = kNoSwizzle});
+  return operand;
+}
+
+TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling) {
+  const MatrixRef& w = problem.w;
+  const int64_t channels = problem.conv.channels;
+  const int64_t batches = batches_of(problem, w);
+  const MapShape shape{.data = w.data,
+                       .dtype = w.dtype,
+                       .extents = {channels, problem.n, problem.k / channels, batches},
+                       .strides = {1, w.row_stride, channels, w.batch_stride}};
+  TmaOperand operand = row_major_operand(problem.n, tiling, shape, encode_tiled);
+  operand.z_per_tap = 1;
+  operand.per_batch.w = batches > 1 ? 1 : 0;
+  return operand;
+}
+
+TmaOperand im2col_operand(const GemmProblem& problem, const TmaTiling& tiling) {
+  const ConvGeometry& conv = problem.conv;
+  const MapShape shape{.data = problem.a.data,
+                       .dtype = problem.a.dtype,
+                       .extents = {conv.channels * problem.batch, conv.width, conv.height, conv.images},
+                       .strides = {1, conv.pixel_stride, conv.row_stride, conv.image_stride}};
+  TmaOperand operand =
+      row_major_operand(problem.m, tiling, shape, [&](const MapShape& boxed) { return encode_im2col(boxed, conv); });
+  operand.per_batch.x = conv.channels;
+  return operand;
+}
+
+Im2colParams im2col_params(const GemmProblem& problem, int64_t k_tiles_per_tap) {
+  if (!problem.is_conv) return {.k_tiles_per_tap = FastDivmod::of(k_tiles_per_tap)};
+  const ConvGeometry& conv = problem.conv;
+  return {.k_tiles_per_tap = FastDivmod::of(k_tiles_per_tap),
+          .filter_width = FastDivmod::of(conv.filter_width),
+          .out_width = FastDivmod::of(conv.out_width),
+          .out_height = FastDivmod::of(conv.out_height),
+          .pad_left = conv.pad_left,
+          .pad_top = conv.pad_top,
+          .stride_w = conv.stride_w,
+          .stride_h = conv.stride_h,
+          .dilation_w = conv.dilation_w,
+          .dilation_h = conv.dilation_h,
+          .enabled = true};
+}
+
+}  // namespace tilewright::cuda

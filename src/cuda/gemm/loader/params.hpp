@@ -1,0 +1,58 @@
+// The tables that drive the TMA loaders.
+#pragma once
+
+#include "kernels/common/fast_divmod.hpp"
+
+namespace tilewright::cuda {
+
+/// This is a CUtensorMap, without the driver's header.
+struct alignas(64) TensorMap {
+  uint64_t words[16];
+};
+
+// These L2 policies are constants, because the one that `createpolicy` makes for normal eviction nearly halves L2's
+// throughput.
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
+/// The MMA computes A times B transposed. A has the tile's rows along M, and B those along N.
+enum class MmaOperand : unsigned char { a, b };
+
+struct Coordinates {
+  int x = 0, y = 0, z = 0, w = 0;
+};
+
+/// A box's coordinates are a linear function of its tile, multicast part, batch entry, k-tile and filter tap. So one
+/// loader serves plain, transposed, gated, packed and filter operands, and only these tables differ.
+///
+/// CTAs that share a tile each load one part of it, and multicast that to the others.
+struct TmaOperand {
+  TensorMap map;
+  TensorMap edge_map;  ///< TMA is slow to fill rows past the edge, so the last part has a shorter box.
+  uint64_t policy = kEvictNormal;
+  Coordinates per_tile, per_part, per_batch, per_k_tile;
+  int z_per_tap = 0;
+  int boxes = 1;                       ///< A k-tile has this many, which lie 64 elements apart along x.
+  int box_pitch = 0, part_pitch = 0;   ///< These are distances in shared memory.
+  int offset = 0;                      ///< The operand starts this many bytes into a stage.
+  int edge_y = INT32_MAX;              ///< The last part starts here. Parts beyond it load it again.
+  int part_bytes = 0, edge_bytes = 0;  ///< One k-tile brings this much of an ordinary part, and of the last.
+  int prefetch_k_tiles = 0;            ///< This many go to L2 while the previous kernel ends.
+  int prefetch_stride = 1;             ///< CTAs that load the same tile take turns, and this power of two counts them.
+};
+
+/// How k-tiles walk a convolution's filter. A matrix product is a filter of one tap.
+struct Im2colParams {
+  FastDivmod k_tiles_per_tap, filter_width, out_width, out_height;
+  int pad_left = 0, pad_top = 0;
+  int stride_w = 1, stride_h = 1;
+  int dilation_w = 1, dilation_h = 1;
+  bool enabled = false;  ///< The activations' map is an im2col one.
+};
+
+struct LoaderParams {
+  TmaOperand a, b;
+  Im2colParams im2col;
+};
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,34 @@
+// The five parts of the library's own kernels. To swap one, derive from this and name another type.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/gemm/concepts.cuh"
+#include "cuda/gemm/loader/tma_im2col.cuh"
+#include "cuda/gemm/loader/tma_tiled.cuh"
+#include "cuda/gemm/sm90/epilogue/epilogue.cuh"
+#include "cuda/gemm/sm90/mainloop/dispatch.cuh"
+
+namespace tilewright::cuda::sm90 {
+
+template <Tile T>
+struct DefaultConfig {
+  static constexpr Tile kTile = T;
+  static constexpr MmaOperand kActivations = T.swap_ab() ? MmaOperand::b : MmaOperand::a;
+  static constexpr MmaOperand kWeights = T.swap_ab() ? MmaOperand::a : MmaOperand::b;
+
+  /// Convolutions have neither packed weights nor FP8 inputs, so those tiles leave the im2col loader out.
+  using ActivationLoader =
+      std::conditional_t<T.dequantizes() || T.promotes(), TmaTiledLoader<kActivations>,
+                         EitherLoader<TmaIm2colLoader<kActivations>, TmaTiledLoader<kActivations>>>;
+  using WeightLoader = TmaTiledLoader<kWeights>;
+
+  using Params = sm90::Params;
+  using Scheduler = PersistentScheduler;
+  using Loaders = LoaderList<ActivationLoader, WeightLoader>;
+  using Mainloop = std::conditional_t<T.dequantizes(), DequantMainloop<T>,
+                                      std::conditional_t<T.promotes(), Fp8Mainloop<T>, DenseMainloop<T>>>;
+  using Epilogue = WarpEpilogue<T>;
+};
+
+}  // namespace tilewright::cuda::sm90

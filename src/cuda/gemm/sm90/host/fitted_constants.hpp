@@ -1,0 +1,60 @@
+// tuning/fit.py writes this file.
+#pragma once
+
+#include "cuda/gemm/sm90/host/cost_model.hpp"
+
+namespace tilewright::cuda::sm90 {
+
+inline constexpr CostConstants kFittedConstants{
+    .mma_cycle_ns = 0.645,
+    .smem_kib_ns = 3.79,
+    .operand_kib_ns = 1.71,
+    .request_ns = 1.25,
+    .straddling_requests = 1.45,
+    .im2col_requests = 1.16,
+    .cold_requests = 0.952,
+    .dequant_8bit_ns = 101,
+    .dequant_4bit_ns = 102,
+    .dequant_exposed = 0.305,
+    .promotion_share = 0.203,
+    .k_tile_ns = 69.3,
+    .promotion_ns = 86.9,
+    .load_latency_ns = 1300,
+    .one_warpgroup_mma = 1.42,
+    .one_warpgroup_dequant = 1.21,
+    .pingpong = 0.986,
+    .three_consumers = 1.04,
+    .two_mma_tiles = 1.02,
+    .ragged_cluster = 1.03,
+    .epilogue_ns = 903,
+    .store_ns = 36.6,
+    .subtile_ns = 18.3,
+    .activation_ns = 52.1,
+    .residual_ns = 1080,
+    .narrow_store_ns = 23.7,
+    .straddling_store_ns = 16.5,
+    .narrow_store_exposed = 0.561,
+    .epilogue_exposed = 0.0626,
+    .cold_start_ns = 807,
+    .cluster_ns = 563,
+    .large_cluster_ns = 394,
+    .cluster_reduce_ns = 129,
+    .cluster_reduce_kib_ns = 65.4,
+    .cluster_wave_ns = 1880,
+    .workspace_reduce_ns = 2280,
+    .workspace_kib_ns = 0.661,
+    .dram_efficiency = 0.953,
+    .reread_weights = 1.41,
+    .uneven_placement = 0.668,
+    .paired_ctas = 1.06,
+    .narrow_reads = 1.07,
+    .cold_activations = 0.602,
+    .sm_dram_kib_ns = 21,
+    .large_cluster_dram = 1.1,
+    .l2_kib_ns = 0.0903,
+    .power_cycle_ns = 0.309,
+    .power_l2_kib_ns = 0.0243,
+    .power_smem_kib_ns = 1.15,
+};
+
+}  // namespace tilewright::cuda::sm90

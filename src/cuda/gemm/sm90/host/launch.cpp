@@ -1,0 +1,70 @@
+#include "cuda/gemm/sm90/host/launch.hpp"
+
+#include <mutex>
+#include <optional>
+
+#include "core/errors.hpp"
+#include "core/work.hpp"
+#include "cuda/gemm/sm90/host/can_implement.hpp"
+#include "cuda/gemm/sm90/host/make_params.hpp"
+#include "cuda/gemm/sm90/host/search.hpp"
+#include "cuda/gemm/split_k_reduce.hpp"
+#include "cuda/launch.hpp"
+
+namespace tilewright::cuda::sm90 {
+
+struct Launch::Cache {
+  std::mutex mutex;
+  std::optional<Params> params;
+  const std::byte* workspace = nullptr;
+};
+
+Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const KernelConfig& config)
+    : kernel_(kernel),
+      key_(key),
+      chosen_(config),
+      completed_(completed(config, key)),
+      sizes_(key, completed_),
+      cache_(std::make_shared<Cache>()) {}
+
+size_t Launch::workspace_bytes() const {
+  return sizes_.uses_workspace_split_k ? sizeof(float) * completed_.splits * key_.batch * key_.m * key_.n : 0;
+}
+
+void Launch::run(const GemmProblem& problem, const LaunchContext& context) const {
+  auto* const partials = reinterpret_cast<float*>(context.workspace);
+  const std::scoped_lock lock(cache_->mutex);
+  if (!cache_->params || cache_->workspace != context.workspace) {
+    cache_->params = make_params(problem, key_, completed_, sizes_, partials);
+    cache_->workspace = context.workspace;
+  }
+  const Params& params = *cache_->params;
+  launch(kernel_.function,
+         {.grid = dim3(params.scheduler.clusters * params.cluster.size()),
+          .block = dim3(kernel_.threads),
+          .shared_bytes = sizes_.shared_bytes(completed_.stages),
+          .cluster = params.cluster.size(),
+          .use_pdl = true},
+         &params, context);
+  if (sizes_.uses_workspace_split_k) reduce_partials(problem, partials, completed_.splits, context);
+}
+
+Call plan_custom(const CompiledKernel& kernel, const GemmProblem& problem, Device device) {
+  if (problem.batch == 0 || problem.m == 0 || problem.n == 0) return empty_call(device);
+  const DeviceFacts& facts = *Target::of(device).facts;
+  std::string_view reason = features_of(problem).why_not_within(kFeatures);
+  if (reason.empty()) reason = why_unsupported(problem, facts);
+  require(reason.empty(), "the kernel cannot run this problem: ", reason);
+  const ProblemKey key = key_of(problem, facts);
+  // The kernel that finishes a split through the workspace has the stock epilogue, so such configurations are left out.
+  std::vector<KernelConfig> configs = candidates(key);
+  std::erase_if(configs, [&](const KernelConfig& config) {
+    return kTiles[config.tile] != kernel.tile || DerivedSizes(key, config).uses_workspace_split_k;
+  });
+  require(!configs.empty(), "the kernel cannot run this problem: its tile is not one of kTiles for these operands");
+  const Launch planned(kernel, key, cheapest_of(configs, key));
+  return fixed_call(device, 0,
+                    [=](const Backend& /*backend*/, const LaunchContext& context) { planned.run(problem, context); });
+}
+
+}  // namespace tilewright::cuda::sm90

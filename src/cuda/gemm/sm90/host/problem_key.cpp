@@ -1,0 +1,67 @@
+#include "cuda/gemm/sm90/host/problem_key.hpp"
+
+#include <algorithm>
+
+#include "cuda/gemm/sm90/host/can_implement.hpp"
+#include "cuda/gemm/sm90/tile.hpp"
+
+namespace tilewright::cuda::sm90 {
+namespace {
+
+bool straddles(int64_t pitch, DType dtype) { return pitch * size_of(dtype) % kSwizzleBytes != 0; }
+bool straddles(const MatrixRef& matrix) {
+  return straddles(std::max(matrix.row_stride, matrix.col_stride), matrix.dtype);
+}
+
+}  // namespace
+
+size_t ProblemKey::Hash::operator()(const ProblemKey& key) const {
+  uint64_t hash = 0;
+  for (const int64_t term : {key.batch, key.m, key.n, key.tap_k * key.taps}) {
+    hash = (hash + static_cast<uint64_t>(term)) * 0x9E3779B97F4A7C15U;
+  }
+  return hash;
+}
+
+ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
+  const EpilogueParams& epilogue = problem.epilogue;
+  ProblemKey key{.batch = problem.batch, .m = problem.m, .n = problem.n, .tap_k = problem.k, .type = problem.a.dtype};
+  key.packed = problem.is_packed;
+  key.conv = problem.is_conv;
+  key.gated = problem.gated();
+  if (problem.is_conv) {
+    key.tap_k = problem.conv.channels;
+    key.taps = problem.k / key.tap_k;
+    key.x_straddles = straddles(problem.conv.pixel_stride, key.type);
+  } else {
+    key.x_transposed = !tma_addresses(problem.a, problem.batch, problem.m);
+    key.x_straddles = straddles(problem.a);
+  }
+  if (problem.is_packed) {
+    key.format = problem.packed.format;
+    key.promotes = problem.packed.block_scales != nullptr;
+    key.needs_workspace = key.gated && !problem.packed.gated;
+    key.allows_workspace = !problem.packed.gated;
+  } else {
+    key.promotes = key.type == DType::e4m3 && problem.precision == Precision::full;
+    key.w_transposed = !tma_addresses(problem.w, problem.batch, problem.n);
+    key.w_straddles = straddles(problem.w);
+    const bool batched = problem.batch > 1 && problem.w.batch_stride != 0;
+    key.needs_workspace = key.gated && (problem.n % gating::kPair != 0 || key.w_transposed || batched);
+  }
+  key.activates = epilogue.activation != Activation::none;
+  key.looped_activation = key.activates && (key.packed || !is_kind(epilogue.activation, ActivationKind::cheap));
+  key.adds_residual = epilogue.residual.data != nullptr;
+  key.out_bytes = size_of(epilogue.out.dtype);
+  // TMA clips a store only at multiples of 16 bytes, so other row lengths take plain stores.
+  key.tma_output =
+      key.out_bytes == 2 && problem.out_cols() % 8 == 0 && tma_addresses(epilogue.out, problem.batch, problem.m);
+  key.batch_invariant = problem.batch_invariant;
+  key.processors = device.processors;
+  key.shared_bytes = device.shared_bytes;
+  key.clusters = device.clusters;
+  key.memory_bandwidth = device.memory_bandwidth;
+  return key;
+}
+
+}  // namespace tilewright::cuda::sm90

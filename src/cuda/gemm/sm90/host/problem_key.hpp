@@ -1,0 +1,41 @@
+// Everything about a problem and its device that a plan depends on. It holds no address, so it can key a cache.
+#pragma once
+
+#include "core/route.hpp"
+
+namespace tilewright::cuda::sm90 {
+
+struct ProblemKey {
+  int64_t batch = 1, m = 0, n = 0;
+  int64_t taps = 1, tap_k = 0;  ///< The problem's k is their product.
+  DType type = DType::bf16;
+  WeightFormat format = WeightFormat::fp8;
+  bool packed = false;
+  bool conv = false;
+  bool promotes = false;
+  bool x_transposed = false, w_transposed = false;  ///< Here x is the activations, and w the weights.
+  bool x_straddles = false, w_straddles = false;    ///< Rows cross cache lines, which nearly doubles TMA's requests.
+  bool gated = false;
+  bool needs_workspace = false;  ///< Gate and up rows cannot meet in one thread, so a second kernel must join them.
+  bool allows_workspace = true;  ///< That kernel does not know the interleaved rows of a weight packed as gated.
+  bool activates = false, adds_residual = false;
+  bool looped_activation = false;  ///< The epilogue must loop over subtiles for this activation.
+  bool tma_output = true;
+  bool batch_invariant = false;
+  int out_bytes = 2;
+  int processors = 0, shared_bytes = 0;
+  ClusterCounts clusters{};
+  double memory_bandwidth = 0;
+
+  [[nodiscard]] bool allows_fast_store() const { return !looped_activation && !adds_residual; }
+  bool operator==(const ProblemKey&) const = default;
+
+  struct Hash {
+    size_t operator()(const ProblemKey& key) const;
+  };
+};
+
+/// The problem must be one that the kernel can implement.
+ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device);
+
+}  // namespace tilewright::cuda::sm90

@@ -1,0 +1,13 @@
+// The list of jobs. Every back end's `for_each` runs all of them, so a new job needs no change to a back end.
+#pragma once
+
+#include "kernels/conv1d/jobs.hpp"
+#include "kernels/formats/packing_jobs.hpp"
+#include "kernels/formats/quantize_jobs.hpp"
+
+// clang-format off
+#define TW_FOR_EACH_JOB(X)                                   \
+  X(Conv1dOutputs) X(Conv1dNewStates) X(Conv1dLastTokens)    \
+  X(RowMaxima) X(QuantizeElements) X(QuantizeGroups)         \
+  X(FindNonFinite) X(FindOverflow) X(MultiplyScales) X(PackFragments) X(UnpackBytes) X(Dequantize)
+// clang-format on

@@ -1,0 +1,90 @@
+// Turns a line of problems.txt into what the Hopper planner sees, by the library's own staging and key_of.
+//
+// A line is "KIND M N K [gelu|swiglu|residual]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, int8
+// or fp8, or a weight format's name followed by _weights or _blocks. Operands are contiguous, and images channels-last.
+#pragma once
+
+#include <sstream>
+#include <string>
+
+#include "core/errors.hpp"
+#include "core/staging.hpp"
+#include "cuda/gemm/sm90/host/can_implement.hpp"
+#include "cuda/gemm/sm90/host/problem_key.hpp"
+
+namespace tilewright::tuning {
+
+/// The H100 SXM and the H200 differ only in their memory.
+inline DeviceFacts hopper_facts(double memory_bandwidth = 3.35e12) {
+  return {.kind = DeviceKind::cuda,
+          .architecture = 90,
+          .processors = 132,
+          .shared_bytes = 232448,
+          .memory_bandwidth = memory_bandwidth,
+          .clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+}
+
+/// Planning looks only at the alignment of an address.
+inline float* any_address() {
+  alignas(256) static float memory[1];
+  return memory;
+}
+
+inline Operand matrix(DType dtype, int64_t rows, int64_t cols) {
+  return {.view = TensorView::dense(any_address(), dtype, {rows, cols}), .first_col = 1};
+}
+
+inline GemmCall convolution(std::istream& words) {
+  int images = 0, channels = 0, size = 0, filters = 0, taps = 0, stride = 0;
+  words >> images >> channels >> size >> filters >> taps >> stride;
+  const int out = ((size + (taps / 2 * 2) - taps) / stride) + 1;
+  GemmCall call{.problem = {.m = int64_t{images} * out * out, .n = filters, .k = int64_t{channels} * taps * taps}};
+  GemmProblem& problem = call.problem;
+  call.operands = {matrix(DType::bf16, problem.m, problem.k), matrix(DType::bf16, problem.n, problem.k),
+                   matrix(DType::bf16, problem.m, problem.n)};
+  if (taps == 1 && stride == 1) return call;
+  problem.is_conv = true;
+  problem.conv = {0, 0, 0, images, size, size, channels, taps, taps, out, out, taps / 2, taps / 2, stride, stride};
+  call.operands[kA] = Operand{.view = TensorView::dense(any_address(), DType::bf16, {images, size, size, channels})};
+  return call;
+}
+
+inline GemmCall product(const std::string& kind, std::istream& words) {
+  GemmCall call;
+  GemmProblem& problem = call.problem;
+  std::string finish;
+  words >> problem.m >> problem.n >> problem.k >> finish;
+  if (finish == "gelu") problem.epilogue.activation = Activation::gelu_tanh;
+  if (finish == "swiglu") problem.epilogue.activation = Activation::swiglu;
+#define TW_MATCH(name, Definition)                                                                        \
+  if (kind == #name "_weights" || kind == #name "_blocks") {                                              \
+    problem.is_packed = true;                                                                             \
+    problem.packed = {                                                                                    \
+        .n = problem.n, .k = problem.k, .format = WeightFormat::name, .layout = WeightLayout::fragments}; \
+  }
+  TW_FOR_EACH_FORMAT(TW_MATCH)
+#undef TW_MATCH
+  problem.packed.gated = problem.is_packed && problem.gated();
+  if (kind.ends_with("_blocks")) problem.packed.block_scales = any_address();
+  require(problem.is_packed || kind == "bf16" || kind == "int8" || kind == "fp8", "there is no kind ", kind);
+  const DType dtype = kind == "int8" ? DType::i8 : (kind == "fp8" ? DType::e4m3 : DType::bf16);
+  call.operands[kA] = matrix(dtype, problem.m, problem.k);
+  if (!problem.is_packed) call.operands[kWeight] = matrix(dtype, problem.n, problem.k);
+  call.operands[kOut] = matrix(DType::bf16, problem.m, problem.out_cols());
+  if (finish == "residual") call.operands[kResidual] = call.operands[kOut];
+  return call;
+}
+
+inline cuda::sm90::ProblemKey key_of_line(const std::string& line, const DeviceFacts& device) {
+  std::istringstream words(line);
+  std::string kind;
+  words >> kind;
+  const GemmCall call = kind == "conv" ? convolution(words) : product(kind, words);
+  for (const Staging staging : useful_stagings(call)) {
+    const GemmProblem problem = lower(call, staging);
+    if (cuda::sm90::why_unsupported(problem, device).empty()) return cuda::sm90::key_of(problem, device);
+  }
+  refuse("the Hopper kernel cannot run ", line);
+}
+
+}  // namespace tilewright::tuning
