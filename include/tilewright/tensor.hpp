@@ -28,6 +28,12 @@ struct Device {
 
 inline constexpr int kMaxRank = 8;
 
+/// The most elements of an argument or a result, where an empty axis counts as one element.
+inline constexpr int64_t kMaxElements = int64_t{1} << 40;
+
+/// The greatest distance, in elements, between two elements of a view. With these two limits no size can overflow.
+inline constexpr int64_t kMaxSpan = int64_t{1} << 48;
+
 /// Strides count elements, and may be zero or negative.
 struct TensorView {
   void* data = nullptr;

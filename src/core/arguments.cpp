@@ -47,8 +47,7 @@ std::optional<int64_t> vector_stride(const TensorView& view, int64_t count) {
 
 void Arguments::read(std::string_view name, const TensorView& view, TypeSet allowed) {
   require_type(name, view.dtype, allowed);
-  require(view.rank >= 0 && view.rank <= kMaxRank, name, " has ", view.rank, " axes but may have ", kMaxRank);
-  for (int axis = 0; axis < view.rank; ++axis) require(view.shape[axis] >= 0, name, " has a negative extent: ", view);
+  require_size(name, view);
   if (count_ > 0) {
     const Entry& first = entries_[0];
     require(view.device == first.view->device, name, " is on device ", view.device, " but ", first.name, " is on ",
@@ -78,6 +77,7 @@ void Arguments::write(std::string_view name, const TensorView& view, TypeSet all
 
 TensorView Arguments::result(std::string_view name, const Output& out, const TensorView& layout,
                              const TensorView* alias) {
+  require_size(name, layout);
   const auto* given = std::get_if<TensorView>(&out);
   if (given != nullptr) write(name, *given, {layout.dtype}, alias);
   const TensorView view = given != nullptr ? *given : std::get<Allocator>(out)(layout);

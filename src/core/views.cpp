@@ -1,6 +1,7 @@
 #include "core/views.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <map>
 #include <span>
@@ -10,21 +11,6 @@
 
 namespace tilewright {
 namespace {
-
-struct ByteRange {
-  int64_t first, last;
-};
-
-ByteRange byte_range(const TensorView& view) {
-  const int64_t size = size_of(view.dtype);
-  const auto base = reinterpret_cast<intptr_t>(view.data);
-  ByteRange range{.first = base, .last = base + size - 1};
-  for (int axis = 0; axis < view.rank; ++axis) {
-    const int64_t span = (view.shape[axis] - 1) * view.strides[axis] * size;
-    (span < 0 ? range.first : range.last) += span;
-  }
-  return range;
-}
 
 /// Up to `steps` steps of `stride` bytes.
 struct Term {
@@ -72,7 +58,7 @@ TensorView dense_like(const TensorView& view, DType dtype) {
   for (int axis = view.rank - 1; axis >= 0; --axis) {
     dense.strides[axis] = stride;
     const bool overflows = __builtin_mul_overflow(stride, std::max<int64_t>(view.shape[axis], 1), &stride);
-    require(!overflows, "a tensor of shape ", view, " has more elements than 64 bits can count");
+    require(!overflows, "a tensor of shape ", view, " is past the limit of 2^40 elements");
   }
   return dense;
 }
@@ -96,6 +82,32 @@ TensorView unsqueezed(const TensorView& view, int axis) {
 
 bool same_shape(const TensorView& a, const TensorView& b) {
   return a.rank == b.rank && std::equal(a.shape.begin(), a.shape.begin() + a.rank, b.shape.begin());
+}
+
+void require_size(std::string_view name, const TensorView& view) {
+  require(view.rank >= 0 && view.rank <= kMaxRank, name, " has ", view.rank, " axes but may have ", kMaxRank);
+  // Doubles cannot wrap round, and are exact up to the limits.
+  double elements = 1;
+  double span = 0;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    require(view.shape[axis] >= 0, name, " has a negative extent: ", view);
+    const auto extent = static_cast<double>(std::max<int64_t>(view.shape[axis], 1));
+    elements *= extent;
+    span += (extent - 1) * std::abs(static_cast<double>(view.strides[axis]));
+  }
+  require(elements <= kMaxElements, name, " has shape ", view, ", past the limit of 2^40 elements");
+  require(span <= kMaxSpan, name, " has strides that reach past the limit of 2^48 elements");
+}
+
+ByteRange byte_range(const TensorView& view) {
+  const int64_t size = size_of(view.dtype);
+  const auto base = reinterpret_cast<intptr_t>(view.data);
+  ByteRange range{.first = base, .last = base + size - 1};
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t span = (view.shape[axis] - 1) * view.strides[axis] * size;
+    (span < 0 ? range.first : range.last) += span;
+  }
+  return range;
 }
 
 bool overlap(const TensorView& a, const TensorView& b) {

@@ -1,6 +1,8 @@
 // Arithmetic on shapes and strides.
 #pragma once
 
+#include <string_view>
+
 #include <tilewright/tensor.hpp>
 
 #include "core/problem.hpp"
@@ -38,6 +40,19 @@ inline std::optional<int64_t> collapse(const TensorView& view, int first, int la
   }
   return stride;
 }
+
+/// Throws std::invalid_argument if a view's rank, extents or strides are past the limits of tensor.hpp. The other
+/// functions here assume that they are not.
+void require_size(std::string_view name, const TensorView& view);
+
+struct ByteRange {
+  int64_t first, last;
+
+  bool operator==(const ByteRange&) const = default;
+};
+
+/// The addresses of the lowest and the highest byte of a view that is not empty.
+ByteRange byte_range(const TensorView& view);
 
 /// Whether two views share a byte. Layouts too tangled to decide quickly are said to.
 bool overlap(const TensorView& a, const TensorView& b);

@@ -18,6 +18,7 @@ TensorView block_scale_layout(const PackedWeight& weight) {
 }
 
 PartOffsets offsets_of(const PackedWeight& weight, WeightLayout layout) {
+  require_size("weight", {.rank = 2, .shape = {weight.n, weight.k}});
   const bool rows = layout == WeightLayout::rows;
   const bool fp4 = is_fp4(weight.format);
   const int64_t codes = rows ? weight.n * weight.k / (fp4 ? 2 : 1)
