@@ -51,6 +51,7 @@ struct BackendInfo {
   std::string name;
   std::vector<std::string> routes;  ///< of matrix products and conv2d, in order of preference
   std::vector<DeviceInfo> devices;
+  std::string why_no_devices;  ///< empty if there are some, or if the driver gives no reason
 };
 
 /// The back ends that were compiled in, with the devices that each finds.

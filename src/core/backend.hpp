@@ -1,9 +1,10 @@
 // What a back end offers. Validation and planning see devices through this interface alone.
 #pragma once
 
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
-#include <tuple>
 #include <vector>
 
 #include "core/jobs.hpp"
@@ -33,8 +34,12 @@ class Backend {
   /// By index. Empty where there is no driver.
   [[nodiscard]] virtual std::span<const DeviceFacts> devices() const = 0;
 
-  /// Makes a device the calling thread's current one, and returns the one that was.
-  [[nodiscard]] virtual int exchange_device(int index) const { return index; }
+  /// Says why `devices` is empty, if the back end can tell.
+  [[nodiscard]] virtual std::string why_no_devices() const { return {}; }
+
+  /// Makes a device the calling thread's current one. Unless it already was, returns what `restore_device` needs.
+  [[nodiscard]] virtual std::optional<intptr_t> select_device(int /*index*/) const { return std::nullopt; }
+  virtual void restore_device(intptr_t /*previous*/) const {}
 
   [[nodiscard]] virtual const RouteTable& routes() const = 0;
 
@@ -52,9 +57,9 @@ class Backend {
 /// Makes a device current while `action` runs.
 template <class Action>
 void on_device(const Backend& backend, int index, const Action& action) {
-  const int previous = backend.exchange_device(index);
+  const std::optional<intptr_t> previous = backend.select_device(index);
   const auto restore = [&] {
-    if (previous != index) std::ignore = backend.exchange_device(previous);
+    if (previous) backend.restore_device(*previous);
   };
   try {
     action();

@@ -32,6 +32,9 @@ class FixedWork final : public Work {
 Target Target::of(Device device) {
   const Backend& backend = backend_for(device.kind);
   const auto devices = backend.devices();
+  if (const std::string reason = devices.empty() ? backend.why_no_devices() : ""; !reason.empty()) {
+    refuse("the tensors are on device ", device, ", but ", reason);
+  }
   require(device.index >= 0 && std::cmp_less(device.index, devices.size()), "the tensors are on device ", device,
           ", but the driver reports ", std::ssize(devices), " such devices");
   return {.backend = &backend, .facts = &devices[device.index]};
@@ -72,6 +75,7 @@ std::vector<BackendInfo> list_backends() {
     for (const GemmRoute* route : backend->routes().gemm) {
       if (std::ranges::count(info.routes, route->name()) == 0) info.routes.emplace_back(route->name());
     }
+    if (backend->devices().empty()) info.why_no_devices = backend->why_no_devices();
     for (const DeviceFacts& facts : backend->devices()) {
       info.devices.push_back({.device = {.kind = facts.kind, .index = facts.index},
                               .name = facts.name,

@@ -1,5 +1,10 @@
 #include "core/backend.hpp"
 
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <stdexcept>
+
 #include "cuda/launch.hpp"
 #include "cuda/routes.hpp"
 
@@ -45,6 +50,31 @@ std::vector<DeviceFacts> list_devices() {
   return devices;
 }
 
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+void check_driver(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  throw std::runtime_error(std::string("CUDA failed while ") + action + ": driver error " + std::to_string(status));
+}
+
+/// The runtime has no functions for contexts. The driver's are not linked, so that the library loads without a driver.
+struct ContextFunctions {
+  decltype(&cuCtxGetCurrent) get;
+  decltype(&cuCtxSetCurrent) set;
+};
+
+const ContextFunctions& context_functions() {
+  static const ContextFunctions functions = [] {
+    void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (driver == nullptr) throw std::runtime_error("the CUDA driver, libcuda.so.1, cannot be loaded");
+    return ContextFunctions{.get = reinterpret_cast<decltype(&cuCtxGetCurrent)>(dlsym(driver, "cuCtxGetCurrent")),
+                            .set = reinterpret_cast<decltype(&cuCtxSetCurrent)>(dlsym(driver, "cuCtxSetCurrent"))};
+  }();
+  return functions;
+}
+
 class CudaBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -54,14 +84,36 @@ class CudaBackend final : public Backend {
     return found;
   }
 
-  [[nodiscard]] int exchange_device(int index) const override {
-    // A thread has no context until it first sets a device, and the driver's tensor-map encoder needs one.
-    thread_local bool has_context = false;
-    int previous = 0;
-    check(cudaGetDevice(&previous), "reading the current device");
-    if (previous != index || !has_context) check(cudaSetDevice(index), "selecting a device");
-    has_context = true;
-    return previous;
+  [[nodiscard]] std::string why_no_devices() const override {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);  // It gives 0 if there is no driver.
+    if (driver == 0) return "no CUDA driver is installed";
+    if (status != cudaErrorInsufficientDriver) return std::string("CUDA reports: ") + cudaGetErrorString(status);
+    return "the driver supports CUDA " + version_text(driver) + " and Tilewright was built with CUDA " +
+           version_text(CUDART_VERSION) + ": update the driver, or build with an older toolkit";
+  }
+
+  /// Any context of the right device is kept, such as a green one. Otherwise the device's primary context becomes
+  /// current, so the driver's own functions always find one.
+  [[nodiscard]] std::optional<intptr_t> select_device(int index) const override {
+    CUcontext previous = nullptr;
+    check_driver(context_functions().get(&previous), "reading the current context");
+    if (previous != nullptr) {
+      int device = 0;
+      check(cudaGetDevice(&device), "reading the current device");
+      if (device == index) return std::nullopt;
+    }
+    check(cudaSetDevice(index), "selecting a device");
+    return reinterpret_cast<intptr_t>(previous);
+  }
+
+  /// cudaSetDevice could not restore a context of the caller's own, or the lack of one: it would create a primary one.
+  void restore_device(intptr_t previous) const override {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    check_driver(context_functions().set(reinterpret_cast<CUcontext>(previous)), "restoring the current context");
   }
 
   [[nodiscard]] const RouteTable& routes() const override { return routes_; }

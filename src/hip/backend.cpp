@@ -55,11 +55,16 @@ class HipBackend final : public Backend {
     return found;
   }
 
-  [[nodiscard]] int exchange_device(int index) const override {
+  [[nodiscard]] std::optional<intptr_t> select_device(int index) const override {
     int previous = 0;
     check(hipGetDevice(&previous), "reading the current device");
-    if (previous != index) check(hipSetDevice(index), "selecting a device");
+    if (previous == index) return std::nullopt;
+    check(hipSetDevice(index), "selecting a device");
     return previous;
+  }
+
+  void restore_device(intptr_t previous) const override {
+    check(hipSetDevice(static_cast<int>(previous)), "restoring the current device");
   }
 
   [[nodiscard]] const RouteTable& routes() const override { return routes_; }
