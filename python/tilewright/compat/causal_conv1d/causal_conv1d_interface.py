@@ -1,4 +1,4 @@
-"""Callers inspect these signatures, so they spell out every argument."""
+"""The package's public functions. Callers inspect these signatures, so they spell out every argument."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright import _ops, reference
+import tilewright as tw
+from tilewright import reference
 
 
 def _by_ids(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, activation: str | None) -> Tensor:
@@ -16,15 +17,19 @@ def _by_ids(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, act
     batch, channels, length = x.shape
     if seq_idx.shape != (batch, length):
         raise ValueError(f"seq_idx has shape {tuple(seq_idx.shape)} but must be {(batch, length)}")
+    if seq_idx.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"seq_idx is {seq_idx.dtype} but must be int32 or int64")
+    if seq_idx.device != x.device:
+        raise ValueError(f"seq_idx is on device {seq_idx.device} but x is on {x.device}")
     tokens = batch * length
     position = torch.arange(tokens + 1, dtype=torch.int32, device=x.device)
     ids = seq_idx.flatten()
     continues = (ids == ids.roll(1)) & (position[:-1] % max(length, 1) != 0)
     starts = position[:-1].masked_fill(continues, tokens).sort().values
     offsets = torch.cat((starts, position[-1:]))
-    slots = ids[starts.clamp(max=tokens - 1)]  # only their sign counts: there are no states
+    slots = ids[starts.clamp(max=tokens - 1)]  # There are no states, so only their signs count.
     packed = x.transpose(1, 2).reshape(tokens, channels).T
-    y = _ops.causal_conv1d_varlen(packed, weight, bias, None, offsets, slots, activation=activation)
+    y = tw.causal_conv1d_varlen(packed, weight, bias, None, offsets, slots, activation=activation)
     return y.unflatten(1, (batch, length)).transpose(0, 1)
 
 
@@ -67,7 +72,7 @@ def causal_conv1d_fn(
         raise ValueError(f"x has shape {tuple(x.shape)} but must be (B, D, L)")
     if seq_idx is None:
         states = (initial_states, return_final_states, final_states_out)
-        return _prefill(_ops.causal_conv1d_update, x, weight, bias, *states, activation)
+        return _prefill(tw.causal_conv1d_update, x, weight, bias, *states, activation)
     if initial_states is not None or return_final_states:
         raise ValueError("seq_idx cannot go with initial or final states; tilewright.causal_conv1d_varlen has both")
     return _by_ids(x, weight, bias, seq_idx, activation)
@@ -83,7 +88,7 @@ def causal_conv1d_update(
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
     """Continues each sequence by x (B, D) or (B, D, L), and updates conv_state in place."""
-    return _ops.causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
+    return tw.causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
 
 
 def causal_conv1d_update_ref(
