@@ -58,6 +58,7 @@ struct Conv1d {
   OptionalView states;                       ///< (slots, D, Z) with Z >= W - 1, updated in place
   OptionalView slots;                        ///< one for each sequence; absent: sequence b uses slot b
   int64_t pad_slot = -1;                     ///< this slot, or a negative one, gives zeros and touches no state
+  std::optional<DType> out_dtype;            ///< by default the output view's, else x's
 };
 
 struct PackedSequences {

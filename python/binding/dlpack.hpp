@@ -1,4 +1,5 @@
 // The parts of the DLPack 1.x binary interface that a consumer needs.
+// tests/python/test_dlpack.py compares them with the standard's own header.
 #pragma once
 
 #include <cstdint>
@@ -45,7 +46,12 @@ struct Version {
   uint32_t major, minor;
 };
 
+/// A change of major version may change the layout of all that follows a Version.
+inline constexpr uint32_t kMajorVersion = 1;
+
+// These are the flags of a VersionedTensor.
 inline constexpr uint64_t kReadOnly = 1;
+inline constexpr uint64_t kIsCopied = 2;
 
 /// What a "dltensor_versioned" capsule points to. A "dltensor" capsule's target starts with the Tensor itself.
 struct VersionedTensor {

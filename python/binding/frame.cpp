@@ -1,7 +1,9 @@
 #include "frame.hpp"
 
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
 #include <unordered_map>
-#include <utility>
 
 #include "core/errors.hpp"
 #include "core/views.hpp"
@@ -13,12 +15,10 @@ namespace {
 using dlpack::DeviceType;
 using dlpack::TypeCode;
 
-thread_local std::optional<Explanation>* recorded_plan = nullptr;
-
 const dlpack::ExchangeApi* exchange_api(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
   const auto* api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (api != nullptr && api->version.major != 1) api = api->previous;
+  while (api != nullptr && api->version.major != dlpack::kMajorVersion) api = api->previous;
   return api != nullptr && api->borrow != nullptr ? api : nullptr;
 }
 
@@ -33,7 +33,9 @@ const Framework& framework_of(std::string_view name, nb::handle tensor) {
                       .exchange = exchange_api(adapter.attr("exchange_api")),
                       .stream_ordered = nb::cast<bool>(adapter.attr("stream_ordered")),
                       .is_mutable = nb::cast<bool>(adapter.attr("mutable")),
-                      .is_torch = nb::cast<bool>(adapter.attr("is_torch"))};
+                      .is_torch = nb::cast<bool>(adapter.attr("is_torch")),
+                      .is_dry_run = nb::cast<bool>(adapter.attr("is_dry_run")),
+                      .is_metadata = nb::cast<bool>(adapter.attr("is_metadata"))};
   framework.adapter = adapter.release();
   return known.emplace(type.inc_ref().ptr(), framework).first->second;
 }
@@ -57,7 +59,7 @@ DType dtype_of(const dlpack::Tensor& tensor) {
       {TypeCode::e4m3fn, 8, 1, DType::e4m3},
       {TypeCode::e4m3fnuz, 8, 1, DType::e4m3fnuz},
       {TypeCode::e5m2, 8, 1, DType::e5m2},
-      {TypeCode::e8m0, 8, 1, DType::u8},  // checkpoints hold these two as bytes
+      {TypeCode::e8m0, 8, 1, DType::u8},  // Checkpoints hold these two as bytes.
       {TypeCode::e2m1, 4, 2, DType::u8},
   });
   for (const Entry& entry : kTypes) {
@@ -92,7 +94,25 @@ TensorView convert(std::string_view name, const dlpack::Tensor& tensor) {
   return view;
 }
 
-[[noreturn]] void refuse_export(std::string_view name, const nb::python_error& error) {
+const dlpack::Tensor& tensor_in(std::string_view name, nb::handle capsule, bool writes) {
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") == 0) {
+    const auto* tensor = static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+    if (tensor == nullptr) throw nb::python_error();
+    return *tensor;
+  }
+  const auto* versioned =
+      static_cast<const dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  require<TypeError>(versioned->version.major == dlpack::kMajorVersion, name, " came as DLPack version ",
+                     int64_t{versioned->version.major}, " but must be version ", int64_t{dlpack::kMajorVersion});
+  require(!writes || (versioned->flags & dlpack::kReadOnly) == 0, name, " is read-only but must be writable");
+  require(!writes || (versioned->flags & dlpack::kIsCopied) == 0, name,
+          " is written, but its library exported a copy of it");
+  return versioned->tensor;
+}
+
+[[noreturn]] void refuse_export(std::string_view name, nb::handle tensor, const nb::python_error& error) {
+  if (!error.matches(PyExc_Exception)) throw nb::python_error(error);
+  require(!nb::getattr(tensor, "is_meta", nb::none()).is(Py_True), name, " is on device meta, so it has no memory");
   const std::string reason = nb::str(error.value()).c_str();
   refuse<TypeError>(name, " cannot be read through DLPack: ", reason.substr(0, reason.find('\n')));
 }
@@ -105,114 +125,131 @@ nb::object tuple_of(const std::array<int64_t, kMaxRank>& values, int count) {
 
 }  // namespace
 
-Frame::Frame(std::string_view name, nb::handle first) : first_(first), framework_(framework_of(name, first)) {
-  if (framework_.exchange == nullptr) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    stream_ = reinterpret_cast<void*>(nb::cast<uintptr_t>(framework_.adapter.attr("stream")(first)));
+Frame::Frame(std::string_view name, nb::handle first) : first_(first), framework_(&framework_of(name, first)) {
+  if (framework_->is_dry_run) {
+    dry_run_ = first;
+    first_ = kept_.emplace_back(first.attr("tensor"));
+    framework_ = &framework_of(name, first_);
   }
-  first_view_ = read(name, first);
+  if (framework_->exchange == nullptr) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    stream_ = reinterpret_cast<void*>(nb::cast<uintptr_t>(framework_->adapter.attr("stream")(first_)));
+  }
+  first_view_ = read(name, first_);
   const Device device = first_view_.device;
-  if (framework_.exchange != nullptr && (device.kind == DeviceKind::cuda || device.kind == DeviceKind::hip)) {
+  if (framework_->exchange != nullptr && (device.kind == DeviceKind::cuda || device.kind == DeviceKind::hip)) {
     const DeviceType type = device.kind == DeviceKind::cuda ? DeviceType::cuda : DeviceType::rocm;
-    if (framework_.exchange->current_stream(type, device.index, &stream_) != 0) throw nb::python_error();
+    if (framework_->exchange->current_stream(type, device.index, &stream_) != 0) throw nb::python_error();
   }
 }
 
 TensorView Frame::exported(std::string_view name, nb::handle tensor, const Framework& framework, bool writes) {
-  const bool ordered = framework.adapter.is(framework_.adapter) && framework.stream_ordered;
+  const bool ordered = framework.adapter.is(framework_->adapter) && framework.stream_ordered;
   const nb::object stream = ordered ? nb::none() : nb::object(nb::int_(reinterpret_cast<uintptr_t>(stream_)));
-  const nb::object answer = framework.adapter.attr("export")(tensor, stream);
-  const nb::object& capsule = capsules_.emplace_back(answer[0]);
-  const dlpack::Tensor* source = nullptr;
-  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
-    const auto* versioned =
-        static_cast<const dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-    require(!writes || (versioned->flags & dlpack::kReadOnly) == 0, name, " is read-only but must be writable");
-    source = &versioned->tensor;
-  } else {
-    source = static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-    if (source == nullptr) throw nb::python_error();
-  }
-  TensorView view = convert(name, *source);
+  const nb::object answer = framework.adapter.attr("export")(tensor, stream, writes);
+  TensorView view = convert(name, tensor_in(name, kept_.emplace_back(answer[0]), writes));
   if (const nb::object dtype = answer[1]; !dtype.is_none()) view.dtype = to_dtype(name, dtype);
   return view;
 }
 
-TensorView Frame::view_of(std::string_view name, nb::handle tensor, bool writes) {
-  const Framework& framework = tensor.type().is(first_.type()) ? framework_ : framework_of(name, tensor);
+TensorView Frame::view_of(std::string_view name, nb::handle tensor, const Framework& framework, bool writes) {
+  if (framework.exchange == nullptr || !framework.adapter.is(framework_->adapter)) {
+    return exported(name, tensor, framework, writes);
+  }
+  dlpack::Tensor borrowed{.device_type = DeviceType::cpu};
+  if (framework.exchange->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
+  return convert(name, borrowed);
+}
+
+/// Each tensor gets an address of its own, far from the others, so that none seems to overlap another.
+TensorView Frame::described(std::string_view name, nb::handle metadata) {
+  const auto shape = nb::cast<std::vector<int64_t>>(metadata.attr("shape"));
+  const auto strides = nb::cast<std::vector<int64_t>>(metadata.attr("strides"));
+  TensorView view = convert(name, {.device_type = DeviceType::cpu,
+                                   .rank = static_cast<int32_t>(shape.size()),
+                                   .shape = shape.data(),
+                                   .strides = strides.data()});
+  view.data = reinterpret_cast<void*>(++described_ * 16 * kMaxSpan);  // NOLINT(performance-no-int-to-ptr)
+  view.dtype = to_dtype(name, metadata.attr("dtype"));
+  return view;
+}
+
+/// Checks what PyTorch knows of a tensor and DLPack does not carry.
+TensorView Frame::torch_argument(std::string_view name, nb::handle tensor, const Framework& framework, bool writes) {
+  const TensorView view = view_of(name, tensor, framework, writes);
+  require_size(name, view);
+  require(torch_storage_holds(tensor, view), name, " has shape ", view,
+          " but no memory for it: it is a fake tensor, or its storage was resized");
+  require(!writes || dry_run_.is_valid() || !torch_records_writes(tensor), name,
+          " requires a gradient, but no operand does, so autograd would not see it written: detach it");
+  if (writes) written_.push_back(tensor);
+  if (!torch_is_negated(tensor)) return view;
+  require(!writes, name, " is written, so it must not be a negative view: call resolve_neg() on it");
+  const nb::object resolved = kept_.emplace_back(tensor.attr("resolve_neg")());
+  return view_of(name, resolved, framework, false);
+}
+
+TensorView Frame::argument(std::string_view name, nb::handle tensor, bool writes) {
+  const Framework& framework = tensor.type().is(first_.type()) ? *framework_ : framework_of(name, tensor);
   require<TypeError>(!writes || framework.is_mutable, name, " is written, but arrays of its framework are immutable");
+  if (framework.is_metadata && !has_memory()) return described(name, tensor);
   try {
-    if (framework.exchange == nullptr || !framework.adapter.is(framework_.adapter)) {
-      return exported(name, tensor, framework, writes);
-    }
-    dlpack::Tensor borrowed{.device_type = DeviceType::cpu};
-    if (framework.exchange->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
-    return convert(name, borrowed);
+    if (framework.is_torch) return torch_argument(name, tensor, framework, writes);
+    return view_of(name, tensor, framework, writes);
   } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    refuse_export(name, error);
+    refuse_export(name, tensor, error);
   }
 }
 
-TensorView Frame::read(std::string_view name, nb::handle tensor) { return view_of(name, tensor, false); }
+TensorView Frame::read(std::string_view name, nb::handle tensor) { return argument(name, tensor, false); }
 
 OptionalView Frame::read_optional(std::string_view name, nb::handle tensor) {
   return tensor.is_none() ? OptionalView() : read(name, tensor);
 }
 
-TensorView Frame::write(std::string_view name, nb::handle tensor) {
-  written_.push_back(tensor);
-  return view_of(name, tensor, true);
-}
+TensorView Frame::write(std::string_view name, nb::handle tensor) { return argument(name, tensor, true); }
 
-nb::object Frame::allocate(const TensorView& layout) const {
+TensorView Frame::allocate(nb::object& result, const TensorView& layout) {
+  constexpr std::string_view kName = "the result";
   const nb::object shape = tuple_of(layout.shape, layout.rank);
   const nb::object strides = tuple_of(layout.strides, layout.rank);
-  if (framework_.is_torch) {
-    if (nb::object tensor = torch_empty(shape, strides, layout.dtype, first_view_.device)) return tensor;
+  result = framework_->is_torch ? torch_empty(shape, strides, layout.dtype, first_view_.device) : nb::object();
+  if (!result.is_valid()) result = framework_->empty(first_, shape, strides, text(layout.dtype).c_str());
+  try {
+    const Framework& framework = result.type().is(first_.type()) ? *framework_ : framework_of(kName, result);
+    return view_of(kName, result, framework, framework.is_mutable);  // JAX may mark even a new array as read-only.
+  } catch (const nb::python_error& error) {
+    refuse_export(kName, result, error);
   }
-  return framework_.empty(first_, shape, strides, text(layout.dtype).c_str());
 }
 
 Output Frame::output(nb::object& result, nb::handle given) {
   result = nb::borrow(given);
   if (!given.is_none()) return write("out", given);
-  return Allocator([this, &result](const TensorView& layout) {
-    result = allocate(layout);
-    return read("out", result);
-  });
+  return Allocator([this, &result](const TensorView& layout) { return allocate(result, layout); });
 }
 
 void Frame::run(const Call& call) {
-  if (recorded_plan != nullptr) {
-    *recorded_plan = call.explain();
+  if (dry_run_.is_valid()) {
+    const Explanation plan = call.explain();
+    dry_run_.attr("plan") = nb::make_tuple(plan.algo, plan.algos, plan.staged, plan.workspace_bytes);
     return;
   }
   const Device device = first_view_.device;
   nb::object scratch;
   std::span<std::byte> workspace;
   if (const size_t bytes = call.workspace_bytes(); bytes > 0) {
-    size_t space = bytes + (device.kind == DeviceKind::cpu ? kWorkspaceAlignment : 0);  // GPU allocators align already
-    scratch = allocate(TensorView::dense(nullptr, DType::u8, {static_cast<int64_t>(space)}));
-    void* start = read("the workspace", scratch).data;
+    size_t space = bytes + (device.kind == DeviceKind::cpu ? kWorkspaceAlignment : 0);  // GPU allocators align already.
+    void* start = allocate(scratch, TensorView::dense(nullptr, DType::u8, {static_cast<int64_t>(space)})).data;
     std::align(kWorkspaceAlignment, bytes, start, space);
     workspace = {static_cast<std::byte*>(start), bytes};
   }
   {
     const nb::gil_scoped_release released;
     call.run(stream_, workspace);
-    if (!framework_.stream_ordered) synchronize(device, stream_);
+    if (!framework_->stream_ordered) synchronize(device, stream_);
   }
-  for (const nb::handle tensor : written_) framework_of("out", tensor).adapter.attr("wrote")(tensor);
-}
-
-std::optional<Explanation> explaining(nb::handle action) {
-  std::optional<Explanation> plan;
-  auto* const outer = std::exchange(recorded_plan, &plan);
-  const nb::object result = nb::steal(PyObject_CallNoArgs(action.ptr()));
-  recorded_plan = outer;
-  if (!result.is_valid()) throw nb::python_error();
-  return plan;
+  for (const nb::handle tensor : written_) torch_mark_written(tensor);
 }
 
 }  // namespace tilewright::python

@@ -16,14 +16,20 @@ struct Framework {
   bool stream_ordered = false;
   bool is_mutable = false;
   bool is_torch = false;
+  bool is_dry_run = false;
+  bool is_metadata = false;
 };
 
 class Frame {
  public:
-  /// Results, scratch memory and the stream come from the framework and device of the call's first tensor.
+  /// Results, scratch memory and the stream come from the framework and device of the call's first tensor. That tensor
+  /// may come inside a DryRun.
   Frame(std::string_view name, nb::handle first);
 
   [[nodiscard]] const TensorView& first() const { return first_view_; }
+
+  /// False if the tensors are only TensorMetadata.
+  [[nodiscard]] bool has_memory() const { return !framework_->is_metadata; }
 
   TensorView read(std::string_view name, nb::handle tensor);
   OptionalView read_optional(std::string_view name, nb::handle tensor);
@@ -32,24 +38,27 @@ class Frame {
   /// Leaves the tensor in `result`, which must outlive the frame's call: `given`, or a new one if that is None.
   Output output(nb::object& result, nb::handle given = nb::none());
 
-  nb::object allocate(const TensorView& layout) const;
+  /// Leaves a new tensor in `result`, and returns its view.
+  TensorView allocate(nb::object& result, const TensorView& layout);
 
-  /// Inside `explaining`, this records the call's plan and runs nothing.
+  /// In a dry run, this records the call's plan and runs nothing.
   void run(const Call& call);
 
  private:
-  TensorView view_of(std::string_view name, nb::handle tensor, bool writes);
+  TensorView argument(std::string_view name, nb::handle tensor, bool writes);
+  TensorView torch_argument(std::string_view name, nb::handle tensor, const Framework& framework, bool writes);
+  TensorView described(std::string_view name, nb::handle metadata);
+  TensorView view_of(std::string_view name, nb::handle tensor, const Framework& framework, bool writes);
   TensorView exported(std::string_view name, nb::handle tensor, const Framework& framework, bool writes);
 
   nb::handle first_;
-  const Framework& framework_;
+  const Framework* framework_;
+  nb::handle dry_run_;
   void* stream_ = nullptr;
-  std::vector<nb::object> capsules_;
-  std::vector<nb::handle> written_;
+  int64_t described_ = 0;
+  std::vector<nb::object> kept_;     ///< These capsules and copies own memory that the call uses.
+  std::vector<nb::handle> written_;  ///< It holds only PyTorch tensors.
   TensorView first_view_;
 };
-
-/// The plan of the last operation that `action` calls on this thread.
-std::optional<Explanation> explaining(nb::handle action);
 
 }  // namespace tilewright::python

@@ -1,4 +1,5 @@
-// tilewright._native. The documented signatures are in the Python package; these are positional.
+// tilewright._native. The documented signatures are in the Python package; these are positional, in the order of
+// the operators' schemas.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -6,6 +7,7 @@
 #include "core/errors.hpp"
 #include "frame.hpp"
 #include "pytorch.hpp"
+#include "shutdown.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -19,7 +21,7 @@ Epilogue epilogue_of(Frame& frame, Arg bias, Arg activation, Arg residual) {
 }
 
 /// `description` is (n, k, format, gated, block_scaled).
-PackedWeight packed_of(const TensorView& storage, const nb::tuple& description) {
+PackedWeight packed_of(const Frame& frame, const TensorView& storage, const nb::tuple& description) {
   const PackedWeight weight{.storage = storage.data,
                             .device = storage.device,
                             .n = to_integer("n", description[0]),
@@ -28,6 +30,7 @@ PackedWeight packed_of(const TensorView& storage, const nb::tuple& description) 
                             .gated = nb::cast<bool>(description[3]),
                             .block_scaled = nb::cast<bool>(description[4])};
   const auto bytes = static_cast<int64_t>(weight.bytes());
+  if (!frame.has_memory()) return weight;  // Metadata does not say which device's layout the storage has.
   require(storage.dtype == DType::u8 && storage.rank == 1 && storage.shape[0] == bytes &&
               (bytes <= 1 || storage.strides[0] == 1),
           "weight's storage was not packed for device ", storage.device, ": move it with PackedWeight.to");
@@ -49,8 +52,8 @@ nb::object linear_op(Arg x, Arg weight, Arg description, Arg bias, Arg activatio
   const Epilogue epilogue = epilogue_of(frame, bias, activation, residual);
   const Output output = frame.output(result, out);
   frame.run(description.is_none() ? linear(frame.first(), view, output, epilogue, to_options(options))
-                                  : linear(frame.first(), packed_of(view, nb::cast<nb::tuple>(description)), output,
-                                           epilogue, to_options(options)));
+                                  : linear(frame.first(), packed_of(frame, view, nb::cast<nb::tuple>(description)),
+                                           output, epilogue, to_options(options)));
   return result;
 }
 
@@ -73,45 +76,54 @@ nb::tuple quantize_rows_op(Arg x, Arg dtype, Arg algo) {
   return nb::make_tuple(q, scale);
 }
 
-nb::object conv2d_op(Arg x, Arg weight, Arg bias, const nb::tuple& geometry, Arg activation, Arg residual, Arg out,
+nb::object conv2d_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg activation, Arg residual, Arg out,
                      const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  frame.run(conv2d(frame.first(), frame.read("weight", weight), frame.output(result, out), to_geometry(geometry),
-                   epilogue_of(frame, bias, activation, residual), to_options(options)));
+  frame.run(conv2d(frame.first(), frame.read("weight", weight), frame.output(result, out),
+                   to_geometry(nb::tuple(geometry)), epilogue_of(frame, bias, activation, residual),
+                   to_options(options)));
   return result;
 }
 
-Conv1d conv1d_of(Frame& frame, Arg weight, Arg bias, Arg activation, Arg pad_slot) {
-  return {.weight = frame.read("weight", weight),
-          .bias = frame.read_optional("bias", bias),
-          .activation = to_activation(activation),
-          .pad_slot = pad_slot.is_none() ? -1 : to_integer("pad_slot_id", pad_slot)};
+Conv1d conv1d_of(Frame& frame, Arg weight, Arg bias, Arg activation, Arg pad_slot, Arg out_dtype) {
+  std::string_view name;
+  if (!activation.is_none() && !(nb::try_cast(activation, name) && (name == "silu" || name == "swish"))) {
+    refuse("activation is ", nb::repr(activation).c_str(),
+           " but must be silu or none for a causal conv1d: 'silu', 'swish' or None");
+  }
+  Conv1d conv{.weight = frame.read("weight", weight),
+              .bias = frame.read_optional("bias", bias),
+              .activation = to_activation(activation),
+              .pad_slot = to_integer("pad_slot_id", pad_slot)};
+  if (!out_dtype.is_none()) conv.out_dtype = to_dtype("out_dtype", out_dtype);
+  return conv;
 }
 
 nb::object varlen_op(Arg x, Arg weight, Arg bias, Arg states, Arg offsets, Arg slots, Arg has_initial_state,
-                     Arg write_slots, Arg activation, Arg pad_slot, Arg out, Arg algo) {
+                     Arg write_slots, Arg activation, Arg pad_slot, Arg out, const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  Conv1d conv = conv1d_of(frame, weight, bias, activation, pad_slot);
+  Conv1d conv = conv1d_of(frame, weight, bias, activation, pad_slot, options[0]);
   if (!states.is_none()) conv.states = frame.write("conv_states", states);
   conv.slots = frame.read_optional("cache_indices", slots);
   const PackedSequences sequences{.offsets = frame.read("query_start_loc", offsets),
                                   .has_initial_state = frame.read_optional("has_initial_state", has_initial_state),
                                   .write_slots = frame.read_optional("write_indices", write_slots)};
-  frame.run(causal_conv1d_varlen(frame.first(), conv, sequences, frame.output(result, out), to_string("algo", algo)));
+  frame.run(
+      causal_conv1d_varlen(frame.first(), conv, sequences, frame.output(result, out), to_string("algo", options[1])));
   return result;
 }
 
 nb::object update_op(Arg x, Arg weight, Arg bias, Arg states, Arg ring_positions, Arg slots, Arg activation,
-                     Arg pad_slot, Arg out, Arg algo) {
+                     Arg pad_slot, Arg out, const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  Conv1d conv = conv1d_of(frame, weight, bias, activation, pad_slot);
+  Conv1d conv = conv1d_of(frame, weight, bias, activation, pad_slot, options[0]);
   if (!states.is_none()) conv.states = frame.write("conv_state", states);
   conv.slots = frame.read_optional("conv_state_indices", slots);
   frame.run(causal_conv1d_update(frame.first(), conv, frame.output(result, out),
-                                 frame.read_optional("cache_seqlens", ring_positions), to_string("algo", algo)));
+                                 frame.read_optional("cache_seqlens", ring_positions), to_string("algo", options[1])));
   return result;
 }
 
@@ -133,10 +145,10 @@ nb::tuple pack_op(Arg data, Arg scale, Arg format, Arg global_scale, bool gated,
   PackedWeight target;
   if (storage.is_none()) {
     target = PackedWeight::describe(source, gated);
-    storage = frame.allocate(TensorView::dense(nullptr, DType::u8, {static_cast<int64_t>(target.bytes())}));
-    target.storage = frame.read("out", storage).data;
+    const TensorView layout = TensorView::dense(nullptr, DType::u8, {static_cast<int64_t>(target.bytes())});
+    target.storage = frame.allocate(storage, layout).data;
   } else {
-    target = packed_of(frame.write("out", storage), nb::cast<nb::tuple>(description));
+    target = packed_of(frame, frame.write("out", storage), nb::cast<nb::tuple>(description));
   }
   frame.run(pack_weight(source, target));
   return nb::make_tuple(storage,
@@ -153,8 +165,9 @@ nb::tuple three_results(Frame& frame, const Operation& operation) {
 
 nb::tuple unpack_op(Arg storage, const nb::tuple& description) {
   Frame frame("weight", storage);
-  return three_results(
-      frame, [&](const auto&... outputs) { return unpack_weight(packed_of(frame.first(), description), outputs...); });
+  return three_results(frame, [&](const auto&... outputs) {
+    return unpack_weight(packed_of(frame, frame.first(), description), outputs...);
+  });
 }
 
 nb::tuple quantize_weight_op(Arg weight, Arg format) {
@@ -166,14 +179,8 @@ nb::tuple quantize_weight_op(Arg weight, Arg format) {
 nb::object dequantize_op(Arg storage, const nb::tuple& description, Arg dtype) {
   Frame frame("weight", storage);
   nb::object result;
-  frame.run(dequantize(packed_of(frame.first(), description), to_dtype("dtype", dtype), frame.output(result)));
+  frame.run(dequantize(packed_of(frame, frame.first(), description), to_dtype("dtype", dtype), frame.output(result)));
   return result;
-}
-
-nb::tuple explain_op(Arg action) {
-  const std::optional<Explanation> plan = explaining(action);
-  if (!plan) refuse("op ran no Tilewright operation, so there is no plan to explain");
-  return nb::make_tuple(plan->algo, plan->algos, plan->staged, plan->workspace_bytes);
 }
 
 nb::list backends_op() {
@@ -188,10 +195,17 @@ nb::list backends_op() {
   return backends;
 }
 
+std::string why_no_devices_op(Arg name) {
+  for (const BackendInfo& backend : list_backends()) {
+    if (backend.name == to_string("backend", name)) return backend.why_no_devices;
+  }
+  return {};
+}
+
 /// Defines a function whose arguments may all be None.
 template <class Result, class... Args>
 void define(nb::module_& module, const char* name, Result (*function)(Args...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Args)), nb::arg().none())...);
+  module.def(name, function, nb::call_guard<ActiveCall>(), (static_cast<void>(sizeof(Args)), nb::arg().none())...);
 }
 
 void translate(const std::exception_ptr& exception, void* /*payload*/) {
@@ -206,6 +220,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
 
 NB_MODULE(_native, module) {  // NOLINT
   nb::register_exception_translator(translate);
+  wait_for_calls_at_exit();
   module.attr("version") = version();
   define(module, "matmul", matmul_op);
   define(module, "linear", linear_op);
@@ -219,9 +234,10 @@ NB_MODULE(_native, module) {  // NOLINT
   define(module, "unpack", unpack_op);
   define(module, "quantize_weight", quantize_weight_op);
   define(module, "dequantize", dequantize_op);
-  define(module, "explain", explain_op);
+  define(module, "torch_is_recording", torch_is_recording);
   define(module, "torch_must_see", torch_must_see);
   define(module, "backends", backends_op);
+  define(module, "why_no_devices", why_no_devices_op);
 }
 
 }  // namespace tilewright::python

@@ -77,6 +77,7 @@ Options to_options(const nb::tuple& values) {
 }
 
 Conv2dGeometry to_geometry(const nb::tuple& values) {
+  require(values.size() == 9, "geometry is ", shown(values), " but must hold 9 integers");
   return {.stride = {to_integer("stride", values[0]), to_integer("stride", values[1])},
           .padding = {to_integer("padding", values[2]), to_integer("padding", values[3]),
                       to_integer("padding", values[4]), to_integer("padding", values[5])},

@@ -1,112 +1,95 @@
-"""`tilewright check`: every operation and every algo on this machine, against the float64 reference."""
+"""`tilewright check`: every output of every operation and algo on this machine, against the float64 reference."""
 
 from __future__ import annotations
 
+import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import tilewright as tw
-from tilewright import reference
+from tilewright import PackedWeight, explain
+from tilewright._frameworks import dtype_name
+from tilewright.ops import OPS
+from tilewright.ops._definition import Check, Op
+from tilewright.ops._formats import dequantize
+from tilewright.ops._packing import PACKING
 
-# A label, the operation, its arguments, and the exact result.
-Case = tuple[str, Callable[..., Any], dict[str, Any], Tensor]
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_ROWS = (5, 140)  # decode and prefill, both ragged
-_N, _K = 136, 352
-
-
-def _integers(dtype: torch.dtype, *shape: int) -> Tensor:
-    """Sums of these are exact in any order, so there is one right result."""
-    return torch.randint(-2, 3, shape).float().to(dtype)
+CHECKED = (*OPS.values(), *PACKING)
 
 
-def _case(label: str, op: Callable[..., Any], **arguments: Any) -> Case:
-    wide = {
-        name: value.double() if isinstance(value, Tensor) and value.dtype != torch.int32 else value
-        for name, value in arguments.items()
-    }
-    if isinstance(packed := wide.get("weight"), tw.PackedWeight):
-        data, scale, _ = packed.unpack()
-        wide["weight"] = reference.dequantize(data, scale, packed.format)
-    expected = getattr(reference, op.__name__)(**wide)
-    return f"{op.__name__} {label}".replace("torch.", ""), op, arguments, _first(expected)
+def _widened(value: Any) -> Any:
+    """The reference runs on the CPU, so that it shares no fault with the device under test."""
+    if isinstance(value, PackedWeight):
+        data, scale, global_scale = map(_widened, value.unpack())
+        return dequantize(data, scale, value.format, global_scale)
+    if not isinstance(value, Tensor):
+        return value
+    return value.cpu().double() if value.is_floating_point() or value.dtype == torch.int8 else value.cpu()
 
 
-def _first(result: Any) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result
+def _as_tuple(results: Any) -> tuple[Tensor | None, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
-def _packed(format: str) -> tw.PackedWeight:
-    if format in ("fp8", "int8"):
-        return tw.pack_weight(_integers(torch.float8_e4m3fn if format == "fp8" else torch.int8, _N, _K), 0.5, format)
-    data = torch.randint(256, (_N, _K // 2), dtype=torch.uint8)
-    if format == "nvfp4":
-        return tw.pack_weight(data, _integers(torch.float8_e4m3fn, _N, _K // 16), format)
-    return tw.pack_weight(data, torch.randint(126, 129, (_N, _K // 32), dtype=torch.uint8), format)
+def _expected(op: Op, arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
+    named = inspect.signature(op.reference).parameters
+    return _as_tuple(op.reference(**{name: _widened(value) for name, value in arguments.items() if name in named}))
 
 
-def _products() -> Iterator[Case]:
-    for m in _ROWS:
-        epilogue = {"bias": _integers(torch.float32, _N), "activation": "relu"}
-        for dtype in _FLOATS:
-            x, weight = _integers(dtype, m, _K), _integers(dtype, _N, _K)
-            yield _case(f"{dtype} M={m}", tw.linear, x=x, weight=weight, residual=_integers(dtype, m, _N), **epilogue)
-            yield _case(f"{dtype} M={m}", tw.matmul, a=_integers(dtype, 2, m, 77), b=_integers(dtype, 2, 77, 41))
-        for dtype in (torch.int8, torch.float8_e4m3fn):
-            scales = {"a_scale": _integers(torch.float32, m), "weight_scale": _integers(torch.float32, _N)}
-            a, weight = _integers(dtype, m, _K), _integers(dtype, _N, _K)
-            yield _case(f"{dtype} M={m}", tw.scaled_linear, a=a, weight=weight, **scales, **epilogue)
-        for format in ("fp8", "int8", "nvfp4", "mxfp4"):
-            for dtype in _FLOATS[:2]:
-                x = _integers(dtype, m, _K)
-                yield _case(f"{dtype} x {format} M={m}", tw.linear, x=x, weight=_packed(format), **epilogue)
+def _outputs(op: Op, arguments: dict[str, Any], algo: str | None) -> tuple[Tensor | None, ...]:
+    """Runs the call on copies of the arguments that it writes. A residual that is `out` stays the same tensor."""
+    copies = {id(arguments[name]): arguments[name].clone() for name in op.outputs if arguments.get(name) is not None}
+    fresh = {name: copies.get(id(value), value) for name, value in arguments.items()}
+    results = _as_tuple(op.function(**fresh, algo=algo) if algo else op.function(**fresh))
+    return tuple(fresh[name] if name in fresh else results[place] for place, name in enumerate(op.outputs))
 
 
-def _others() -> Iterator[Case]:
-    for dtype in _FLOATS:
-        for channels, filters, groups in ((64, 40, 1), (3, 64, 1), (64, 3, 1), (16, 16, 16)):
-            x = _integers(dtype, 2, 9, 11, channels).permute(0, 3, 1, 2)
-            weight = _integers(dtype, filters, 3, 3, channels // groups).permute(0, 3, 1, 2)
-            label, op, arguments, expected = _case(
-                f"{dtype} {channels}->{filters} /{groups}", tw.conv2d, x=x, weight=weight, padding=1, groups=groups
-            )
-            yield label, op, arguments, expected.round()  # cuDNN may use an FFT
-        taps = {"weight": _integers(dtype, 72, 4), "bias": _integers(dtype, 72), "activation": None}
-        offsets, states = torch.tensor([0, 1, 90, 200], dtype=torch.int32), _integers(dtype, 3, 3, 72).mT
-        packing = {"query_start_loc": offsets, "conv_states": states, "has_initial_state": offsets[1:] % 4}
-        for order, x in (("first", _integers(dtype, 72, 200)), ("last", _integers(dtype, 200, 72).T)):
-            yield _case(f"{dtype} channel-{order}", tw.causal_conv1d_varlen, x=x, **taps, **packing)
-        yield _case(f"{dtype}", tw.causal_conv1d_update, x=_integers(dtype, 3, 72), conv_state=states, **taps)
-        yield _case(f"{dtype}", tw.causal_conv1d_varlen_states, x=x.T, cu_seqlens=offsets, state_len=3)
-        for codes, limit in ((torch.int8, 127), (torch.float8_e4m3fn, 448)):
-            rows = _integers(dtype, 7, _K).index_fill(1, torch.tensor([3]), limit)
-            label = f"quantize_rows {dtype} -> {codes}".replace("torch.", "")
-            yield label, tw.quantize_rows, {"x": rows / 4, "dtype": codes}, rows.double()
+def _matches(actual: Tensor | None, expected: Tensor | None, slack: float) -> bool:
+    if actual is None or expected is None:
+        return actual is expected
+    if actual.shape != expected.shape:
+        return False
+    found = actual.cpu().double()
+    actual.fill_(1)  # The next algo may be given the same memory, and must not find its result there.
+    if not slack or actual.itemsize == 1:
+        return torch.equal(found, expected.to(actual.dtype).double())
+    size = expected.abs()
+    bound = torch.finfo(actual.dtype).eps / 2 * size + slack * (size + size.mean())
+    return bool(((found - expected).abs() <= bound).all())
 
 
-def _is_right(op: Callable[..., Any], arguments: dict[str, Any], expected: Tensor, algo: str | None) -> bool:
-    fresh = {name: value.clone() if name.startswith("conv_state") else value for name, value in arguments.items()}
-    actual = _first(op(**fresh, algo=algo) if algo else op(**fresh))
-    right = torch.equal(actual.double(), expected.to(actual.dtype).double())
-    actual.fill_(-1)  # the next algo may be given the same memory
-    return right
+def faults(op: Op, case: Check, algos: list[str | None]) -> Iterator[str]:
+    """Names each algo that goes wrong, and the outputs in which it does."""
+    expected = _expected(op, case.arguments)
+    for algo in algos:
+        try:
+            outputs = _outputs(op, case.arguments, algo)
+        except (RuntimeError, TypeError, ValueError) as error:  # One broken route must not hide the others.
+            yield f"{algo or 'default'} ({str(error).splitlines()[0]})"
+            continue
+        compared = zip(op.outputs, outputs, expected, strict=True)
+        wrong = [name for name, actual, right in compared if not _matches(actual, right, case.slack)]
+        if "out_dtype" in case.arguments and dtype_name(outputs[0].dtype) != case.arguments["out_dtype"]:  # type: ignore[union-attr]
+            wrong.append("its type")
+        if wrong:
+            yield f"{algo or 'default'} ({', '.join(wrong)})"
 
 
 def check(devices: list[str]) -> int:
     start, runs, failures = time.perf_counter(), 0, 0
     for device in devices:
         torch.manual_seed(0)
-        with torch.device(device):
-            for label, op, arguments, expected in (*_products(), *_others()):
-                algos = [None, *tw.explain(op, **arguments).algos]
-                wrong = [algo or "default" for algo in algos if not _is_right(op, arguments, expected, algo)]
-                verdict = f"WRONG: {', '.join(wrong)}" if wrong else "ok"
-                print(f"{device:7} {label:48} {len(algos):4} algos  {verdict}", flush=True)
+        for op in CHECKED:
+            with torch.device(device):
+                cases = list(op.checks())
+            for case in cases:
+                algos = [None, *(explain(op.name, **case.arguments).algos if op.name in OPS else ())]
+                wrong = list(faults(op, case, algos))
+                label, verdict = f"{op.name} {case.label}", f"WRONG: {', '.join(wrong)}" if wrong else "ok"
+                print(f"{device:7} {label:56} {len(algos):4} algos  {verdict}", flush=True)
                 runs, failures = runs + len(algos), failures + len(wrong)
-    print(f"{runs - failures} of {runs} runs match the reference exactly ({time.perf_counter() - start:.1f} s)")
+    print(f"{runs - failures} of {runs} runs match the reference ({time.perf_counter() - start:.1f} s)")
     return 1 if failures else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Tensor: TypeAlias = Any
 DType: TypeAlias = Any
@@ -34,26 +34,31 @@ class Framework:
     exchange_api: Any = None
     mutable = True
     is_torch = False
+    is_dry_run = False
+    is_metadata = False
     # Whether work on stream() is ordered with the library's own. If not, a call waits for its work.
     stream_ordered = False
 
     def stream(self, like: Tensor) -> int:
         return 0
 
-    def export(self, array: Tensor, stream: int | None) -> tuple[Any, str | None]:
+    def export(self, array: Tensor, stream: int | None, writes: bool) -> tuple[Any, str | None]:
         """A capsule that is ready on `stream` (None: on the library's own), and the true type if it shows another."""
         device_type = array.__dlpack_device__()[0]
         if device_type in _CUDA_DEVICE_TYPES:
             stream = -1 if stream is None else stream or _LEGACY_CUDA_STREAM
         elif device_type != _ROCM_DEVICE_TYPE:
             stream = None
-        try:
-            return array.__dlpack__(stream=stream, max_version=(1, 0)), None
-        except TypeError:
-            return array.__dlpack__(stream=stream), None
+        # Older producers know fewer keywords. A write to a copy would be lost, so none may be made for one.
+        for keywords in ({"copy": False}, {}) if writes else ({},):
+            try:
+                return array.__dlpack__(stream=stream, max_version=(1, 0), **keywords), None
+            except TypeError:
+                continue
+        return array.__dlpack__(stream=stream), None
 
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
-        """`strides` leave no gaps. They are a wish: any layout will do."""
+        """A new array. `strides` are the best ones and leave no gaps, but any others will do."""
         module = like.__array_namespace__()
         return module.empty(shape, dtype=getattr(module, dtype), device=like.device)
 
@@ -63,9 +68,6 @@ class Framework:
 
     def move(self, array: Tensor, device: Any) -> Tensor:
         return array if device == array.device else array.to_device(device)
-
-    def wrote(self, array: Tensor) -> None:
-        """Hears that a call changed `array` in place."""
 
 
 class Jax(Framework):
@@ -82,11 +84,13 @@ class NumPy(Framework):
     def __init__(self, module: Any) -> None:
         self.module = module
 
-    def export(self, array: Tensor, stream: int | None) -> tuple[Any, str | None]:
+    def export(self, array: Tensor, stream: int | None, writes: bool) -> tuple[Any, str | None]:
+        if not array.dtype.isnative:  # NumPy would refuse it too, but not once it is viewed as its carrier.
+            raise BufferError("its bytes are not in this machine's order")
         name = array.dtype.type.__name__
         if name not in _CARRIERS:
-            return super().export(array, stream)
-        return super().export(array.view(_CARRIERS[name]), stream)[0], name
+            return super().export(array, stream, writes)
+        return super().export(array.view(_CARRIERS[name]), stream, writes)[0], name
 
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         if not math.prod(shape):
@@ -105,9 +109,9 @@ class CuPy(NumPy):
     def stream(self, like: Tensor) -> int:
         return int(self.module.cuda.get_current_stream(like.device.id).ptr)
 
-    def export(self, array: Tensor, stream: int | None) -> tuple[Any, str | None]:
+    def export(self, array: Tensor, stream: int | None, writes: bool) -> tuple[Any, str | None]:
         with array.device:
-            return super().export(array, stream)
+            return super().export(array, stream, writes)
 
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         with like.device:
@@ -129,12 +133,12 @@ class Torch(Framework):
     def stream(self, like: Tensor) -> int:
         return int(self.torch.cuda.current_stream(like.device).cuda_stream) if like.is_cuda else 0
 
-    def export(self, array: Tensor, stream: int | None) -> tuple[Any, str | None]:
+    def export(self, array: Tensor, stream: int | None, writes: bool) -> tuple[Any, str | None]:
         name = dtype_name(array.dtype)
         array = array.detach()
         if name in _CARRIERS:
             array = array.view(getattr(self.torch, _CARRIERS[name]))
-        capsule = self.torch.to_dlpack(array) if stream is None else super().export(array, stream)[0]
+        capsule = self.torch.to_dlpack(array) if stream is None else super().export(array, stream, writes)[0]
         return capsule, name if name in _CARRIERS else None
 
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
@@ -147,8 +151,36 @@ class Torch(Framework):
     def move(self, array: Tensor, device: Any) -> Tensor:
         return array.to(device=device)
 
-    def wrote(self, array: Tensor) -> None:
-        self.torch.autograd.graph.increment_version(array)
+
+class DryRun:
+    """In place of a call's first tensor, this makes the binding plan the call and run nothing."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.plan: tuple[Any, ...] = ()  # The binding leaves the fields of a Plan here.
+
+
+class TensorMetadata(NamedTuple):
+    """A tensor with no memory. A call on these is only validated: it raises its error, or else `Validated`."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str | None
+
+
+class Validated(Exception):
+    pass
+
+
+class DryRunFramework(Framework):
+    is_dry_run = True
+
+
+class MetadataFramework(Framework):
+    is_metadata = True
+
+    def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        raise Validated  # A result is asked for only once the inputs are known to be valid.
 
 
 def _numpy_dtype(name: str) -> DType:
@@ -170,6 +202,8 @@ def _adapter(library: str) -> Framework:
 
 def framework_of(name: str, array: Tensor) -> Framework:
     """Imports no library: one that made `array` is already loaded."""
+    if isinstance(array, (DryRun, TensorMetadata)):
+        return DryRunFramework() if isinstance(array, DryRun) else MetadataFramework()
     for library, base in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray"), ("jax", "Array")):
         if isinstance(array, getattr(sys.modules.get(library), base, ())):
             return _adapter(library)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import pathlib
+import sys
 from collections.abc import Sequence
 
 from tilewright import _native
@@ -24,7 +25,8 @@ def _info() -> int:
             facts = f"architecture {architecture}, {processors} processors" if architecture else f"{processors} threads"
             print(f"  {device}: {name}, {facts}")
         if not devices:
-            print("  no device")
+            reason = _native.why_no_devices(backend)
+            print(f"  no device: {reason}" if reason else "  no device")
     print(f"An operation runs on its tensors' device. check and bench use {_devices()[0]}.")
     return 0
 
@@ -61,7 +63,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 if a result was wrong. Bad usage exits with 2."""
+    """Returns 1 if a result was wrong, and 130 if it was interrupted. Bad usage exits with 2."""
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        print("tilewright: interrupted", file=sys.stderr)
+        return 130
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.command == "info":

@@ -148,7 +148,7 @@ Call causal_conv1d_varlen(const TensorView& x, const Conv1d& conv, const PackedS
   params.has_initial_state = read_indices(arguments, "has_initial_state", sequences.has_initial_state, params.sequences,
                                           {DType::boolean, DType::u8, DType::i32, DType::i64});
   read_filter(params, arguments, conv, kVarlenNames);
-  params.out = matrix_of(arguments.result("out", out, layout_like(x, result_type(out, {}, x.dtype))));
+  params.out = matrix_of(arguments.result("out", out, layout_like(x, result_type(out, conv.out_dtype, x.dtype))));
   return plan_conv1d(params, x, algo);
 }
 
@@ -167,7 +167,7 @@ Call causal_conv1d_update(const TensorView& x, const Conv1d& conv, const Output&
                       .resumes = true};
   params.ring_positions = read_indices(arguments, "cache_seqlens", ring_positions, params.sequences);
   read_filter(params, arguments, conv, kUpdateNames);
-  const DType dtype = result_type(out, {}, x.dtype);
+  const DType dtype = result_type(out, conv.out_dtype, x.dtype);
   params.out = with_tokens(arguments.result("out", out, x.rank == 2 ? dense_like(x, dtype) : layout_like(x, dtype)));
   return plan_conv1d(params, x, algo);
 }

@@ -6,6 +6,7 @@ import contextlib
 import json
 import pathlib
 import statistics
+import sys
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from tilewright._bench import suites, timing
 
 Results = dict[str, Any]
 
-_COLUMNS = "{:14} {:30} {:>10} {:>9} {:>7}  {:10} {:>10} {:>8}  {}"
+_COLUMNS = "{:14} {:30} {:>10} {:>10} {:>7}  {:10} {:>10} {:>8}  {}"
 _HEADING = _COLUMNS.format("suite", "case", "time, us", "TFLOP/s", "GB/s", "peer", "time, us", "speed-up", "result")
 
 
@@ -24,7 +25,7 @@ def _line(suite: str, row: dict[str, Any]) -> str:
     if "error" in row:
         return f"{suite:14} {row['shape']:30} FAILED: {row['error']}"
     seconds = row["seconds"]["ours"]
-    ours = f"{seconds * 1e6:.1f}", f"{row['flops'] / seconds / 1e12:.4g}"[:8], f"{row['bytes'] / seconds / 1e9:.1f}"
+    ours = f"{seconds * 1e6:.1f}", f"{row['flops'] / seconds / 1e12:.4g}", f"{row['bytes'] / seconds / 1e9:.1f}"
     peer = ("none", "", "")
     if "peer" in row:
         peer = row["peer"], f"{row['seconds'][row['peer']] * 1e6:.1f}", f"{row['ratio']:.2f}"
@@ -33,6 +34,10 @@ def _line(suite: str, row: dict[str, Any]) -> str:
 
 def _ratios(suite: dict[str, Any]) -> list[float]:
     return [row["ratio"] for row in suite["rows"] if "ratio" in row and row["correct"]]
+
+
+def _write_json(results: Results, path: pathlib.Path) -> None:
+    path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def plot(results: Results, path: pathlib.Path) -> None:
@@ -92,8 +97,11 @@ def bench(work: suites.Work, device: str, json_path: pathlib.Path | None, plot_p
         if found := _ratios(suite):
             suite |= {"geomean": statistics.geometric_mean(found), "worst": min(found)}
             print(f"{suite_name}: speed-up {suite['geomean']:.2f} by geometric mean, {suite['worst']:.2f} at worst")
-    if json_path is not None:
-        json_path.write_text(json.dumps(results, indent=1) + "\n")
-    if plot_path is not None:
-        plot(results, plot_path)
+    for option, path, write in (("--json", json_path, _write_json), ("--plot", plot_path, plot)):
+        try:
+            if path is not None:
+                write(results, path)
+        except OSError as error:
+            print(f"tilewright: {option} {path} cannot be written: {error.strerror or error}", file=sys.stderr)
+            status = 2
     return status or int(not all(row["correct"] for suite in results["suites"].values() for row in suite["rows"]))

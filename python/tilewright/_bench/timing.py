@@ -16,7 +16,9 @@ from tilewright._bench.cases import Call, Case
 
 Timer = Callable[[], float]
 
-_COLD_BYTES = 200e6  # over three times the L2 cache of an H100 or H200
+# A model reads this much before it returns to a weight. A few times the L2 cache is not enough: kernels that
+# stream their weights would then be timed faster than they run in a model.
+_COLD_BYTES = 1.2e9
 _MOST_COPIES = 48
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 25, 2.0
 

@@ -1,0 +1,18 @@
+"""The (M, N, K) of the matrix products that are measured."""
+
+from tilewright._frameworks import Shape
+
+LAYERS = [(6144, 4096), (28672, 4096), (4096, 14336)]  # Llama-3-8B: qkv, gate and up, down
+PREFILL: list[Shape] = [*((2048, *layer) for layer in LAYERS), (4096,) * 3, (4608, 12288, 3072), (512, 4096, 4096)]
+DECODE: list[Shape] = [(m, *layer) for m in (1, 16) for layer in LAYERS]
+BATCHED: list[Shape] = [(m, *layer) for m in (64, 128) for layer in LAYERS]
+RAGGED: list[Shape] = [
+    (1000, 50257, 768),
+    (4095, 4097, 4099),
+    (2049, 4104, 4104),
+    (333, 7000, 5000),
+    (128, 128, 65536),
+    (64, 512, 32768),
+]
+FUSED: list[Shape] = [(4608, 12288, 3072), (8192, 3072, 768), (16, 28672, 4096)]
+ONE_ROW: list[Shape] = [(1, 2048, 2048)]

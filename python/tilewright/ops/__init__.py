@@ -1,0 +1,29 @@
+"""The registry of operations. Each is one module, with its signature, schema, fake, reference, checks and benchmarks.
+
+`torch.ops.tilewright`, `explain`, `tilewright check` and `tilewright bench` all find the operations here.
+"""
+
+from tilewright.ops import (
+    causal_conv1d_update,
+    causal_conv1d_varlen,
+    causal_conv1d_varlen_states,
+    conv2d,
+    linear,
+    matmul,
+    quantize_rows,
+    scaled_linear,
+)
+
+OPS = {
+    module.OP.name: module.OP
+    for module in (
+        matmul,
+        linear,
+        scaled_linear,
+        quantize_rows,
+        conv2d,
+        causal_conv1d_varlen,
+        causal_conv1d_update,
+        causal_conv1d_varlen_states,
+    )
+}
