@@ -6,11 +6,14 @@ import torch
 
 import tilewright as tw
 from tilewright import reference
+from tilewright.ops import _activations, _formats
 
 BF16, F16, F32, I8, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.float8_e4m3fn
 FLOATS = [BF16, F16, F32]
-FORMATS = ["fp8", "int8", "nvfp4", "mxfp4"]
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu"]
+FORMATS = list(_formats.FORMATS)
+ACTIVATIONS = list(_activations.ACTIVATIONS)
+GATED = [name for name, activation in _activations.ACTIVATIONS.items() if activation.gated]
+UNGATED = [name for name in ACTIVATIONS if name not in GATED]
 LAYOUTS = ["dense", "pitched", "odd", "transposed", "spaced"]
 POISON = 0xFF  # NaN in every float type
 GUARD = 256
@@ -162,12 +165,9 @@ def check(
 
 def quantized(format, n, k, device):
     """A checkpoint's data and scale, whose values are exact in few bits."""
-    if format in ("fp8", "int8"):
-        return integers((n, k), FP8 if format == "fp8" else I8, device, 8), powers_of_two((n,), device)
-    data = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device=device)
-    if format == "nvfp4":
-        return data, (integers((n, k // 16), F32, device, 3) / 2).to(FP8)
-    return data, torch.randint(125, 129, (n, k // 32), dtype=torch.uint8, device=device)
+    with torch.device(device):
+        tensors = next(iter(_formats.FORMATS[format].samples(n, k).values()))
+    return tensors["data"], tensors["scale"]
 
 
 def sized(device, on_gpu, on_cpu):

@@ -1,5 +1,6 @@
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 
@@ -7,12 +8,13 @@ import pytest
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._bench import suites, timing
+from tilewright._bench import report, suites, timing
+from tilewright._frameworks import DryRun
 from tilewright.cli import main
 
 TINY = {
     "M,N,K": "32,48,64",
-    suites.CONV2D_FIELDS: "1,8,9,8,3,2",
+    "B,C,SIZE,FILTERS,TAPS,STRIDE": "1,8,9,8,3,2",
     "CHANNELS,TOKENS,SEQUENCES": "16,40,3",
     "B,CHANNELS": "2,16",
 }
@@ -42,8 +44,12 @@ def test_check(device, capsys):
 
 def test_wrong_results_fail_both_commands(monkeypatch, capsys):
     linear = _native.linear
-    monkeypatch.setattr(_native, "linear", lambda *arguments: linear(*arguments) + 1)
-    monkeypatch.setattr("tilewright._check._ROWS", (1,))
+
+    def off_by_one(*arguments):
+        result = linear(*arguments)
+        return result if isinstance(arguments[0], DryRun) else result.add_(1)
+
+    monkeypatch.setattr(_native, "linear", off_by_one)
     assert main(["check", "--device", "cpu"]) == 1
     assert "WRONG: default" in capsys.readouterr().out
     assert main(["bench", "--device", "cpu", "--shape", "2,8,8"]) == 1
@@ -59,6 +65,28 @@ def test_bench_runs_every_suite_on_a_given_shape(device, fields, tmp_path):
     assert list(results) == names
     assert all(row["correct"] and row["seconds"]["ours"] > 0 for suite in results.values() for row in suite["rows"])
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_small_rates_are_printed_whole():
+    row = {"shape": "8,8,8", "seconds": {"ours": 1e-4}, "flops": 8448, "bytes": 1, "correct": True}
+    assert "8.448e-05" in report._line("dense", row).split()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
+def test_a_file_that_cannot_be_written_is_named_and_costs_no_other(capsys, tmp_path):
+    files = ["--json", "/dev/full", "--plot", str(tmp_path / "results.svg")]
+    assert main(["bench", "--device", "cpu", "--shape", "8,8,8", *files]) == 2
+    assert capsys.readouterr().err == "tilewright: --json /dev/full cannot be written: No space left on device\n"
+    assert (tmp_path / "results.svg").stat().st_size > 0
+
+
+def test_an_interrupted_check_ends_with_one_line(monkeypatch, capsys):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_native, "matmul", interrupt)
+    assert main(["check", "--device", "cpu"]) == 130
+    assert capsys.readouterr().err == "tilewright: interrupted\n"
 
 
 def test_a_refused_shape_does_not_end_the_run(capsys):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import F32, assert_matches, indices, laid_out, normal
 
-from tilewright.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
+from tilewright.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update, cpp_functions
 from tilewright.compat.causal_conv1d.causal_conv1d_interface import causal_conv1d_ref
 
 
@@ -76,11 +76,75 @@ def test_gradients_flow_through_both_states(device):
     )
 
 
-def test_install_provides_the_packages_submodules():
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+@pytest.mark.parametrize("feature", ["plain", "seq_idx", "states"])
+def test_results_may_be_written_in_place(device, feature, layout):
+    x, w, bias, initial = operands(device)
+    x, w = laid_out(x, layout), w.requires_grad_()
+    extras = {
+        "plain": {},
+        "seq_idx": {"seq_idx": indices([[0] * 11] * 2, device)},
+        "states": {"initial_states": initial, "return_final_states": True},
+    }[feature]
+    y = causal_conv1d_fn(x, w, bias, activation="silu", **extras)
+    if feature == "states":
+        y, final = y
+        final += 1
+    y *= 2
+    expected = 2 * plain(x, w, bias, extras.get("initial_states"))
+    assert_matches(y.detach(), expected.detach(), 1e-5)
+    assert_matches(torch.autograd.grad(y.sum(), w)[0], torch.autograd.grad(expected.sum(), w)[0].double(), 1e-4)
+
+
+def test_float_seq_idx_is_named():
+    with pytest.raises(TypeError, match=r"seq_idx is torch\.float32"):
+        causal_conv1d_fn(*operands("cpu")[:3], seq_idx=torch.zeros(2, 11))
+
+
+def test_cpp_functions_with_states(device):
+    x, w, bias, initial = inputs = [tensor.requires_grad_() for tensor in operands(device, 2)]
+    expected, expected_final = plain(*inputs), torch.cat((initial, x), dim=-1)[..., -3:]
+    final, states = torch.full_like(initial, torch.nan), initial.detach().clone()
+    forward = cpp_functions.causal_conv1d_fwd_function(x, w, bias, None, initial, final, True)
+    update = cpp_functions.causal_conv1d_update_function(x, states, w, bias, True, None, None)
+    for y, after in ((forward, final), (update, states)):
+        assert not y.requires_grad
+        assert_matches(y, expected.detach(), 1e-5)
+        assert torch.equal(after, expected_final)
+    dout, dfinal = torch.randn_like(x), torch.randn_like(initial)
+    found = cpp_functions.causal_conv1d_bwd_function(x, w, bias, dout, None, initial, dfinal, None, True, True)
+    wanted = torch.autograd.grad((expected, expected_final), inputs, (dout.double(), dfinal))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_cpp_functions_as_mamba_ssm_calls_them(device):
+    """Its x and dx are channel-last slices of wider tensors, and it calls from inside an autograd function."""
+    x, w, bias = inputs = [tensor.requires_grad_() for tensor in operands(device)[:3]]
+    ids = indices([[0] * 2 + [1] * 5 + [2] * 4, [2] * 8 + [-1] * 3], device)
+    wide = torch.full((2, 11, 9), torch.nan, device=device)
+    dx, dout, expected = wide[..., :6].mT, torch.randn_like(x), by_pieces(*inputs)
+    with torch.no_grad():
+        y = cpp_functions.causal_conv1d_fwd_function(x, w, bias, ids, None, None, True)
+        found = cpp_functions.causal_conv1d_bwd_function(x, w, bias, dout, ids, None, None, dx, False, True)
+    assert_matches(y, expected.detach(), 1e-5)
+    assert found[0] is dx
+    assert wide[..., 6:].isnan().all()
+    wanted = torch.autograd.grad(expected, inputs, dout.double())
+    torch.testing.assert_close(found, (*wanted, None), rtol=1e-4, atol=1e-4)
+
+
+def test_install_provides_the_submodules_and_warns_if_it_is_late():
     """It changes `sys.modules`, so it has a process of its own."""
     program = """
-import tilewright as tw
+import sys, types, warnings, pytest, tilewright as tw
+model = sys.modules["early_model"] = types.ModuleType("early_model")
+exec("try: from causal_conv1d import causal_conv1d_fn\\nexcept ImportError: causal_conv1d_fn = None", vars(model))
+with pytest.warns(UserWarning, match="after the import of early_model"):
+    tw.compat.install()
+warnings.simplefilter("error")
 tw.compat.install()
+from causal_conv1d.cpp_functions import (
+    causal_conv1d_bwd_function, causal_conv1d_fwd_function, causal_conv1d_update_function)
 from causal_conv1d.causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
 from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
 assert causal_conv1d_fn is tw.compat.causal_conv1d.causal_conv1d_fn

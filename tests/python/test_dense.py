@@ -6,7 +6,9 @@ from helpers import (
     F16,
     F32,
     FLOATS,
+    GATED,
     LAYOUTS,
+    UNGATED,
     algos_of,
     assert_matches,
     assert_no_faults,
@@ -71,12 +73,12 @@ def test_ragged_edges_with_an_epilogue(device, m, dtype):
 def test_epilogue(device, shape, activation, dtype):
     m, n, k = shape
     x, w = normal((m, k), dtype, device), normal((n, k), dtype, device, k**-0.5)
-    residual = normal((m, n // 2 if activation == "swiglu" else n), dtype, device)
+    residual = normal((m, n // 2 if activation in GATED else n), dtype, device)
     check(tw.linear, x, w, activation=activation, slack=2e-5)
     check(tw.linear, x, w, normal((n,), dtype, device), activation=activation, residual=residual, slack=2e-5)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", UNGATED[1:])
 def test_activations_over_their_range(device, activation):
     bias = torch.cat((torch.linspace(-12, 12, 250), torch.tensor([-3e4, -200, -90, 90, 200, 3e4]))).to(device)
     x, w = torch.zeros(2, 16, dtype=BF16, device=device), torch.zeros(256, 16, dtype=BF16, device=device)

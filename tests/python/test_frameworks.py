@@ -106,6 +106,13 @@ def test_arrays_that_cannot_be_used_are_refused():
         tw.matmul(x, x, out=frozen)
     with pytest.raises(TypeError, match="b cannot be read"):
         tw.matmul(x, x.astype(">f4"))
+    swapped = x.astype(ml_dtypes.bfloat16).byteswap().view(np.dtype(ml_dtypes.bfloat16).newbyteorder())
+    with pytest.raises(TypeError, match=r"b cannot be read.*order"):
+        tw.matmul(x.astype(ml_dtypes.bfloat16), swapped)
+    with pytest.raises(TypeError, match=r"weight cannot be read.*order"):
+        tw.quantize_weight(swapped, "fp8")
+    with pytest.raises(TypeError, match=r"scale cannot be read.*order"):
+        tw.pack_weight(x.astype(np.int8), swapped[0], "int8")
     with pytest.raises(ValueError, match="b must be aligned"):
         tw.matmul(x, np.zeros(65, np.uint8)[1:].view(np.float32).reshape(4, 4))
 
@@ -118,7 +125,7 @@ def test_jax_arrays_are_not_written():
 
 def test_numpy_needs_no_pytorch():
     code = """
-import sys, tilewright as tw
+import sys, tilewright as tw, tilewright.reference
 assert not {"torch", "numpy"} & set(sys.modules)
 import numpy as np
 assert tw.matmul(np.ones((2, 3), "f"), np.ones((3, 2), "f")).sum() == 12 and "torch" not in sys.modules

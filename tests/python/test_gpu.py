@@ -139,6 +139,53 @@ def test_tensors_on_another_device():
         assert torch.cuda.current_device() == 0
 
 
+CONTEXTS = """
+import concurrent.futures, ctypes, sys, torch, tilewright as tw
+driver, kind, index = ctypes.CDLL("libcuda.so.1"), sys.argv[1], int(sys.argv[2])
+x = torch.ones(256, 256, dtype=torch.bfloat16, device=f"cuda:{index}")
+out = torch.zeros_like(x)
+torch.cuda.synchronize(index)
+
+def answer(function, *arguments):
+    value = ctypes.c_void_p()
+    assert function(ctypes.byref(value), *arguments) == 0, function
+    return value
+
+def is_active(device):
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    assert driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active)) == 0
+    return active.value
+
+def first_call():
+    if kind == "user":
+        answer(driver.cuCtxCreate_v2, 0, index)
+    if kind == "green":
+        resource = ctypes.create_string_buffer(4096)
+        assert driver.cuDeviceGetDevResource(index, resource, 1) == 0
+        green = answer(driver.cuGreenCtxCreate, answer(driver.cuDevResourceGenerateDesc, resource, 1), index, 1)
+        assert driver.cuCtxSetCurrent(answer(driver.cuCtxFromGreenCtx, green)) == 0
+    before = answer(driver.cuCtxGetCurrent).value
+    assert (before is None) == (kind == "none")
+    tw.linear(x, x, out=out)
+    assert answer(driver.cuCtxGetCurrent).value == before
+    assert before is None or driver.cuCtxSynchronize() == 0
+
+active = [is_active(device) for device in range(torch.cuda.device_count())]
+concurrent.futures.ThreadPoolExecutor(1).submit(first_call).result()
+assert active == [is_active(device) for device in range(torch.cuda.device_count())]
+assert (out == 256).all()
+assert (tw.linear(x, x) == 256).all()
+"""
+
+
+@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("kind", ["none", "user", "green"])
+def test_a_threads_context_and_other_devices_are_left_alone(gpu, kind, index):
+    if index >= torch.cuda.device_count():
+        pytest.skip("needs two CUDA devices")
+    assert subprocess.run([sys.executable, "-c", CONTEXTS, kind, str(index)], timeout=120).returncode == 0
+
+
 def test_mixed_devices_are_refused(gpu):
     with pytest.raises(ValueError, match="weight is on device cpu but x is on cuda:0"):
         tw.linear(torch.ones(2, 2, device=gpu), torch.ones(2, 2))

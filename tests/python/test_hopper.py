@@ -5,30 +5,46 @@ import re
 
 import pytest
 import torch
-from helpers import BF16, F16, F32, I8, check, expected_of, integers, name_of, normal, powers_of_two
+from helpers import BF16, F16, F32, GATED, I8, check, expected_of, integers, name_of, normal, powers_of_two
 
 import tilewright as tw
 
 M, N, K = 530, 608, 272
 
 
+def widths_beside(rows, listed, step):
+    """A kernel wider than 64 serves every multiple of `step` in its band of 64. Tiles of 256 rows end at 160."""
+    if listed <= 64:
+        return [listed]
+    band = (listed - 1) // 64 * 64
+    return range(band + step, min(band + 64, 160 if rows == 256 else 256) + 1, step)
+
+
 def every_width(op, *args, **kwargs):
-    listed = (re.fullmatch(r"hopper:(\d+)x\d+([-a-z]*)", name) for name in tw.explain(op, *args, **kwargs).algos)
-    tiles = sorted({match.groups() for match in listed if match})
+    """The widths that docs/hopper.md promises. Running one that the planner refuses fails the test."""
+    listed = (re.fullmatch(r"hopper:(\d+)x(\d+)([-a-z]*)", name) for name in tw.explain(op, *args, **kwargs).algos)
+    tiles = {match.groups() for match in listed if match}
     if not tiles:
+        assert torch.cuda.get_device_capability() != (9, 0), "a Hopper GPU lists no tile"
         pytest.skip("no Hopper GPU")
-    settings = itertools.cycle([",p=2", ",q=2", ",k=2", ",blocks=2", ",splits=2", ",p=4", ",p=4,q=2"])
+    names = set()
+    for rows, width, traits in tiles:
+        by_sixteen = args[0].dtype == I8 or (kwargs.get("activation") in GATED and "swapped" not in traits)
+        widths = widths_beside(int(rows), int(width), 16 if by_sixteen else 8)
+        names |= {f"hopper:{rows}x{each}{traits}" for each in widths}
 
     def accepts(algo):
         try:
             return tw.explain(op, *args, **kwargs, algo=algo)
         except ValueError:
+            if algo.endswith((",q=2", ",blocks=2")) and ",p=" not in algo:  # These suit every dense tile.
+                raise
             return False
 
-    names = [f"hopper:{rows}x{width}{traits}" for rows, traits in tiles for width in range(8, 257, 8)]
-    names = list(filter(accepts, names))
-    assert len(names) > 2 * len(tiles)
-    return names + list(filter(accepts, map(str.__add__, names, settings)))
+    settings = itertools.cycle([",p=2", ",q=2", ",k=2", ",blocks=2", ",splits=2", ",p=4", ",p=4,q=2"])
+    with_settings = list(filter(accepts, map(str.__add__, sorted(names), settings)))
+    assert len(with_settings) > len(names) / 2
+    return sorted(names) + with_settings
 
 
 @pytest.mark.sanitize
@@ -46,10 +62,11 @@ def test_batches_with_a_residual(gpu, dtype):
     check(tw.linear, x, w, residual=residual, dtype=dtype, algos=every_width(tw.linear, x, w))
 
 
-def test_swiglu(gpu):
+@pytest.mark.parametrize("activation", GATED)
+def test_gated_activations(gpu, activation):
     x, w, bias = normal((M, K), BF16, gpu), normal((N, K), BF16, gpu, K**-0.5), normal((N,), BF16, gpu)
-    algos = every_width(tw.linear, x, w, activation="swiglu")
-    check(tw.linear, x, w, bias, activation="swiglu", slack=2e-5, algos=algos)
+    algos = every_width(tw.linear, x, w, activation=activation)
+    check(tw.linear, x, w, bias, activation=activation, slack=2e-5, algos=algos)
 
 
 def test_int8(gpu):

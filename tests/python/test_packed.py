@@ -9,6 +9,7 @@ from helpers import (
     F32,
     FORMATS,
     FP8,
+    GATED,
     I8,
     LAYOUTS,
     assert_matches,
@@ -81,7 +82,7 @@ def test_odd_depths(device, format, k):
 
 @by_format
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+@pytest.mark.parametrize("activation", ["gelu", *GATED])
 @pytest.mark.parametrize("shape", [(3, 256), (70, 74)], ids=name_of)
 def test_either_arrangement_serves_any_activation(device, shape, activation, gated, format):
     m, n = shape
@@ -200,6 +201,26 @@ def test_repacking_in_place(device, format):
     with pytest.raises(ValueError, match="global_scale holds NaN"):
         tw.pack_weight(*quantized(format, 24, 64, device), format, global_scale=torch.nan, out=packed)
     assert_matches(packed.dequantize(F32), reference.dequantize(data, scale, format))
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("shape", [(), (136,), (2, 2)], ids=name_of)
+def test_scales_whose_product_overflows_are_refused(device, shape, format):
+    data, scale = quantized(format, 136, 160, device)[0], powers_of_two(shape, device)
+    packed = tw.pack_weight(data, scale, format)
+    with pytest.raises(ValueError, match="scale"):
+        tw.pack_weight(data, scale * 1e30, format, global_scale=1e30, out=packed)
+    assert_matches(packed.dequantize(F32), reference.dequantize(data, scale, format))
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("k", [144, 512])
+def test_batch_invariance_with_block_scales(device, k, format):
+    scale = torch.rand(2, -(-k // 128), device=device) + 0.5
+    packed, x = tw.pack_weight(quantized(format, 256, k, device)[0], scale, format), normal((5000, k), BF16, device)
+    alone = tw.linear(x[-1:], packed, batch_invariant=True, out_dtype=F32)[0]
+    for m in (2, 17, 129, 5000):
+        assert torch.equal(tw.linear(x[-m:], packed, batch_invariant=True, out_dtype=F32)[-1], alone), m
 
 
 def test_bad_weights_are_named(device):

@@ -6,6 +6,7 @@ from helpers import (
     F32,
     FLOATS,
     FP8,
+    GATED,
     I8,
     LAYOUTS,
     algos_of,
@@ -68,7 +69,7 @@ def test_epilogue(device, activation, out_dtype, dtype):
     for m in (5, 70):
         a, w, a_scale, w_scale = operands(m, 80, 64, dtype, device)
         a_scale = a_scale * (0.01 if dtype == I8 else 10)
-        residual = normal((m, 40 if activation == "swiglu" else 80), out_dtype, device)
+        residual = normal((m, 40 if activation in GATED else 80), out_dtype, device)
         epilogue = {"bias": normal((80,), F32, device), "activation": activation, "residual": residual}
         check(tw.scaled_linear, a, w, a_scale, w_scale, **epilogue, dtype=out_dtype, slack=2e-5)
 

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 import tilewright as tw
 import tilewright._torch.operators
+from tilewright import reference
 
 OPTIONS = (None, None, "full", False)
 
@@ -99,7 +100,7 @@ def test_forward_mode_is_refused():
         tw.matmul(x, forward_ad.make_dual(x, x))
 
 
-def test_autograd_hears_of_writes(device):
+def test_autograd_notices_writes(device):
     (w,), out = leaves(device, (4, 4)), torch.ones(4, 4, device=device)
     y = (w * out).sum()
     tw.matmul(w.detach(), w.detach(), out=out)
@@ -119,9 +120,19 @@ def test_autocast_and_inference_mode(device):
         assert torch.equal(tw.linear(x, w, out=torch.empty(3, 8, device=device)), y.float())
 
 
-def test_lazy_negation_is_applied(device):
-    x = torch.complex(*integers((2, 4, 4), F32, device)).conj().imag
-    assert torch.equal(tw.matmul(x, x + 1), x @ (x + 1))
+def test_explain_sees_autocast_and_writes_nothing(device):
+    x, (w,) = integers((3, 16), F32, device), leaves(device, (8, 16))
+    out = torch.ones(3, 8, device=device, requires_grad=True)
+    with torch.autocast(device, BF16):
+        plan = tw.explain(tw.linear, weight=w, x=x.half(), out=out)
+    assert plan == tw.explain(tw.linear, x.to(BF16), w.to(BF16), out=out)
+    assert (out == 1).all()
+
+
+def test_the_reference_compiles():
+    x, w = normal((3, 8), F32, "cpu"), normal((8, 8), F32, "cpu")
+    compiled = torch.compile(reference.linear, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x, w, None, "swiglu"), swiglu(x @ w.T))
 
 
 def test_meta_tensors():
