@@ -25,7 +25,8 @@ def every_width(op, *args, **kwargs):
     listed = (re.fullmatch(r"hopper:(\d+)x(\d+)([-a-z]*)", name) for name in tw.explain(op, *args, **kwargs).algos)
     tiles = {match.groups() for match in listed if match}
     if not tiles:
-        assert torch.cuda.get_device_capability() != (9, 0), "a Hopper GPU lists no tile"
+        built = any("hopper" in routes for _, routes, _ in tw._native.backends())
+        assert not built or torch.cuda.get_device_capability() != (9, 0), "a Hopper GPU lists no tile"
         pytest.skip("no Hopper GPU")
     names = set()
     for rows, width, traits in tiles:
