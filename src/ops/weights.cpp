@@ -20,6 +20,7 @@ TensorView block_scale_layout(const PackedWeight& weight) {
 }
 
 PartOffsets offsets_of(const PackedWeight& weight, WeightLayout layout) {
+  require_size("weight", {.rank = 2, .shape = {weight.n, weight.k}});
   const bool rows = layout == WeightLayout::rows;
   const FormatInfo info = info_of(weight.format);
   const int64_t codes =
