@@ -1,6 +1,7 @@
 target_compile_definitions(tilewright PRIVATE TILEWRIGHT_WITH_CUDA)
 target_sources(tilewright PRIVATE
   backend.cpp
+  context.cpp
   conv1d/decode.cu
   conv1d/fwd_channel_first.cu
   conv1d/fwd_channel_last.cu

@@ -1,10 +1,6 @@
 #include "core/backend.hpp"
 
-#include <cuda.h>
-#include <dlfcn.h>
-
-#include <stdexcept>
-
+#include "cuda/context.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/routes.hpp"
 
@@ -53,27 +49,6 @@ std::string version_text(int version) {
   return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
-void check_driver(CUresult status, const char* action) {
-  if (status == CUDA_SUCCESS) return;
-  throw std::runtime_error(std::string("CUDA failed while ") + action + ": driver error " + std::to_string(status));
-}
-
-/// The runtime has no functions for contexts. The driver's are not linked, so that the library loads without a driver.
-struct ContextFunctions {
-  decltype(&cuCtxGetCurrent) get;
-  decltype(&cuCtxSetCurrent) set;
-};
-
-const ContextFunctions& context_functions() {
-  static const ContextFunctions functions = [] {
-    void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
-    if (driver == nullptr) throw std::runtime_error("the CUDA driver, libcuda.so.1, cannot be loaded");
-    return ContextFunctions{.get = reinterpret_cast<decltype(&cuCtxGetCurrent)>(dlsym(driver, "cuCtxGetCurrent")),
-                            .set = reinterpret_cast<decltype(&cuCtxSetCurrent)>(dlsym(driver, "cuCtxSetCurrent"))};
-  }();
-  return functions;
-}
-
 class CudaBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -98,22 +73,18 @@ class CudaBackend final : public Backend {
   /// Any context of the right device is kept, such as a green one. Otherwise the device's primary context becomes
   /// current, so the driver's own functions always find one.
   [[nodiscard]] std::optional<intptr_t> select_device(int index) const override {
-    CUcontext previous = nullptr;
-    check_driver(context_functions().get(&previous), "reading the current context");
-    if (previous != nullptr) {
+    const intptr_t previous = current_context();
+    if (previous != 0) {
       int device = 0;
       check(cudaGetDevice(&device), "reading the current device");
       if (device == index) return std::nullopt;
     }
     check(cudaSetDevice(index), "selecting a device");
-    return reinterpret_cast<intptr_t>(previous);
+    return previous;
   }
 
   /// cudaSetDevice could not restore a context of the caller's own, or the lack of one: it would create a primary one.
-  void restore_device(intptr_t previous) const override {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    check_driver(context_functions().set(reinterpret_cast<CUcontext>(previous)), "restoring the current context");
-  }
+  void restore_device(intptr_t previous) const override { set_current_context(previous); }
 
   [[nodiscard]] const DeviceFacts& facts_for_planning(int index) const override {
     return with_cluster_counts(devices()[index]);

@@ -8,24 +8,26 @@
 #include <utility>
 
 #include "core/backend.hpp"
+#include "cuda/context.hpp"
 #include "cuda/routes.hpp"
 
 namespace tilewright::cuda {
 namespace {
 
-/// The first time that a device meets a kernel, this raises its limit of shared memory. It returns whether the code
+/// The first time that a context meets a kernel, this raises its limit of shared memory. It returns whether the code
 /// that the device runs was built for sm_90 or later: in older code ptx::pdl_wait() is empty, whichever card runs it.
 bool prepare(const void* kernel, const DeviceFacts& device) {
   static std::mutex mutex;
-  static std::map<std::pair<const void*, int>, bool> prepared;
+  static std::map<std::pair<const void*, uint64_t>, bool> prepared;
+  const std::pair key(kernel, current_context_id());
   const std::scoped_lock lock(mutex);
-  if (const auto found = prepared.find({kernel, device.index}); found != prepared.end()) return found->second;
+  if (const auto found = prepared.find(key); found != prepared.end()) return found->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
         "raising a kernel's shared-memory limit");
-  return prepared[{kernel, device.index}] = attributes.ptxVersion >= 90;
+  return prepared[key] = attributes.ptxVersion >= 90;
 }
 
 cudaLaunchAttribute clusters_of(int size) {
