@@ -7,7 +7,7 @@ namespace tilewright {
 enum class DType : unsigned char { f32, f16, bf16, e4m3, i8, u8, i32, i64, boolean, f64, e4m3fnuz, e5m2, other };
 
 /// `swiglu` takes weight rows as [gate; up] and gives half as many output columns.
-enum class Activation : unsigned char { none, relu, gelu, gelu_tanh, silu, swiglu };
+enum class Activation : unsigned char { none, relu, gelu, gelu_tanh, silu, swiglu, relu2 };
 
 enum class WeightFormat : unsigned char { fp8, int8, nvfp4, mxfp4 };
 

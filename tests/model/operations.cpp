@@ -7,6 +7,7 @@
 #include <functional>
 #include <numbers>
 
+#include "kernels/epilogue/activations.hpp"
 #include "model/machine.hpp"
 #include "model/tensor.hpp"
 
@@ -58,8 +59,11 @@ double activated(Activation activation, double x) {
     case Activation::gelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
     case Activation::gelu_tanh:
       return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x)))) / 2;
-    default: return x / (1 + std::exp(-x));
+    case Activation::silu:
+    case Activation::swiglu: return x / (1 + std::exp(-x));
+    case Activation::relu2: return x > 0 ? x * x : 0;
   }
+  throw std::logic_error("there is no such activation");
 }
 
 template <class A, class W>
@@ -74,7 +78,7 @@ Values multiply(const A& a, const W& w, Extents size) {
 /// A random epilogue over (m, n) sums, and the result that it should give.
 struct Finish {
   Finish(Device device, Random& random, Activation activation, Extents size, const Values& sums)
-      : cols(activation == Activation::swiglu ? size.n / 2 : size.n),
+      : cols(is_gated(activation) ? size.n / 2 : size.n),
         bias(device, random.float_type(), {size.n}),
         residual(device, random.float_type(), {size.m, cols}, random.layout()),
         epilogue{.activation = activation},
@@ -83,7 +87,7 @@ struct Finish {
     if (random.coin()) epilogue.residual = residual.fill(random, 4).view();
     for (int64_t i = 0; i < size.m * cols; ++i) {
       const auto biased = [&](int64_t col) { return sums[(i / cols * size.n) + col] + bias[col]; };
-      const double up = activation == Activation::swiglu ? biased((i % cols) + cols) : 1;
+      const double up = is_gated(activation) ? biased((i % cols) + cols) : 1;
       result.expected.push_back((activated(activation, biased(i % cols)) * up) + residual[i]);
     }
   }
@@ -95,12 +99,17 @@ struct Finish {
 };
 
 Activation activation_for(unsigned seed) {
-  return seed % 3 == 1 ? Activation::swiglu : static_cast<Activation>(seed / 3 % 5);
+  std::vector<Activation> activations;
+#define TW_ADD(name) \
+  if (is_gated(Activation::name) == (seed % 3 == 1)) activations.push_back(Activation::name);
+  TW_FOR_EACH_ACTIVATION(TW_ADD)
+#undef TW_ADD
+  return activations[seed / 3 % activations.size()];
 }
 
 Extents ragged_extents(const Subject& subject, Random& random, unsigned seed) {
   const int64_t n = random.between(1, 150);
-  return {random.between(1, subject.most_rows), activation_for(seed) == Activation::swiglu ? 2 * n : n,
+  return {random.between(1, subject.most_rows), is_gated(activation_for(seed)) ? 2 * n : n,
           seed % 11 == 10 ? 0 : random.between(1, subject.most_depth)};
 }
 

@@ -37,6 +37,7 @@ def gelu_tanh(x):
     ("activation", "expected"),
     [
         ("relu", [0, 3]),
+        ("relu2", [0, 9]),
         ("gelu", [x / 2 * (1 + math.erf(x / math.sqrt(2))) for x in (-1, 3)]),
         ("gelu_tanh", [gelu_tanh(-1), gelu_tanh(3)]),
         ("silu", [silu(-1), silu(3)]),

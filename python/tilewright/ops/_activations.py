@@ -29,6 +29,7 @@ def _silu(x: Tensor) -> Tensor:
 ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation(lambda x: x),
     "relu": Activation(lambda x: x.relu()),
+    "relu2": Activation(lambda x: x.relu().square()),
     "gelu": Activation(lambda x: torch.nn.functional.gelu(x)),
     "gelu_tanh": Activation(_gelu_tanh),
     "silu": Activation(_silu),

@@ -7,7 +7,7 @@
 #include "kernels/common/arithmetic.hpp"
 #include "kernels/common/registers.hpp"
 
-#define TW_FOR_EACH_ACTIVATION(X) X(none) X(relu) X(gelu) X(gelu_tanh) X(silu) X(swiglu)
+#define TW_FOR_EACH_ACTIVATION(X) X(none) X(relu) X(gelu) X(gelu_tanh) X(silu) X(swiglu) X(relu2)
 
 namespace tilewright {
 
@@ -82,6 +82,16 @@ struct ActivationOp<Activation::swiglu> {
   template <class T>
   static TW_FN T apply(T gate, T up) {
     return unfused_multiply(ActivationOp<Activation::silu>::apply(gate), up);
+  }
+};
+
+template <>
+struct ActivationOp<Activation::relu2> {
+  TW_STATIC ActivationKind kKind = ActivationKind::cheap;
+  template <class T>
+  static TW_FN T apply(T x) {
+    const T positive = ActivationOp<Activation::relu>::apply(x);
+    return unfused_multiply(positive, positive);
   }
 };
 
