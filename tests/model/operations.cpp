@@ -58,6 +58,7 @@ double activated(Activation activation, double x) {
     case Activation::relu: return std::max(x, 0.0);
     case Activation::gelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
     case Activation::gelu_tanh:
+    case Activation::geglu:
       return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x)))) / 2;
     case Activation::silu:
     case Activation::swiglu: return x / (1 + std::exp(-x));

@@ -42,6 +42,7 @@ def gelu_tanh(x):
         ("gelu_tanh", [gelu_tanh(-1), gelu_tanh(3)]),
         ("silu", [silu(-1), silu(3)]),
         ("swiglu", [silu(-1) * 3]),
+        ("geglu", [gelu_tanh(-1) * 3]),
     ],
 )
 def test_the_reference_follows_the_formula(activation, expected):

@@ -35,6 +35,7 @@ ACTIVATIONS: dict[str | None, Activation] = {
     "silu": Activation(_silu),
     "swish": Activation(_silu),
     "swiglu": Activation(_silu, gated=True),
+    "geglu": Activation(_gelu_tanh, gated=True),
 }
 
 

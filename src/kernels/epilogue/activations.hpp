@@ -7,7 +7,7 @@
 #include "kernels/common/arithmetic.hpp"
 #include "kernels/common/registers.hpp"
 
-#define TW_FOR_EACH_ACTIVATION(X) X(none) X(relu) X(gelu) X(gelu_tanh) X(silu) X(swiglu) X(relu2)
+#define TW_FOR_EACH_ACTIVATION(X) X(none) X(relu) X(gelu) X(gelu_tanh) X(silu) X(swiglu) X(relu2) X(geglu)
 
 namespace tilewright {
 
@@ -92,6 +92,15 @@ struct ActivationOp<Activation::relu2> {
   static TW_FN T apply(T x) {
     const T positive = ActivationOp<Activation::relu>::apply(x);
     return unfused_multiply(positive, positive);
+  }
+};
+
+template <>
+struct ActivationOp<Activation::geglu> {
+  TW_STATIC ActivationKind kKind = ActivationKind::gated;
+  template <class T>
+  static TW_FN T apply(T gate, T up) {
+    return unfused_multiply(ActivationOp<Activation::gelu_tanh>::apply(gate), up);
   }
 };
 
