@@ -22,7 +22,9 @@ def build() -> pathlib.Path:
     target = ROOT / "build" / "cost_model.so"
     target.parent.mkdir(exist_ok=True)
     sources = [HERE / "probe.cpp", *(ROOT / "src" / "core" / f"{name}.cpp" for name in ("errors", "staging", "views"))]
-    sources += [HOST / f"{name}.cpp" for name in ("can_implement", "cost_model", "kernel_config", "problem_key", "search")]
+    sources += [
+        HOST / f"{name}.cpp" for name in ("can_implement", "cost_model", "kernel_config", "problem_key", "search")
+    ]
     flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}"]
     subprocess.run(["c++", *flags, *map(str, sources), "-o", str(target)], check=True)
     return target
@@ -48,7 +50,9 @@ def guesses() -> dict[str, float]:
 
 def ranked(problem: str, bandwidth: float) -> dict[str, float]:
     """Each candidate's estimate in nanoseconds, the least first."""
-    return dict(sorted(_table(library().list_candidates(problem.encode(), bandwidth)).items(), key=lambda pair: pair[1]))
+    return dict(
+        sorted(_table(library().list_candidates(problem.encode(), bandwidth)).items(), key=lambda pair: pair[1])
+    )
 
 
 def read_problems(name: str) -> list[str]:

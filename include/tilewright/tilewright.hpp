@@ -19,7 +19,8 @@ struct Options {
   std::optional<DType> out_dtype;  ///< by default the output view's, else the input's (bf16 for scaled_linear)
   std::string_view algo;           ///< forces one of the names that Call::explain lists
   Precision precision = Precision::full;
-  bool batch_invariant = false;  ///< a row's bits do not depend on how many rows there are
+  bool batch_invariant = false;         ///< a row's bits do not depend on how many rows there are
+  std::optional<DType> quantize_input;  ///< e4m3 permits rounding x to it, for a packed fp8 weight
 };
 
 /// (..., M, K) @ (K, N), or equal batch axes on both.
@@ -32,12 +33,15 @@ Call linear(const TensorView& x, const PackedWeight& weight, const Output& out, 
             const Options& options = {});
 
 /// Both operands are i8 or both e4m3. Each scale is fp32: one value, or one for each row of its operand.
+/// e4m3 also takes block scales: a_scale (..., ceil(K / 128)) with weight_scale (ceil(N / 128), ceil(K / 128)).
 Call scaled_linear(const TensorView& a, const TensorView& weight, const TensorView& a_scale,
                    const TensorView& weight_scale, const Output& out, const Epilogue& epilogue = {},
                    const Options& options = {});
 
-/// Rounds each row of x (..., K) to i8 or e4m3, symmetrically, with one fp32 scale for each.
-Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Output& scale, std::string_view algo = {});
+/// Rounds each row of x (..., K) to i8 or e4m3, symmetrically, with one fp32 scale for each. With `group_size`, each
+/// run of that many k has its own, and `scale` is (..., ceil(K / group_size)).
+Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Output& scale, std::string_view algo = {},
+                   std::optional<int64_t> group_size = {});
 
 struct Conv2dGeometry {
   std::array<int64_t, 2> stride{1, 1};

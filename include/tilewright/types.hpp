@@ -9,7 +9,7 @@ enum class DType : unsigned char { f32, f16, bf16, e4m3, i8, u8, i32, i64, boole
 /// `swiglu` and `geglu` take weight rows as [gate; up] and give half as many output columns.
 enum class Activation : unsigned char { none, relu, gelu, gelu_tanh, silu, swiglu, relu2, geglu };
 
-enum class WeightFormat : unsigned char { fp8, int8, nvfp4, mxfp4 };
+enum class WeightFormat : unsigned char { fp8, int8, nvfp4, mxfp4, int4 };
 
 /// `fast` allows TF32 for fp32 inputs, and leaves FP8 sums in the tensor cores' short accumulators.
 enum class Precision : unsigned char { full, fast };

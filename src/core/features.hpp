@@ -19,6 +19,8 @@ namespace tilewright {
   X(dense_weight, "dense weights")                                            \
   X(packed_weight, "packed weights")                                          \
   X(block_scales, "block scales")                                             \
+  X(zero_points, "weights with zero points")                                  \
+  X(input_block_scales, "block scales on both operands")                      \
   X(weight_beyond_f16, "fp16 inputs with a format that exceeds fp16's range") \
   X(scales, "row or column scales")                                           \
   X(bias, "a bias")                                                           \
@@ -26,7 +28,8 @@ namespace tilewright {
   X(gating, "gated activations")                                              \
   X(residual, "a residual")                                                   \
   X(packed_sequences, "packed sequences")                                     \
-  X(circular_states, "circular states")
+  X(circular_states, "circular states")                                       \
+  X(row_groups, "groups within a row")
 
 enum class Feature : uint8_t {
 #define TW_ENUMERATOR(name, words) name,

@@ -17,16 +17,22 @@ struct GemmProblem {
   MatrixRef a;                             ///< (m, k); for a convolution only data, dtype and batch_stride are set
   MatrixRef w;                             ///< (n, k), of a's type; for a convolution its col_stride is 1
   PackedRef packed;                        ///< replaces `w` when `is_packed`; batch is then 1
+  /// Both or neither are present, and only for E4M3. They are fp32, with any strides, 0 among them. Batch is then 1,
+  /// and the epilogue has no scales.
+  MatrixRef a_block_scales;  ///< (m, ceil(k / 128))
+  MatrixRef w_block_scales;  ///< (ceil(n / 128), ceil(k / 128))
   ConvGeometry conv;
   EpilogueParams epilogue;
   Precision precision = Precision::full;
   bool is_packed = false;
   bool is_conv = false;
-  bool batch_invariant = false;  ///< nothing that affects a row's bits may depend on m
-  int64_t staged_bytes = 0;      ///< copied to or from scratch to give the route these strides: a cost to weigh
+  bool batch_invariant = false;     ///< nothing that affects a row's bits may depend on m
+  bool may_quantize_input = false;  ///< a route may round `a` to E4M3; only with packed FP8 weights
+  int64_t staged_bytes = 0;         ///< copied to or from scratch to give the route these strides: a cost to weigh
 
   [[nodiscard]] bool gated() const { return is_gated(epilogue.activation); }
   [[nodiscard]] int64_t out_cols() const { return gated() ? n / 2 : n; }
+  [[nodiscard]] bool has_input_block_scales() const { return a_block_scales.data != nullptr; }
   [[nodiscard]] bool weight_exceeds_input_type() const {
     return is_packed && a.dtype == DType::f16 && !info_of(packed.format).fits_f16;
   }
@@ -40,6 +46,9 @@ inline Features features_of(const GemmProblem& problem) {
                     problem.is_packed ? Feature::packed_weight : Feature::dense_weight};
   features.add_if(problem.batch > 1, Feature::batch);
   features.add_if(problem.packed.block_scales != nullptr, Feature::block_scales);
+  features.add_if(problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups,
+                  Feature::zero_points);
+  features.add_if(problem.has_input_block_scales(), Feature::input_block_scales);
   features.add_if(problem.weight_exceeds_input_type(), Feature::weight_beyond_f16);
   features.add_if(epilogue.row_scale.data != nullptr || epilogue.col_scale.data != nullptr, Feature::scales);
   features.add_if(epilogue.bias.data != nullptr, Feature::bias);
@@ -61,9 +70,15 @@ struct QuantizeRowsProblem {
   MatrixRef x, q;
   float* scale = nullptr;
   int64_t scale_stride = 1;
+  int64_t group_size = 0;  ///< If it is not 0, each run of this many columns has its own scale. The last may be short.
+  int64_t scale_group_stride = 0;
 };
 
-inline Features features_of(const QuantizeRowsProblem& /*problem*/) { return {}; }
+inline Features features_of(const QuantizeRowsProblem& problem) {
+  Features features;
+  features.add_if(problem.group_size > 0, Feature::row_groups);
+  return features;
+}
 
 /// Copies elements between strided tensors of one type. Where `shape` exceeds `source_shape` it writes zeros.
 struct CopyProblem {

@@ -17,6 +17,7 @@ constexpr int kLongRowBytes = 512;
 
 int64_t vector_elements(DType dtype) { return kChunkBytes / size_of(dtype); }
 
+bool is_scale(int role) { return role == kRowScale || role == kBlockScales; }
 bool is_image(const GemmProblem& problem, int role) { return problem.is_conv && role == kA; }
 bool is_filter(const GemmProblem& problem, int role) { return problem.is_conv && role == kWeight; }
 
@@ -60,6 +61,7 @@ void bind_image(GemmProblem& problem, const TensorView& view) {
 enum class Fit : unsigned char { aligned_rows, strided, unreadable };
 
 Fit fit_of(const GemmCall& call, int role, const Operand& operand) {
+  if (role == kA && call.column_order != nullptr) return Fit::unreadable;
   if (is_image(call.problem, role)) {
     const TensorView image = tidy_image(operand.view);
     if (image.strides[3] != 1) return Fit::unreadable;
@@ -70,7 +72,7 @@ Fit fit_of(const GemmCall& call, int role, const Operand& operand) {
   }
   const auto matrix = as_matrix(operand.view, operand);
   if (!matrix || (is_filter(call.problem, role) && matrix->col_stride != 1)) return Fit::unreadable;
-  if (role == kRowScale || operand.view.elements() == 0) return Fit::aligned_rows;
+  if (is_scale(role) || operand.view.elements() == 0) return Fit::aligned_rows;
   const bool ascending =
       matrix->row_stride >= extent_of(operand.view, operand.first_col, operand.view.rank) && matrix->batch_stride >= 0;
   return ascending && has_vector_rows(*matrix, call.problem.batch,
@@ -85,6 +87,7 @@ void bind_matrix(GemmProblem& problem, int role, const MatrixRef& matrix) {
     case kWeight: problem.w = matrix; break;
     case kOut: problem.epilogue.out = matrix; break;
     case kResidual: problem.epilogue.residual = matrix; break;
+    case kBlockScales: problem.a_block_scales = matrix; break;
     default: problem.epilogue.row_scale = {.data = matrix.data, .stride = problem.m > 1 ? matrix.row_stride : 0};
   }
 }
@@ -109,7 +112,7 @@ Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* worksp
     // Padding a depthwise output's single column would multiply its size, so its groups lie side by side.
     const bool depthwise =
         (role == kOut || role == kResidual) && call.problem.is_conv && call.problem.n == 1 && call.problem.batch > 1;
-    if (role != kRowScale && !depthwise && (!is_filter(call.problem, role) || staging.widens_channels)) {
+    if (!is_scale(role) && !depthwise && (!is_filter(call.problem, role) || staging.widens_channels)) {
       int64_t& cols = padded.shape[padded.rank - 1];
       const int bytes = size_of(padded.dtype);
       const bool by_lines =
@@ -147,6 +150,10 @@ GemmProblem lower(const GemmCall& call, Staging staging, std::byte* workspace) {
   const Scratch scratch = lay_out_scratch(call, staging, workspace);
   // The size depends on m, so it must not sway the choice of a batch-invariant route.
   problem.staged_bytes = problem.batch_invariant ? 0 : static_cast<int64_t>(scratch.bytes);
+  if (call.column_order != nullptr && !problem.batch_invariant) {
+    // Every route pays for the gather, so it is no reason to prefer one.
+    problem.staged_bytes -= static_cast<int64_t>(lay_out_scratch(call, {.roles = 1U << kA}, nullptr).bytes);
+  }
   if (staging.widens_channels) {
     problem.conv.channels = static_cast<int32_t>(scratch.views[kA].shape[3]);
     problem.k = int64_t{problem.conv.filter_height} * problem.conv.filter_width * problem.conv.channels;

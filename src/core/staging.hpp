@@ -16,14 +16,17 @@ struct Operand {
   int first_col = 0;
 };
 
-enum Role : unsigned char { kA, kWeight, kOut, kResidual, kRowScale, kRoles };
+enum Role : unsigned char { kA, kWeight, kOut, kResidual, kRowScale, kBlockScales, kRoles };
 
-inline constexpr std::array<std::string_view, kRoles> kRoleNames = {"input", "weight", "out", "residual", "a_scale"};
+inline constexpr std::array<std::string_view, kRoles> kRoleNames = {"input",    "weight",  "out",
+                                                                    "residual", "a_scale", "a_scale"};
 
 /// A validated product. The problem lacks its operands' pointers and strides.
 struct GemmCall {
   GemmProblem problem;
   std::array<std::optional<Operand>, kRoles> operands;
+  const int32_t* column_order =
+      nullptr;  ///< If present, A is always staged, and its copy's column j is column_order[j].
 };
 
 /// Which operands are replaced by dense copies whose rows are padded to a multiple of 16 bytes.

@@ -40,9 +40,18 @@ void gather_patch(const GemmProblem& problem, int64_t group, int64_t row, int64_
   }
 }
 
+/// Applies the scale in row `row` of an operand's block scales, if it has them.
+template <class Acc>
+Acc scaled(Acc value, const MatrixRef& scales, int64_t row, int64_t k) {
+  return scales.data == nullptr ? value : value * load<Acc>(scales, offset_of(scales, 0, row, k / kScaleBlock));
+}
+
 template <class Acc>
 Acc weight_at(const GemmProblem& problem, int64_t batch, int64_t row, int64_t k) {
-  if (!problem.is_packed) return load<Acc>(problem.w, offset_of(problem.w, batch, row, k));
+  if (!problem.is_packed) {
+    return scaled(load<Acc>(problem.w, offset_of(problem.w, batch, row, k)), problem.w_block_scales, row / kScaleBlock,
+                  k);
+  }
   return static_cast<Acc>(value_at(problem.packed, row, k));
 }
 
@@ -69,7 +78,8 @@ std::array<Line<Acc>, kRows> multiply(const GemmProblem& problem, const Tile& ti
         gather_patch(problem, tile.batch, tile.row + i, k0, depth, values.data());
       } else {
         for (int l = 0; l < depth; ++l) {
-          values[l] = load<Acc>(problem.a, offset_of(problem.a, tile.batch, tile.row + i, k0 + l));
+          values[l] = scaled(load<Acc>(problem.a, offset_of(problem.a, tile.batch, tile.row + i, k0 + l)),
+                             problem.a_block_scales, tile.row + i, k0);
         }
       }
       Line<Acc> partial{};
@@ -100,7 +110,7 @@ class LoopsRoute final : public PlainRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "loops"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-           Features{Feature::weight_beyond_f16};
+           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {

@@ -79,7 +79,7 @@ class BlockedRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "blocked"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-           Features{Feature::weight_beyond_f16};
+           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels) const override {
@@ -95,7 +95,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "stream"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-           Features{Feature::weight_beyond_f16};
+           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
   }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
@@ -178,7 +178,7 @@ class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
 
 class QuantizeLinesRoute final : public SimdRoute<QuantizeRowsProblem> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
-  [[nodiscard]] Features features() const override { return {}; }
+  [[nodiscard]] Features features() const override { return {Feature::row_groups}; }
 
   void run(const QuantizeRowsProblem& problem, const Kernels& kernels) const override {
     run_ranges(problem.rows, static_cast<double>(problem.cols + 64), [&](int64_t first, int64_t last) {

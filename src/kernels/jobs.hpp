@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/conv1d/jobs.hpp"
+#include "kernels/formats/group_jobs.hpp"
 #include "kernels/formats/packing_jobs.hpp"
 #include "kernels/formats/quantize_jobs.hpp"
 
@@ -9,5 +10,8 @@
 #define TW_FOR_EACH_JOB(X)                                   \
   X(Conv1dOutputs) X(Conv1dNewStates) X(Conv1dLastTokens)    \
   X(RowMaxima) X(QuantizeElements) X(QuantizeGroups)         \
-  X(FindNonFinite) X(FindOverflow) X(MultiplyScales) X(PackFragments) X(UnpackBytes) X(Dequantize)
+  X(FindNonFinite) X(FindOverflow) X(MultiplyScales)       \
+  X(PackFragments) X(RowMaxScales) X(UnpackBytes) X(Dequantize) \
+  X(FindLargeZeroPoint) X(FindUnevenGroup) X(FindGroupOverflow) X(SortByGroup) \
+  X(PackGroupWords) X(PackGroupedRows) X(UnpackGroups) X(GatherColumns)
 // clang-format on

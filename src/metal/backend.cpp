@@ -14,7 +14,7 @@ namespace tilewright::metal {
 namespace {
 
 constexpr std::array kTypeNames = {"f32", "f16", "bf16", "e4m3", "i8"};
-constexpr std::array kSourceNames = {"dense", "conv", "aligned_conv", "packed", "block_scaled"};
+constexpr std::array kSourceNames = {"dense", "conv", "aligned_conv", "packed", "block_scaled", "dense_blocks"};
 #define TW_NAME(name) #name,
 constexpr std::array kJobNames = {TW_FOR_EACH_JOB(TW_NAME)};
 #undef TW_NAME

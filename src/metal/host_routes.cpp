@@ -81,10 +81,14 @@ void add_operands(Loan& loan, GemmProblem& problem) {
   }
   loan.add(problem.w, problem.batch, problem.n, problem.k);
   PackedRef& packed = problem.packed;
-  loan.add(packed.codes, 1, {{packed.n * packed.k * info_of(packed.format).bits / 8, 1}});
+  loan.add(packed.codes, 1,
+           {{packed.n * row_pitch(packed.k, info_of(packed.format)) * info_of(packed.format).bits / 8, 1}});
+  loan.add(packed.group_words, sizeof(uint32_t), {{group_word_count(packed), 1}});
   loan.add(packed.group_scales, 1, {{packed.n * packed.k / info_of(packed.format).group_size, 1}});
   loan.add(packed.block_scales, sizeof(float),
            {{ceil_div(packed.n, kScaleBlock) * ceil_div(packed.k, kScaleBlock), 1}});
+  loan.add(problem.a_block_scales, 1, problem.m, ceil_div(problem.k, kScaleBlock));
+  loan.add(problem.w_block_scales, 1, ceil_div(problem.n, kScaleBlock), ceil_div(problem.k, kScaleBlock));
   EpilogueParams& epilogue = problem.epilogue;
   for (MatrixRef* matrix : {&epilogue.out, &epilogue.residual})
     loan.add(*matrix, problem.batch, problem.m, problem.out_cols());
@@ -94,7 +98,9 @@ void add_operands(Loan& loan, GemmProblem& problem) {
 
 void add_operands(Loan& loan, QuantizeRowsProblem& problem) {
   for (MatrixRef* matrix : {&problem.x, &problem.q}) loan.add(*matrix, 1, problem.rows, problem.cols);
-  loan.add(problem.scale, sizeof(float), {{problem.rows, problem.scale_stride}});
+  loan.add(problem.scale, sizeof(float),
+           {{problem.rows, problem.scale_stride},
+            {RowGroups{problem.cols, problem.group_size}.count(), problem.scale_group_stride}});
 }
 
 void add_operands(Loan& loan, Conv1dParams& params) {

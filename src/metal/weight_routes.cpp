@@ -30,14 +30,14 @@ bool is_4_bit(const GemmProblem& problem) { return info_of(problem.packed.format
 
 /// These routes decode weights to the input's type, without block scales.
 constexpr Features kDecodedProducts =
-    Features{Feature::half_inputs, Feature::matrices, Feature::packed_weight} | kStockEpilogue;
+    Features{Feature::half_inputs, Feature::matrices, Feature::packed_weight, Feature::zero_points} | kStockEpilogue;
 
 class GemvRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "gemv"; }
   [[nodiscard]] Features features() const override {
-    return Features{Feature::half_inputs, Feature::weight_beyond_f16} | kDenseProducts | kPackedProducts |
-           kStockEpilogue;
+    return Features{Feature::half_inputs, Feature::weight_beyond_f16, Feature::zero_points} | kDenseProducts |
+           kPackedProducts | kStockEpilogue;
   }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,

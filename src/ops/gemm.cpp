@@ -5,6 +5,23 @@
 namespace tilewright {
 namespace {
 
+GatherColumns gather_job(const TensorView& x, const int32_t* order, const TensorView& target) {
+  const int last = x.rank - 1;
+  GatherColumns job{.x = static_cast<const uint16_t*>(x.data),
+                    .order = order,
+                    .target = static_cast<uint16_t*>(target.data),
+                    .rows = extent_of(x, 0, last),
+                    .k = x.shape[last],
+                    .col_stride = x.strides[last],
+                    .pitch = target.shape[last]};
+  for (int axis = last - 1; axis >= 0; --axis) {
+    if (x.shape[axis] == 1) continue;
+    job.extents[job.axes] = x.shape[axis];
+    job.strides[job.axes++] = x.strides[axis];
+  }
+  return job;
+}
+
 /// Copies operands in, runs a route, and copies the output back. The route's own workspace follows the copies.
 class GemmWork final : public Work {
  public:
@@ -39,7 +56,10 @@ class GemmWork final : public Work {
     const Scratch scratch = lay_out_scratch(*call_, staging_, context.workspace);
     for (int role = 0; role < kRoles; ++role) {
       const auto& operand = call_->operands[role];
-      if (operand && role != kOut && staging_.has(role)) {
+      if (!operand || role == kOut || !staging_.has(role)) continue;
+      if (role == kA && call_->column_order != nullptr) {
+        backend.for_each(gather_job(operand->view, call_->column_order, scratch.views[role]), context);
+      } else {
         backend.copy(copy_between(operand->view, scratch.views[role]), context);
       }
     }
@@ -91,6 +111,13 @@ TensorView bind_epilogue(GemmProblem& problem, Arguments& arguments, const Epilo
 
 Call plan_gemm(GemmCall& call, Device device, const Options& options) {
   GemmProblem& problem = call.problem;
+  if (const auto dtype = options.quantize_input) {
+    require(*dtype == DType::e4m3, "quantize_input is ", *dtype, " but must be ", DType::e4m3);
+    require(problem.is_packed && info_of(problem.packed.format).code_type == *dtype,
+            "quantize_input needs a packed fp8 weight, but weight is ",
+            problem.is_packed ? text(problem.packed.format) : "not packed");
+    problem.may_quantize_input = true;
+  }
   if (problem.batch == 0 || problem.m == 0 || problem.n == 0) return empty_call(device);
   problem.precision = options.precision;
   problem.batch_invariant = options.batch_invariant;

@@ -49,6 +49,54 @@ void read_weight(GemmCall& call, Arguments& arguments, std::string_view name, co
   call.operands[kWeight] = rows_of(weight);
 }
 
+/// One value, or one for each row of `a`, as (..., 1).
+std::optional<TensorView> as_row_scales(const TensorView& scale, const TensorView& a) {
+  const TensorView rows = leading(a, a.rank - 1);
+  TensorView column = unsqueezed(rows, rows.rank);
+  if (same_shape(scale, column)) return scale;
+  if (same_shape(scale, rows)) return unsqueezed(scale, scale.rank);
+  if (scale.elements() != 1) return std::nullopt;
+  column.data = scale.data;
+  column.dtype = scale.dtype;
+  column.strides = {};
+  return column;
+}
+
+/// Shapes that can be read as row scales are. If one side has block scales, the other's are repeated to match.
+void read_scales(GemmCall& call, const TensorView& a, int64_t n, const TensorView& a_scale,
+                 const TensorView& weight_scale) {
+  const int last = a.rank - 1;
+  const int64_t k_blocks = ceil_div(a.shape[last], kScaleBlock);
+  TensorView a_blocks = a;
+  a_blocks.shape[last] = k_blocks;
+  const TensorView w_blocks = TensorView::dense(nullptr, DType::f32, {ceil_div(n, kScaleBlock), k_blocks});
+  const auto row_scales = as_row_scales(a_scale, a);
+  const auto col_stride = vector_stride(weight_scale, n);
+  require(row_scales || same_shape(a_scale, a_blocks), "a_scale has shape ", a_scale,
+          " but must hold one value, or one for each row of a: ", leading(a, last),
+          ", or one for each 128 k of a row: ", a_blocks);
+  require(col_stride || same_shape(weight_scale, w_blocks), "weight_scale has shape ", weight_scale,
+          " but must hold one value, or one for each of weight's ", n,
+          " rows, or one for each 128 x 128 block: ", w_blocks);
+  if (row_scales && col_stride) {
+    call.problem.epilogue.col_scale = {.data = weight_scale.data, .stride = *col_stride};
+    call.operands[kRowScale] = rows_of(*row_scales);
+    return;
+  }
+  require(a.dtype == DType::e4m3, row_scales ? "weight_scale" : "a_scale", " has shape ",
+          row_scales ? weight_scale : a_scale, ", which means block scales, but they need ", DType::e4m3,
+          " operands and a is ", a.dtype);
+  const bool one_value = weight_scale.elements() == 1;
+  require(one_value || same_shape(weight_scale, w_blocks), "weight_scale has shape ", weight_scale,
+          ", but with block scales in a_scale it must hold one value, or one for each 128 x 128 block: ", w_blocks);
+  if (k_blocks == 0) return;
+  TensorView blocks = row_scales.value_or(a_scale);
+  if (row_scales) blocks.strides[last] = 0;
+  blocks.shape[last] = k_blocks;
+  call.operands[kBlockScales] = rows_of(blocks);
+  call.problem.w_block_scales = one_value ? MatrixRef{.data = weight_scale.data} : matrix_of(weight_scale);
+}
+
 }  // namespace
 
 Call matmul(const TensorView& a, const TensorView& b, const Output& out, const Options& options) {
@@ -88,6 +136,7 @@ Call linear(const TensorView& x, const PackedWeight& weight, const Output& out, 
   GemmCall call;
   call.problem.is_packed = true;
   call.problem.packed = parts.ref;
+  call.column_order = parts.tables.order;
   call.problem.epilogue.col_scale = {.data = parts.row_scales, .stride = 1};
   return finish(call, arguments, x, 0, weight.n, out, epilogue, options);
 }
@@ -103,23 +152,7 @@ Call scaled_linear(const TensorView& a, const TensorView& weight, const TensorVi
   arguments.read("weight_scale", weight_scale, {DType::f32});
   require(a.dtype != DType::i8 || weight.shape[1] <= kMaxInt8Depth, "K is ", weight.shape[1],
           ", but int8 sums could overflow int32 beyond K = ", kMaxInt8Depth);
-
-  const auto col_stride = vector_stride(weight_scale, weight.shape[0]);
-  if (!col_stride) {
-    refuse("weight_scale has shape ", weight_scale, " but must hold one value, or one for each of weight's ",
-           weight.shape[0], " rows");
-  }
-  call.problem.epilogue.col_scale = {.data = weight_scale.data, .stride = *col_stride};
-
-  const TensorView rows = leading(a, a.rank - 1);
-  if (a_scale.elements() == 1) {
-    call.problem.epilogue.row_scale = {.data = a_scale.data};
-  } else {
-    const bool column = same_shape(a_scale, unsqueezed(rows, rows.rank));
-    require(column || same_shape(a_scale, rows), "a_scale has shape ", a_scale,
-            " but must hold one value, or one for each row of a: ", rows);
-    call.operands[kRowScale] = rows_of(column ? a_scale : unsqueezed(a_scale, a_scale.rank));
-  }
+  read_scales(call, a, weight.shape[0], a_scale, weight_scale);
   return finish(call, arguments, a, 0, weight.shape[0], out, epilogue, options);
 }
 

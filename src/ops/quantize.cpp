@@ -10,33 +10,34 @@ namespace {
 
 size_t float_bytes(int64_t count) { return round_up(sizeof(float) * count, kWorkspaceAlignment); }
 
-float* find_row_maxima(const MatrixRef& x, int64_t rows, int64_t cols, const Backend& backend,
+float* find_row_maxima(const MatrixRef& x, int64_t rows, RowGroups groups, const Backend& backend,
                        const LaunchContext& context) {
   auto* const maxima = reinterpret_cast<float*>(context.workspace);
-  backend.for_each(RowMaxima{.x = x, .out = maxima, .rows = rows, .cols = cols, .divisor = 1.0F}, context);
+  backend.for_each(RowMaxima{.x = x, .out = maxima, .rows = rows, .groups = groups, .divisor = 1.0F}, context);
   return maxima;
 }
 
 class SimpleQuantizeRowsRoute final : public PlainRoute<QuantizeRowsProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "simple"; }
-  [[nodiscard]] Features features() const override { return {}; }
+  [[nodiscard]] Features features() const override { return {Feature::row_groups}; }
 
   [[nodiscard]] size_t workspace_bytes(const QuantizeRowsProblem& problem) const override {
-    return float_bytes(problem.rows);
+    return float_bytes(problem.rows * RowGroups{problem.cols, problem.group_size}.count());
   }
 
   void launch(const QuantizeRowsProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
     const Backend& backend = backend_for(context.device.kind);
-    backend.for_each(
-        QuantizeElements{.x = problem.x,
-                         .q = problem.q,
-                         .maxima = find_row_maxima(problem.x, problem.rows, problem.cols, backend, context),
-                         .scale = problem.scale,
-                         .scale_stride = problem.scale_stride,
-                         .rows = problem.rows,
-                         .cols = problem.cols},
-        context);
+    const RowGroups groups{problem.cols, problem.group_size};
+    backend.for_each(QuantizeElements{.x = problem.x,
+                                      .q = problem.q,
+                                      .maxima = find_row_maxima(problem.x, problem.rows, groups, backend, context),
+                                      .scale = problem.scale,
+                                      .scale_stride = problem.scale_stride,
+                                      .scale_group_stride = problem.scale_group_stride,
+                                      .rows = problem.rows,
+                                      .groups = groups},
+                     context);
   }
 };
 
@@ -50,20 +51,26 @@ MatrixRef rows_of(std::string_view name, const TensorView& view) {
           .dtype = view.dtype};
 }
 
-QuantizeRowsProblem rows_problem(const TensorView& x, const TensorView& q, const TensorView& scale) {
-  return {.rows = scale.elements(),
+QuantizeRowsProblem rows_problem(const TensorView& x, const TensorView& q, const TensorView& scale,
+                                 int64_t group_size) {
+  const int64_t rows = extent_of(x, 0, x.rank - 1);
+  const MatrixRef scales = rows_of("scale", group_size > 0 ? scale : unsqueezed(scale, scale.rank));
+  return {.rows = rows,
           .cols = x.shape[x.rank - 1],
           .x = rows_of("x", x),
           .q = rows_of("q", q),
           .scale = static_cast<float*>(scale.data),
-          .scale_stride = scale.elements() == 1 ? 1 : rows_of("scale", unsqueezed(scale, scale.rank)).row_stride};
+          .scale_stride = rows == 1 ? 1 : scales.row_stride,
+          .group_size = group_size,
+          .scale_group_stride = group_size > 0 ? scales.col_stride : 0};
 }
 
 /// Rows that are not evenly spaced are first copied to the workspace.
 class GatheredRowsWork final : public RoutedWork<QuantizeRowsProblem> {
  public:
-  GatheredRowsWork(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo)
-      : RoutedWork(x.device, rows_problem(dense_like(x, x.dtype), q, scale), algo), x_(x) {}
+  GatheredRowsWork(const TensorView& x, const TensorView& q, const TensorView& scale, int64_t group_size,
+                   std::string_view algo)
+      : RoutedWork(x.device, rows_problem(dense_like(x, x.dtype), q, scale, group_size), algo), x_(x) {}
 
   [[nodiscard]] size_t workspace_bytes() const override { return copy_bytes() + RoutedWork::workspace_bytes(); }
 
@@ -84,10 +91,34 @@ class GatheredRowsWork final : public RoutedWork<QuantizeRowsProblem> {
   TensorView x_;
 };
 
-Call plan_rows(const TensorView& x, const TensorView& q, const TensorView& scale, std::string_view algo) {
+Call plan_rows(const TensorView& x, const TensorView& q, const TensorView& scale, int64_t group_size,
+               std::string_view algo) {
   if (scale.elements() == 0) return empty_call(x.device);
-  if (!collapse(x, 0, x.rank - 1)) return Call(std::make_shared<GatheredRowsWork>(x, q, scale, algo));
-  return Call(std::make_shared<RoutedWork<QuantizeRowsProblem>>(x.device, rows_problem(x, q, scale), algo));
+  if (!collapse(x, 0, x.rank - 1)) return Call(std::make_shared<GatheredRowsWork>(x, q, scale, group_size, algo));
+  return Call(std::make_shared<RoutedWork<QuantizeRowsProblem>>(x.device, rows_problem(x, q, scale, group_size), algo));
+}
+
+int64_t choose_group_size(WeightFormat format, int64_t k, std::optional<int64_t> asked) {
+  const FormatInfo info = info_of(format);
+  if (info.scaling != Scaling::affine_groups) {
+    if (!asked) return info.group_size;
+    require(info.scaling == Scaling::group_bytes, "group_size is ", *asked, " but ", format, " has no groups");
+    require(*asked == info.group_size, "group_size is ", *asked, " but that of ", format, " is always ",
+            info.group_size);
+    return *asked;
+  }
+  require(k % 2 == 0, "K is ", k, " but must be even: a byte holds two codes of ", format);
+  if (asked) {
+    require(*asked > 0 && k % *asked == 0, "group_size is ", *asked, " but must be positive and divide K = ", k);
+    require(*asked == k || *asked % group_word::kShortestSpan == 0, "group_size is ", *asked,
+            " but must be a multiple of 32, or K = ", k);
+    return *asked;
+  }
+  require(k % group_word::kShortestSpan == 0, "K is ", k,
+          ", which no group size of 128, 64 or 32 divides: group_size = ", k, " makes one group of each row");
+  int64_t size = group_word::kLongestSpan;
+  while (k % size != 0) size /= 2;
+  return size;
 }
 
 }  // namespace
@@ -97,18 +128,26 @@ const QuantizeRowsRoute& simple_quantize_rows_route() {
   return route;
 }
 
-Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Output& scale, std::string_view algo) {
+Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Output& scale, std::string_view algo,
+                   std::optional<int64_t> group_size) {
   Arguments arguments;
   arguments.read("x", x, kFloats);
   require(x.rank > 0, "x has shape () but must be (..., K)");
   require_type("dtype", dtype, kBytes);
+  require(group_size.value_or(1) > 0, "group_size is ", group_size.value_or(1), " but must be positive");
+  const int64_t k = x.shape[x.rank - 1];
+  TensorView layout = group_size ? x : leading(x, x.rank - 1);
+  // A group that is longer than any row means the same at every length, and a bound keeps sums from overflowing.
+  const int64_t size = lesser(group_size.value_or(0), greater(k, int64_t{1} << 30));
+  if (group_size) layout.shape[x.rank - 1] = ceil_div(k, size);
   const TensorView codes = arguments.result("q", q, dense_like(x, dtype));
-  const TensorView scales = arguments.result("scale", scale, dense_like(leading(x, x.rank - 1), DType::f32));
-  return plan_rows(x, codes, scales, algo);
+  const TensorView scales = arguments.result("scale", scale, dense_like(layout, DType::f32));
+  return plan_rows(x, codes, scales, size, algo);
 }
 
 Call quantize_weight(const TensorView& weight, WeightFormat format, const Output& data, const Output& scale,
-                     const Output& global_scale) {
+                     const Output& global_scale, const std::optional<Output>& zero_point,
+                     std::optional<int64_t> group_size) {
   Arguments arguments;
   arguments.read("weight", weight, kFloats);
   require_rank("weight", weight, 2, "(N, K)");
@@ -117,13 +156,20 @@ Call quantize_weight(const TensorView& weight, WeightFormat format, const Output
   const Device device = weight.device;
   const FormatInfo info = checked_info(format, k);
   const bool by_rows = info.scaling == Scaling::rows_or_blocks;
+  const bool affine = info.scaling == Scaling::affine_groups;
+  const int64_t size = choose_group_size(format, k, group_size);
   const TensorView codes = arguments.result("data", data, data_layout(info, n, k, device));
+  const DType own_type = weight.dtype == DType::f16 ? DType::f16 : DType::bf16;
   const TensorView scales = arguments.result(
       "scale", scale,
-      by_rows ? TensorView::dense(nullptr, DType::f32, {n}, device) : group_scale_layout(info, n, k, device));
+      by_rows ? TensorView::dense(nullptr, DType::f32, {n}, device)
+              : TensorView::dense(nullptr, affine ? own_type : info.scale_type, {n, k / size}, device));
+  TensorView zeros;
+  if (affine)
+    zeros = arguments.result("zero_point", required("zero_point", zero_point, format), dense_like(scales, DType::u8));
   const std::array checks = {finite_check("weight", weight)};
   if (by_rows) {
-    const Call rows = plan_rows(weight, codes, scales, {});
+    const Call rows = plan_rows(weight, codes, scales, 0, {});
     return fixed_call(device, greater(rows.workspace_bytes(), kWorkspaceAlignment),
                       [=](const Backend& backend, const LaunchContext& context) {
                         run_checks(checks, backend, context);
@@ -138,17 +184,19 @@ Call quantize_weight(const TensorView& weight, WeightFormat format, const Output
   const QuantizeGroups job{.weight = matrix_of(weight),
                            .data = matrix_of(codes),
                            .scale = matrix_of(scales),
+                           .zero_point = matrix_of(zeros),
                            .global_scale = global,
                            .n = n,
                            .k = k,
-                           .group_size = info.group_size,
+                           .group_size = size,
                            .format = format};
   return fixed_call(device, float_bytes(n + 1), [=](const Backend& backend, const LaunchContext& context) {
     run_checks(checks, backend, context);
     if (global != nullptr) {
-      const MatrixRef maxima{.data = find_row_maxima(job.weight, n, k, backend, context), .col_stride = 1};
-      backend.for_each(RowMaxima{.x = maxima, .out = global, .rows = 1, .cols = n, .divisor = info.global_range},
-                       context);
+      const MatrixRef maxima{.data = find_row_maxima(job.weight, n, {.cols = k}, backend, context), .col_stride = 1};
+      backend.for_each(
+          RowMaxima{.x = maxima, .out = global, .rows = 1, .groups = {.cols = n}, .divisor = info.global_range},
+          context);
     }
     backend.for_each(job, context);
   });

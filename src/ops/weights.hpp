@@ -1,4 +1,4 @@
-// The parts of a packed weight's storage: codes, group or block scales, and one fp32 scale for each row.
+// The parts of a packed weight's storage: codes, group or block scales, any order of k, and an fp32 scale for each row.
 #pragma once
 
 #include <functional>
@@ -13,6 +13,7 @@ namespace tilewright {
 struct PackedParts {
   TensorView storage;
   PackedRef ref;
+  GroupTables tables;
   float* row_scales = nullptr;
 };
 
@@ -25,6 +26,9 @@ FormatInfo checked_info(WeightFormat format, int64_t k);
 /// These are the layouts of a checkpoint's codes, and of its scale bytes.
 TensorView data_layout(FormatInfo format, int64_t n, int64_t k, Device device);
 TensorView group_scale_layout(FormatInfo format, int64_t n, int64_t k, Device device);
+
+/// Refuses the absence of an output that the format needs.
+const Output& required(std::string_view name, const std::optional<Output>& output, WeightFormat format);
 
 /// A test of values that lie on the device. Its job is given a flag to set if they are wrong.
 struct ValueCheck {

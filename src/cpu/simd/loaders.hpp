@@ -22,6 +22,10 @@ inline void widen_int8_pairs(const uint8_t* from, int64_t stride, int count, flo
   }
 }
 
+HWY_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
+  return weight.codes + (((row * row_pitch(weight.k, format)) + k) * format.bits / 8);
+}
+
 /// The scales of the groups that hold elements [k, k + count) of a row.
 template <class Scales>
 void load_group_scales(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
@@ -43,7 +47,7 @@ void decode_weights(formats::Fp4<Scales> format, const PackedRef& weight, int64_
   const hn::Full128<uint8_t> d;
   const hn::Full64<uint8_t> half;
   const auto table = hn::Load(d, reinterpret_cast<const uint8_t*>(kDoubled));
-  const uint8_t* codes = weight.codes + (((row * weight.k) + k) / 2);
+  const uint8_t* codes = codes_at(weight, format.info(), row, k);
   alignas(64) uint8_t doubled[kChunk];
   for (int i = 0; i < count; i += 16) {
     const auto bytes = hn::ZeroExtendVector(d, hn::LoadU(half, codes + (i / 2)));
@@ -56,6 +60,36 @@ void decode_weights(formats::Fp4<Scales> format, const PackedRef& weight, int64_
     const Floats scale = splat(scales[i / format.info().group_size]);
     store(hn::Mul(hn::Mul(load_as<DType::i8>(doubled + i), splat(0.5F)), scale), to + i);
   }
+}
+
+/// Rows are padded to whole runs of 32 codes, which this writes whole. No run crosses a group.
+template <class Format>
+  requires(Format::info().scaling == Scaling::affine_groups)
+void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
+  constexpr int kRun = group_word::kShortestSpan;
+  const hn::Full128<uint8_t> d;
+  const uint8_t* codes = codes_at(weight, Format::info(), row, k);
+  const uint32_t* words = weight.group_words + group_word_index(weight, WeightLayout::rows, row, 0);
+  const int span = weight.group_span;
+  alignas(64) uint8_t steps[kChunk];
+  for (int i = 0; i < count; i += kRun) {
+    const auto zero = hn::Set(d, group_word::zero_of(words[group_word::entry_of(k + i, span)]));
+    const auto bytes = hn::LoadU(d, codes + (i / 2));
+    const auto even = hn::Sub(hn::And(bytes, hn::Set(d, 15)), zero);
+    const auto odd = hn::Sub(hn::ShiftRight<4>(bytes), zero);
+    hn::Store(hn::InterleaveLower(d, even, odd), d, steps + i);
+    hn::Store(hn::InterleaveUpper(d, even, odd), d, steps + i + (kRun / 2));
+  }
+  for (int i = 0; i < count; i += kRun) {
+    const Floats scale = splat(group_word::scale_of(words[group_word::entry_of(k + i, span)]));
+    TW_UNROLL_ALL
+    for (int l = 0; l < kRun; l += kLanes) store(hn::Mul(load_as<DType::i8>(steps + i + l), scale), to + i + l);
+  }
+}
+
+/// The scale of element k of a dense operand, in row `row` of its block scales.
+HWY_INLINE float block_scale_in(const MatrixRef& scales, int64_t row, int64_t k) {
+  return static_cast<const float*>(scales.data)[offset_of(scales, 0, row, k / kScaleBlock)];
 }
 
 /// The chunk starts on a scale block's boundary, or lies within one block.
@@ -160,6 +194,8 @@ class Lines {
   Lines(const GemmProblem& problem, const Tile& tile, bool weights)
       : problem_(problem),
         matrix_(weights ? problem.w : problem.a),
+        block_scales_(weights ? problem.w_block_scales : problem.a_block_scales),
+        rows_per_scale_(weights ? kScaleBlock : 1),
         batch_(tile.batch),
         first_(weights ? tile.col : tile.row),
         half_(weights ? tile.cols : tile.rows),
@@ -192,6 +228,7 @@ class Lines {
         widen_int8_pairs(address(matrix_.data, DType::i8, offset), matrix_.col_stride, depth, to + (i * pitch));
       } else {
         widen(matrix_.data, matrix_.dtype, offset, matrix_.col_stride, depth, to + (i * pitch));
+        if (block_scales_.data != nullptr) apply_block_scales(row_of(line + i), k, depth, to + (i * pitch));
       }
     }
     for (int i = 0; i < lines; ++i) {
@@ -227,7 +264,7 @@ class Lines {
   /// Whether memory holds one float of each line side by side, as a packed panel does.
   [[nodiscard]] bool side_by_side() const {
     return !packed_ && !patches_ && count_ == half_ && matrix_.row_stride == 1 && matrix_.col_stride != 1 &&
-           matrix_.dtype != DType::i8;
+           matrix_.dtype != DType::i8 && block_scales_.data == nullptr;
   }
 
   void load_across(int line, int lines, int64_t k, float* to) const {
@@ -239,9 +276,10 @@ class Lines {
   /// The addresses may lie outside the operand, so they are integers.
   [[nodiscard]] Ahead ahead(int line, int64_t k) const {
     if (packed_) {
-      const int bits = info_of(problem_.packed.format).bits;
-      return {reinterpret_cast<uintptr_t>(problem_.packed.codes) + (((row_of(line) * problem_.k) + k) * bits / 8),
-              problem_.k * bits / 8, 2 * bits};
+      const FormatInfo format = info_of(problem_.packed.format);
+      const int64_t pitch = row_pitch(problem_.k, format);
+      return {reinterpret_cast<uintptr_t>(problem_.packed.codes) + (((row_of(line) * pitch) + k) * format.bits / 8),
+              pitch * format.bits / 8, 2 * format.bits};
     }
     if (patches_) return patches_ahead(line, k);
     if (matrix_.col_stride != 1) return {reinterpret_cast<uintptr_t>(this), 0, 0};
@@ -251,6 +289,14 @@ class Lines {
   }
 
  private:
+  /// k is a multiple of the lanes, so no vector crosses a block. The last one may reach into the line's padding.
+  void apply_block_scales(int64_t row, int64_t k, int depth, float* values) const {
+    const int64_t scale_row = row / rows_per_scale_;
+    for (int i = 0; i < depth; i += kLanes) {
+      store(hn::Mul(hn::LoadU(kF32, values + i), splat(block_scale_in(block_scales_, scale_row, k + i))), values + i);
+    }
+  }
+
   /// Right for the first tap only, within one line of the image.
   [[nodiscard]] Ahead patches_ahead(int line, int64_t k) const {
     const ConvGeometry& conv = problem_.conv;
@@ -263,6 +309,8 @@ class Lines {
 
   const GemmProblem& problem_;
   const MatrixRef& matrix_;
+  const MatrixRef& block_scales_;
+  int rows_per_scale_;
   int64_t batch_, first_;
   int half_, count_;
   bool packed_, patches_;

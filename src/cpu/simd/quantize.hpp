@@ -18,13 +18,15 @@ HWY_INLINE Ints e4m3_codes(Floats values) {
   return hn::Or(code, hn::And(hn::ShiftRight<24>(bits_of(values)), hn::Set(kI32, 0x80)));
 }
 
-inline void quantize_row(const QuantizeRowsProblem& problem, int64_t row, Scratch& scratch) {
+/// Rounds columns [first, end) of a row, and returns their scale.
+inline float quantize_group(const QuantizeRowsProblem& problem, int64_t row, int64_t first, int64_t end,
+                            Scratch& scratch) {
   constexpr int kPiece = 4096;
   const MatrixRef& x = problem.x;
   float* const values = scratch.packed;
   Ints maxima = hn::Zero(kI32);
-  for (int64_t col = 0; col < problem.cols; col += kPiece) {
-    const auto count = static_cast<int>(lesser<int64_t>(kPiece, problem.cols - col));
+  for (int64_t col = first; col < end; col += kPiece) {
+    const auto count = static_cast<int>(lesser<int64_t>(kPiece, end - col));
     widen(x.data, x.dtype, offset_of(x, 0, row, col), x.col_stride, count, values);
     store(splat(0.0F), values + count);
     for (int i = 0; i < count; i += kLanes) maxima = hn::Max(maxima, bits_of(hn::Abs(load(values + i))));
@@ -36,14 +38,13 @@ inline void quantize_row(const QuantizeRowsProblem& problem, int64_t row, Scratc
   const float lift = largest < 0x1p-100F ? 0x1p64F : 1.0F;
   const bool zeros = !finite || largest == 0.0F;
   const Floats factor = splat(zeros ? 0.0F : limit / (largest * lift));
-  problem.scale[row * problem.scale_stride] = finite ? largest / limit : quiet_nan();
 
   alignas(64) uint8_t codes[kPiece];
-  for (int64_t col = 0; col < problem.cols; col += kPiece) {
-    const auto count = static_cast<int>(lesser<int64_t>(kPiece, problem.cols - col));
+  for (int64_t col = first; col < end; col += kPiece) {
+    const auto count = static_cast<int>(lesser<int64_t>(kPiece, end - col));
     if (zeros) {
       fill(values, count, 0.0F);
-    } else if (problem.cols > kPiece) {
+    } else if (end - first > kPiece) {
       widen(x.data, x.dtype, offset_of(x, 0, row, col), x.col_stride, count, values);
     }
     for (int i = 0; i < count; i += kLanes) {
@@ -58,6 +59,16 @@ inline void quantize_row(const QuantizeRowsProblem& problem, int64_t row, Scratc
     } else {
       for (int i = 0; i < count; ++i) byte_at(problem.q, row, col + i) = codes[i];
     }
+  }
+  return finite ? largest / limit : quiet_nan();
+}
+
+inline void quantize_row(const QuantizeRowsProblem& problem, int64_t row, Scratch& scratch) {
+  const RowGroups groups{problem.cols, problem.group_size};
+  for (int64_t group = 0; group < groups.count(); ++group) {
+    const int64_t first = group * groups.size;
+    problem.scale[(row * problem.scale_stride) + (group * problem.scale_group_stride)] =
+        quantize_group(problem, row, first, first + groups.length(group), scratch);
   }
 }
 

@@ -1,6 +1,7 @@
 // The product for a few rows: weights go from memory to registers once, are decoded there, and meet A in dot products.
 #pragma once
 
+#include "cpu/simd/decoders.hpp"
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/multiply.hpp"
 
@@ -8,90 +9,6 @@ HWY_BEFORE_NAMESPACE();
 namespace tilewright::cpu::HWY_NAMESPACE {
 
 inline constexpr int kStreamWords = 4096;  ///< of each row of A at a time
-
-/// A decoder reads one weight row in steps of kVectors vectors. A step of a scaled format has one scale for each lane.
-struct WeightRow {
-  const uint8_t* codes;
-  const float* scales;
-};
-
-template <DType Type>
-struct PlainDecoder {
-  using Op = std::conditional_t<Type == DType::i8, IntegerOp, FloatOp>;
-  static constexpr int kBits = 8 * size_of(Type);
-  static constexpr int kVectors = 2;
-  static constexpr int kLines = 4;  ///< weight rows read together
-  static constexpr int kScaleGroup = 0;
-  static constexpr float kShortfall = 1.0F;
-
-  static HWY_INLINE void decode(const uint8_t* codes, Floats (&values)[kVectors]) {
-    TW_UNROLL_ALL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] = Type == DType::i8 ? load_int8_pairs(codes + (v * kLanes * 2))
-                                    : load_as<Type>(codes + (v * kLanes * size_of(Type)));
-    }
-  }
-};
-
-/// Packed 8-bit weights, which are never NaN.
-template <DType Type, int ScaleGroup>
-struct ByteDecoder {
-  using Op = FloatOp;
-  static constexpr int kBits = 8;
-  static constexpr int kVectors = 4;
-  static constexpr int kLines = 4;
-  static constexpr int kScaleGroup = ScaleGroup;
-  static constexpr float kShortfall = Type == DType::e4m3 ? kE4m3Shortfall : 1.0F;
-
-  static HWY_INLINE void decode(const uint8_t* codes, Floats (&values)[kVectors]) {
-    TW_UNROLL_ALL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] =
-          Type == DType::e4m3 ? load_small_e4m3<false>(codes + (v * kLanes)) : load_as<DType::i8>(codes + (v * kLanes));
-    }
-  }
-
-  static HWY_INLINE Floats scales(const float* scales) { return splat(*scales); }
-};
-
-/// Looks up both bytes of each code's bf16. Lane l of vector v gets element 8 l + v, so a lane stays in one group.
-template <class Fp4Format>
-struct Fp4Decoder {
-  using Format = Fp4Format;
-  using Op = FloatOp;
-  static constexpr int kBits = 4;
-  static constexpr int kVectors = 8;
-  static constexpr int kLines = 2;
-  static constexpr int kScaleGroup = Format::info().group_size;
-  static constexpr float kShortfall = 1.0F;
-
-  static HWY_INLINE void decode(const uint8_t* codes, Floats (&values)[kVectors]) {
-    alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
-    alignas(16) static constexpr uint8_t kLow[16] = {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0,
-                                                     0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
-    alignas(16) static constexpr uint8_t kHigh[16] = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
-                                                      0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
-    const Bytes bytes = hn::TableLookupBytes(hn::LoadU(kU8, codes), hn::LoadDup128(kU8, kOrder));
-    TW_UNROLL_ALL
-    for (int odd = 0; odd < 2; ++odd) {
-      const Bytes nibbles = odd == 0 ? hn::And(bytes, hn::Set(kU8, 15)) : hn::ShiftRight<4>(bytes);
-      const Bytes low = hn::TableLookupBytes(hn::LoadDup128(kU8, kLow), nibbles);
-      const Bytes high = hn::TableLookupBytes(hn::LoadDup128(kU8, kHigh), nibbles);
-      TW_UNROLL_ALL
-      for (int half = 0; half < 2; ++half) {
-        const Ints pairs =
-            hn::BitCast(kI32, half == 0 ? hn::InterleaveLower(kU8, low, high) : hn::InterleaveUpper(kU8, low, high));
-        values[(4 * half) + odd] = from_bits(hn::ShiftLeft<16>(pairs));
-        values[(4 * half) + 2 + odd] = from_bits(hn::And(pairs, hn::Set(kI32, ~0xFFFF)));
-      }
-    }
-  }
-
-  static HWY_INLINE Floats scales(const float* scales) {
-    const Ints groups = hn::ShiftRight<kScaleGroup / 16>(hn::Iota(kI32, 0));
-    return hn::TableLookupLanes(load(scales), hn::IndicesFromVec(kF32, groups));
-  }
-};
 
 template <class Decoder>
 class StreamTile {
@@ -151,15 +68,19 @@ class StreamTile {
 
   HWY_INLINE WeightRow open(int line, int64_t k, int depth, float* room) const {
     const int64_t row = weights_.row_of(line);
-    const MatrixRef& w = problem_.w;
-    if (!problem_.is_packed) return {address(w.data, w.dtype, offset_of(w, tile_.batch, row, k)), nullptr};
     const PackedRef& packed = problem_.packed;
-    const uint8_t* codes = packed.codes + (((row * packed.k) + k) * Decoder::kBits / 8);
-    if constexpr (Decoder::kBits == 4) load_group_scales(typename Decoder::Format{}, packed, row, k, depth, room);
-    if constexpr (Decoder::kScaleGroup == kScaleBlock) {
-      for (int i = 0; i < depth; i += kScaleBlock) room[i / kScaleBlock] = block_scale_at(packed, row, k + i);
+    if constexpr (Decoder::kBits == 4) {
+      return Decoder::open(packed, row, k, depth, room);
+    } else {
+      for (int i = 0; Decoder::kScaleGroup > 0 && i < depth; i += kScaleBlock) {
+        room[i / kScaleBlock] = problem_.is_packed ? block_scale_at(packed, row, k + i)
+                                                   : block_scale_in(problem_.w_block_scales, row / kScaleBlock, k + i);
+      }
+      const MatrixRef& w = problem_.w;
+      return {problem_.is_packed ? packed.codes + ((row * packed.k) + k)
+                                 : address(w.data, w.dtype, offset_of(w, tile_.batch, row, k)),
+              room};
     }
-    return {codes, room};
   }
 
   template <int Rows>
@@ -176,7 +97,9 @@ class StreamTile {
         const uint8_t* codes = rows[j].codes + (step * kStepBytes);
         prefetch(reinterpret_cast<uintptr_t>(codes) + kAheadBytes);
         Floats values[Decoder::kVectors];
-        Decoder::decode(codes, values);
+        const float* scales =
+            rows[j].scales + (Decoder::kScaleGroup > 0 ? step * kStep / greater(Decoder::kScaleGroup, 1) : 0);
+        Decoder::decode(codes, scales, values);
         TW_UNROLL_ALL
         for (int i = 0; i < Rows; ++i) {
           Floats sum = Decoder::kScaleGroup > 0 ? splat(0.0F) : acc[j][i];
@@ -185,7 +108,7 @@ class StreamTile {
             sum = Op::mul_add(values[v], load(a + (i * kPitch) + (v * kLanes)), sum);
           }
           if constexpr (Decoder::kScaleGroup > 0) {
-            sum = hn::MulAdd(sum, Decoder::scales(rows[j].scales + (step * kStep / Decoder::kScaleGroup)), acc[j][i]);
+            sum = hn::MulAdd(sum, Decoder::scales(scales), acc[j][i]);
           }
           pin(acc[j][i] = sum);
         }
@@ -271,6 +194,13 @@ decltype(Kernels::stream) stream_for(formats::Fp4<Scales> /*format*/, const Pack
 }
 
 template <class Format>
+  requires(Format::info().scaling == Scaling::affine_groups)
+decltype(Kernels::stream) stream_for(Format /*format*/, const PackedRef& weight) {
+  return weight.group_span == group_word::kLongestSpan ? stream_as<AffineDecoder<Format, group_word::kLongestSpan>>
+                                                       : stream_as<AffineDecoder<Format, group_word::kShortestSpan>>;
+}
+
+template <class Format>
   requires(Format::info().bits == 8)
 decltype(Kernels::stream) stream_for(Format /*format*/, const PackedRef& weight) {
   constexpr DType kType = Format::info().code_type;
@@ -281,6 +211,7 @@ inline decltype(Kernels::stream) stream_for(const GemmProblem& problem) {
   if (problem.is_packed) {
     return visit(problem.packed.format, [&](auto format) { return stream_for(format, problem.packed); });
   }
+  if (problem.has_input_block_scales()) return stream_as<PlainDecoder<DType::e4m3, kScaleBlock>>;
   const bool across = problem.w.col_stride != 1;
   switch (problem.a.dtype) {
     case DType::f32: return across ? stream_across<DType::f32> : stream_as<PlainDecoder<DType::f32>>;

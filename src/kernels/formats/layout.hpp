@@ -19,8 +19,20 @@ struct PackedRef {
   int64_t n = 0, k = 0;
   WeightFormat format = WeightFormat::fp8;
   WeightLayout layout = WeightLayout::rows;
-  bool gated = false;  ///< The rows are interleaved as gating.hpp says. Only `fragments` does so.
+  bool gated = false;             ///< The rows are interleaved as gating.hpp says. Only `fragments` does so.
+  DType scale_type = DType::f32;  ///< The scales in the group words came in this type.
+  int32_t group_span = 0;         ///< One group word covers this many k: 32, 64 or 128.
+  /// For affine groups, it is [row][entry] in `rows`, and [row block][entry][64] in `fragments`. Padding is zero words,
+  /// and a padding code under a real word is its zero point. The table is aligned as the codes are.
+  const TW_GLOBAL uint32_t* group_words = nullptr;
+  /// In `fragments`, a format that exceeds fp16's range has each stored row's largest scale byte. Padding is 0.
+  const TW_GLOBAL uint8_t* row_max_scales = nullptr;
 };
+
+/// The codes from one row to the next in the `rows` layout. One group may have any even length, so its rows are padded.
+TW_FN constexpr int64_t row_pitch(int64_t k, FormatInfo format) {
+  return format.scaling == Scaling::affine_groups ? round_up(k, group_word::kShortestSpan) : k;
+}
 
 /// Blocks are ordered by row block, then by k block, and padded with zero bytes.
 /// Within a block, thread t of 128 holds for each MMA k-step of 16 four registers of two codes: rows r and r + 8 at
@@ -44,6 +56,16 @@ TW_FN constexpr int64_t total_bytes(int64_t n, int64_t k, FormatInfo format, boo
   return row_blocks(n, gated) * ceil_div(k, kBlock) * block_bytes(format);
 }
 
+TW_FN int64_t stored_row(const TW_THREAD PackedRef& weight, int64_t row) {
+  return weight.gated ? gating::interleave(row, weight.n / 2) : row;
+}
+
+/// The inverse of `stored_row`. Padding gives n or more.
+TW_FN int64_t weight_row(int64_t stored, int64_t n, bool gated) {
+  if (!gated) return stored;
+  return gating::column_of(stored) >= n / 2 ? n : gating::deinterleave(stored, n / 2);
+}
+
 /// Where one code lies.
 struct Place {
   int64_t block;  ///< The block's offset is in bytes.
@@ -54,7 +76,7 @@ struct Place {
 };
 
 TW_FN Place place_of(const TW_THREAD PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
-  const int64_t stored = weight.gated ? gating::interleave(row, weight.n / 2) : row;
+  const int64_t stored = stored_row(weight, row);
   const auto r = static_cast<int>(stored % kBlock);
   const auto c = static_cast<int>(k % kBlock);
   const int64_t block = (stored / kBlock * ceil_div(weight.k, kBlock)) + (k / kBlock);
@@ -62,9 +84,10 @@ TW_FN Place place_of(const TW_THREAD PackedRef& weight, FormatInfo format, int64
           (c % 16 / 8 * 2) + (r % 16 / 8), c % 2};
 }
 
-/// The byte of an 8-bit code.
+/// The byte of an 8-bit code. Of a k-step's two words, the first is row r and the second is row r + 8.
 TW_FN int64_t byte_offset(Place at) {
-  return at.block + ((at.k_step / 2 * kPlaneBytes) + (at.owner * 16) + (at.k_step % 2 * 8) + (at.reg * 2) + at.element);
+  return at.block + ((at.k_step / 2 * kPlaneBytes) + (at.owner * 16) + (at.k_step % 2 * 8) + (at.reg % 2 * 4) +
+                     (at.reg / 2 * 2) + at.element);
 }
 
 /// The 16-bit word that holds a 4-bit code, along with those of the other three registers.
@@ -83,12 +106,36 @@ TW_FN constexpr uint32_t fold_sign(uint32_t code, uint32_t scale, FormatInfo for
 
 }  // namespace fragments
 
+TW_FN int64_t group_word_count(const TW_THREAD PackedRef& weight) {
+  const int64_t rows = weight.layout == WeightLayout::rows
+                           ? weight.n
+                           : fragments::row_blocks(weight.n, weight.gated) * fragments::kBlock;
+  return rows * group_word::entries(weight.k, weight.group_span);
+}
+
+/// In `fragments`, the words of a thread's rows r and r + 8 lie side by side.
+TW_FN int64_t group_word_index(const TW_THREAD PackedRef& weight, WeightLayout layout, int64_t stored_row, int64_t k) {
+  const int64_t entries = group_word::entries(weight.k, weight.group_span);
+  const int64_t entry = group_word::entry_of(k, weight.group_span);
+  if (layout == WeightLayout::rows) return (stored_row * entries) + entry;
+  const auto r = static_cast<int>(stored_row % fragments::kBlock);
+  return (((stored_row / fragments::kBlock * entries) + entry) * fragments::kBlock) +
+         ((r / 16 * 16) + (r % 8 * 2) + (r % 16 / 8));
+}
+
+TW_FN uint32_t group_word_at(const TW_THREAD PackedRef& weight, WeightLayout layout, int64_t row, int64_t k) {
+  const int64_t stored = layout == WeightLayout::rows ? row : fragments::stored_row(weight, row);
+  return weight.group_words[group_word_index(weight, layout, stored, k)];
+}
+
 /// The scale of the group of element (row, k), as `Format::value` takes it.
 template <class Format>
 TW_FN uint32_t group_scale_at(const TW_THREAD PackedRef& weight, WeightLayout layout, int64_t row, int64_t k) {
   constexpr FormatInfo kInfo = Format::info();
   if constexpr (kInfo.scaling == Scaling::rows_or_blocks) {
     return 0;
+  } else if constexpr (kInfo.scaling == Scaling::affine_groups) {
+    return group_word_at(weight, layout, row, k);
   } else if (layout == WeightLayout::rows) {
     return weight.group_scales[static_cast<uint64_t>((row * weight.k) + k) / kInfo.group_size];
   } else {
@@ -96,12 +143,12 @@ TW_FN uint32_t group_scale_at(const TW_THREAD PackedRef& weight, WeightLayout la
   }
 }
 
-/// The checkpoint's code for element (row, k).
+/// The checkpoint's code for element (row, k), where k counts in stored order.
 template <class Format>
 TW_FN uint32_t code_at(const TW_THREAD PackedRef& weight, int64_t row, int64_t k) {
   constexpr FormatInfo kInfo = Format::info();
   if (weight.layout == WeightLayout::rows) {
-    const int64_t index = (row * weight.k) + k;
+    const int64_t index = (row * row_pitch(weight.k, kInfo)) + k;
     return kInfo.bits == 4 ? (weight.codes[index / 2] >> (index % 2 * 4)) & 15U : weight.codes[index];
   }
   const fragments::Place at = fragments::place_of(weight, kInfo, row, k);

@@ -3,9 +3,10 @@
 
 #include "kernels/formats/fp4.hpp"
 #include "kernels/formats/fp8.hpp"
+#include "kernels/formats/int4.hpp"
 #include "kernels/formats/int8.hpp"
 
-#define TW_FOR_EACH_FORMAT(X) X(fp8, Fp8) X(int8, Int8) X(nvfp4, Nvfp4) X(mxfp4, Mxfp4)
+#define TW_FOR_EACH_FORMAT(X) X(fp8, Fp8) X(int8, Int8) X(nvfp4, Nvfp4) X(mxfp4, Mxfp4) X(int4, Int4)
 
 namespace tilewright {
 

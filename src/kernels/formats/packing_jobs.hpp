@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/arithmetic.hpp"
-#include "kernels/formats/quantize_jobs.hpp"
+#include "kernels/formats/group_jobs.hpp"
 
 namespace tilewright {
 
@@ -41,34 +41,28 @@ struct MultiplyScales {
   }
 };
 
-/// Writes the eight codes that one thread holds of one MMA k-step of the `fragments` layout, padding included.
+/// Writes the eight codes that one thread holds of one MMA k-step of the `fragments` layout, padding included. Any
+/// group words are written before it.
 struct PackFragments {
   MatrixRef data, scale;
+  GroupTables tables;
+  PackedRef weight;
   TW_GLOBAL uint8_t* target;
-  int64_t n, k;
-  WeightFormat format;
-  bool gated;
 
   TW_STATIC int kSteps = 4;
   TW_STATIC int kOwners = 128;
 
   [[nodiscard]] TW_FN int64_t count() const {
-    return fragments::row_blocks(n, gated) * ceil_div(k, fragments::kBlock) * kOwners * kSteps;
+    return fragments::row_blocks(weight.n, weight.gated) * ceil_div(weight.k, fragments::kBlock) * kOwners * kSteps;
   }
 
-  /// Padding gives n or more.
-  [[nodiscard]] TW_FN int64_t weight_row(int64_t stored) const {
-    if (!gated) return stored;
-    return gating::column_of(stored) >= n / 2 ? n : gating::deinterleave(stored, n / 2);
-  }
-
-  TW_FN void operator()(int64_t index) const { visit(format, *this, index); }
+  TW_FN void operator()(int64_t index) const { visit(weight.format, *this, index); }
 
   template <class Format>
   TW_FN void operator()(Format /*definition*/, int64_t index) const {
     constexpr FormatInfo kInfo = Format::info();
     const int64_t block = index / kSteps / kOwners;
-    const int64_t k_blocks = ceil_div(k, fragments::kBlock);
+    const int64_t k_blocks = ceil_div(weight.k, fragments::kBlock);
     fragments::Place at{block * fragments::block_bytes(kInfo), static_cast<int>(index / kSteps % kOwners),
                         static_cast<int>(index % kSteps), 0, 0};
     const int64_t first_row = (block / k_blocks * fragments::kBlock) + ((at.owner / 32 * 16) + (at.owner % 32 / 4));
@@ -78,17 +72,20 @@ struct PackFragments {
       uint32_t word = 0;
       TW_NO_UNROLL
       for (at.reg = 0; at.reg < 4; ++at.reg) {
-        const int64_t row = weight_row(first_row + (at.reg % 2 * int64_t{8}));
+        const int64_t stored = first_row + (at.reg % 2 * int64_t{8});
+        const int64_t row = fragments::weight_row(stored, weight.n, weight.gated);
         const int64_t col = first_col + ((at.reg / 2 * 8) + at.element);
-        const bool present = row < n && col < k;
+        const bool present = row < weight.n && col < weight.k;
         if constexpr (kInfo.bits == 8) {
           target[fragments::byte_offset(at)] = present ? byte_at(data, row, col) : 0;
         } else {
-          uint32_t code = present ? (byte_at(data, row, col / 2) >> (at.element * 4)) & 15U : 0U;
+          uint32_t code = present ? nibble_at(data, row, tables.source_k(col)) : 0U;
           if constexpr (kInfo.scaling == Scaling::group_bytes) {
             const uint8_t group_scale = present ? byte_at(scale, row, col / kInfo.group_size) : 0;
             if (col % kInfo.group_size == 0) target[fragments::scale_offset(at, kInfo)] = group_scale;
             code = fragments::fold_sign(code, group_scale, kInfo);
+          } else if (!present) {
+            code = group_word::zero_of(weight.group_words[group_word_index(weight, weight.layout, stored, col)]);
           }
           word |= Format::scatter(code, at.reg);
         }
@@ -101,9 +98,28 @@ struct PackFragments {
   }
 };
 
+/// Writes one of `PackedRef::row_max_scales`.
+struct RowMaxScales {
+  MatrixRef scale;
+  TW_GLOBAL uint8_t* target;
+  int64_t n, groups;
+  bool gated;
+
+  [[nodiscard]] TW_FN int64_t count() const { return fragments::row_blocks(n, gated) * fragments::kBlock; }
+
+  TW_FN void operator()(int64_t stored) const {
+    const int64_t row = fragments::weight_row(stored, n, gated);
+    uint8_t largest = 0;
+    for (int64_t group = 0; row < n && group < groups; ++group)
+      largest = greater<uint8_t>(largest, byte_at(scale, row, group));
+    target[stored] = largest;
+  }
+};
+
 /// Writes one byte of the checkpoint's codes, and the scale byte of a group that starts there.
 struct UnpackBytes {
   PackedRef weight;
+  GroupTables tables;
   MatrixRef data, scale;
 
   [[nodiscard]] TW_FN int64_t row_bytes() const { return weight.k * info_of(weight.format).bits / 8; }
@@ -115,8 +131,8 @@ struct UnpackBytes {
   TW_FN void operator()(Format /*definition*/, int64_t row, int64_t col) const {
     constexpr FormatInfo kInfo = Format::info();
     const int64_t k = col * 8 / kInfo.bits;
-    const uint32_t high = kInfo.bits == 4 ? code_at<Format>(weight, row, k + 1) << 4 : 0;
-    byte_at(data, row, col) = static_cast<uint8_t>(code_at<Format>(weight, row, k) | high);
+    const uint32_t high = kInfo.bits == 4 ? code_at<Format>(weight, row, tables.stored_k(k + 1)) << 4 : 0;
+    byte_at(data, row, col) = static_cast<uint8_t>(code_at<Format>(weight, row, tables.stored_k(k)) | high);
     if (kInfo.scaling == Scaling::group_bytes && k % kInfo.group_size == 0) {
       byte_at(scale, row, k / kInfo.group_size) =
           static_cast<uint8_t>(group_scale_at<Format>(weight, weight.layout, row, k));
@@ -126,6 +142,7 @@ struct UnpackBytes {
 
 struct Dequantize {
   PackedRef weight;
+  GroupTables tables;
   const TW_GLOBAL float* row_scales;
   MatrixRef out;
 
@@ -134,11 +151,24 @@ struct Dequantize {
   TW_FN void operator()(int64_t index) const {
     const int64_t row = index / weight.k;
     const int64_t k = index % weight.k;
-    store_float(out.data, out.dtype, offset_of(out, 0, row, k), value_at(weight, row, k) * row_scales[row]);
+    const float value = visit(weight.format, *this, row, tables.stored_k(k));
+    store_float(out.data, out.dtype, offset_of(out, 0, row, k), value * row_scales[row]);
+  }
+
+  template <class Format>
+  TW_FN float operator()(Format definition, int64_t row, int64_t k) const {
+    if constexpr (Format::info().scaling == Scaling::affine_groups) {
+      const uint32_t word = group_word_at(weight, weight.layout, row, k);
+      const int64_t group = tables.low_bits != nullptr ? k / (weight.k / tables.groups) : 0;
+      return group_word::steps(code_at<Format>(weight, row, k), word) * tables.exact_scale(word, row, group);
+    } else {
+      return WeightValue{&weight}(definition, row, k);
+    }
   }
 };
 
 /// Sets `found` if an element of a checkpoint's weight is finite in its parts, but overflows fp32 with its scales.
+/// Affine groups have FindGroupOverflow instead.
 struct FindOverflow {
   MatrixRef data, scale, global_scale;
   TW_GLOBAL uint8_t* found;

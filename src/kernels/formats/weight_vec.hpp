@@ -33,7 +33,8 @@ struct FetchWeightVec {
                                             : static_cast<const TW_GLOBAL uint16_t*>(first)[i * kChunkBytes / 2];
       }
     } else if constexpr (kInfo.bits == 4) {
-      const TW_GLOBAL void* nibbles = weight->codes + (static_cast<uint64_t>((row * weight->k) + k) / 2);
+      const TW_GLOBAL void* nibbles =
+          weight->codes + (static_cast<uint64_t>((row * row_pitch(weight->k, kInfo)) + k) / 2);
       vec.codes.word[0] = *static_cast<const TW_GLOBAL Bits<N / 2>*>(nibbles);
     } else {
       const auto count = static_cast<int>(lesser<int64_t>(N, weight->k - k));

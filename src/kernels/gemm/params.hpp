@@ -14,6 +14,7 @@ enum class GemmSource : unsigned char {
   aligned_conv,  ///< no 16-byte run crosses a filter tap, and each is aligned
   packed,
   block_scaled,  ///< packed, with or without 128 x 128 scales
+  dense_blocks,  ///< dense, with block scales on both operands
 };
 
 struct GemmParams {
@@ -32,6 +33,7 @@ struct GemmParams {
   bool resumes = false;  ///< `direct`: the sums start from epilogue.out
   bool a_vectors = false;  ///< rows are dense and start on 16-byte boundaries
   bool w_vectors = false;
+  MatrixRef a_block_scales, w_block_scales;
 };
 
 struct Assignment {

@@ -19,6 +19,12 @@ struct Loaders<Op, Input, GemmSource::dense, Index, Layout> {
 };
 
 template <class Op, DType Input, class Index, WeightLayout Layout>
+struct Loaders<Op, Input, GemmSource::dense_blocks, Index, Layout> {
+  using A = MatrixLoader<Op, typename Op::AFragmentLayout, Input, Index, false, true>;
+  using W = MatrixLoader<Op, typename Op::WFragmentLayout, Input, Index, true, true>;
+};
+
+template <class Op, DType Input, class Index, WeightLayout Layout>
 struct Loaders<Op, Input, GemmSource::conv, Index, Layout> {
   using A = Im2colLoader<Op, Input, false>;
   using W = MatrixLoader<Op, typename Op::WFragmentLayout, Input, Index, true>;
@@ -81,6 +87,30 @@ TW_FN void add_scaled(const TW_THREAD GemmParams& params, TW_THREAD Accumulators
     TW_UNROLL
     for (int i = 0; i < 4; ++i)
       acc[i][j / 4][j % 4] = fused_multiply_add(part[i][j / 4][j % 4], scale, acc[i][j / 4][j % 4]);
+  }
+}
+
+/// Only what is present is read. The sums of absent rows and lines are never stored.
+TW_FN float scale_in(MatrixRef scales, bool present, int64_t row, int64_t k) {
+  return present ? static_cast<const TW_GLOBAL float*>(scales.data)[offset_of(scales, 0, row, k / kScaleBlock)] : 0.0F;
+}
+
+/// This is `add_scaled` for dense operands, which both have block scales.
+TW_FN void add_scaled_by_both(const TW_THREAD GemmParams& params, TW_THREAD Accumulators<float>& acc,
+                              Accumulators<float> part, Block block, LaneCoord coord, int64_t k) {
+  Array<float, 4> row_scales;
+  TW_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const OperandRow row = row_at(params, block, RowFragmentLayout<1, 1>::line(coord, i));
+    row_scales[i] = scale_in(params.a_block_scales, row.present, block.row + row.index, k);
+  }
+  TW_UNROLL
+  for (int j = 0; j < 8; ++j) {
+    const OperandRow line = weight_at(params, block, ColumnFragmentLayout<1, 1>::line(coord, j));
+    const float scale = scale_in(params.w_block_scales, line.present, (block.col + line.index) / kScaleBlock, k);
+    TW_UNROLL
+    for (int i = 0; i < 4; ++i)
+      acc[i][j / 4][j % 4] = fused_multiply_add(part[i][j / 4][j % 4] * row_scales[i], scale, acc[i][j / 4][j % 4]);
   }
 }
 
@@ -152,7 +182,11 @@ TW_DEVICE void body(const TW_THREAD GemmParams& params, ThreadId id) {
     for (int64_t k = work.k_begin; k < work.k_end; k += kScaleBlock) {
       Accumulators<Acc> part{};
       accumulate<Op>(params, part, a, w, at_most(work.k_end - k, kScaleBlock), /*inside=*/false);
-      add_scaled(params, acc, part, block, coord, k);
+      if constexpr (Parts::ALoader::kHasBlockScales) {
+        add_scaled_by_both(params, acc, part, block, coord, k);
+      } else {
+        add_scaled(params, acc, part, block, coord, k);
+      }
     }
   } else {
     accumulate<Op>(params, acc, a, w, work.k_end - work.k_begin, inside);

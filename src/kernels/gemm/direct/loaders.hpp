@@ -11,10 +11,10 @@
 namespace tilewright::direct {
 
 /// A strided matrix. The block's base is found once, so offsets from it usually fit an `Index` of 32 bits.
-template <class Op, class FragmentLayout, DType Stored, class Index, bool IsWeight>
+template <class Op, class FragmentLayout, DType Stored, class Index, bool IsWeight, bool BlockScales = false>
 class MatrixLoader {
  public:
-  TW_STATIC bool kHasBlockScales = false;
+  TW_STATIC bool kHasBlockScales = BlockScales;
 
   TW_FN MatrixLoader(const TW_THREAD GemmParams& params, Block block, LaneCoord coord)
       : first_k_(FragmentLayout::first_k(coord)) {
@@ -130,7 +130,7 @@ class Im2colLoader {
   Array<im2col::Anchor, FragmentLayout::kLines> anchors_;
 };
 
-/// FP8, int8 and FP4 weights, decoded in registers.
+/// Packed weights, decoded in registers.
 template <class Op, WeightLayout Layout, bool BlockScales>
 class PackedLoader {
   using FragmentLayout = typename Op::WFragmentLayout;

@@ -42,7 +42,9 @@ GemmParams gemm_params(const GemmProblem& problem, const Tiling& tiling) {
           .gated = !split && problem.gated(),
           .raw = split,
           .a_vectors = has_vector_rows(problem.a, problem.batch, problem.m),
-          .w_vectors = has_vector_rows(problem.w, problem.batch, problem.n)};
+          .w_vectors = has_vector_rows(problem.w, problem.batch, problem.n),
+          .a_block_scales = problem.a_block_scales,
+          .w_block_scales = problem.w_block_scales};
 }
 
 void launch_tiles(const GemmKernels& kernels, int instance, GemmParams params, int64_t slices,

@@ -52,6 +52,7 @@ inline constexpr std::array kDirectKinds = std::to_array<DirectKind>({
     {.input = DType::bf16, .source = GemmSource::block_scaled},
     {.input = DType::f16, .source = GemmSource::block_scaled},
     {.input = DType::f16, .source = GemmSource::block_scaled, .widened = true},
+    {.input = DType::e4m3, .source = GemmSource::dense_blocks},
 });
 
 using DirectIndices = std::make_index_sequence<kDirectKinds.size()>;

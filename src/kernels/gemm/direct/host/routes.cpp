@@ -43,6 +43,8 @@ DirectKind wide_kind(const GemmProblem& problem) {
     kind.widened = problem.weight_exceeds_input_type();
     const bool general = problem.packed.block_scales != nullptr || kind.widened;
     kind.source = general ? GemmSource::block_scaled : GemmSource::packed;
+  } else if (problem.has_input_block_scales()) {
+    kind.source = GemmSource::dense_blocks;
   } else {
     kind.tf32 = kind.input == DType::f32 && problem.precision == Precision::fast;
   }
@@ -59,7 +61,7 @@ int narrow_instance(const GemmProblem& problem) {
 
 /// A multiple of every op's strip, and for block scales of their depth.
 int64_t k_unit(const GemmProblem& problem) {
-  if (problem.is_packed && problem.packed.block_scales != nullptr) return kScaleBlock;
+  if (problem.packed.block_scales != nullptr || problem.has_input_block_scales()) return kScaleBlock;
   return size_of(problem.a.dtype) == 1 ? 64 : 32;
 }
 
@@ -118,7 +120,7 @@ std::string_view DirectRoute::name() const {
 Features DirectRoute::features() const {
   if (passes_ == Passes::clamp_chain) return kDenseProducts | Features{Feature::f32_inputs, Feature::half_inputs};
   return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-         Features{Feature::weight_beyond_f16};
+         Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
 }
 
 std::string_view DirectRoute::why_unsupported(const GemmProblem& problem, const DeviceFacts& /*device*/) const {
