@@ -6,6 +6,7 @@
 
 #include "core/errors.hpp"
 #include "frame.hpp"
+#include "kernels/formats/list.hpp"
 #include "pytorch.hpp"
 #include "shutdown.hpp"
 
@@ -14,21 +15,37 @@ namespace {
 
 using Arg = nb::handle;
 
+std::optional<int64_t> to_group_size(Arg value) {
+  return value.is_none() ? std::nullopt : std::optional(to_integer("group_size", value));
+}
+
 Epilogue epilogue_of(Frame& frame, Arg bias, Arg activation, Arg residual) {
   return {.bias = frame.read_optional("bias", bias),
           .activation = to_activation(activation),
           .residual = frame.read_optional("residual", residual)};
 }
 
-/// `description` is (n, k, format, gated, block_scaled).
+/// `description` is (n, k, format, gated, block_scaled), and then (groups, scale_type, has_group_index) if the format's
+/// groups are the weight's own.
+nb::tuple description_of(const PackedWeight& weight) {
+  const nb::tuple all = nb::make_tuple(weight.n, weight.k, text(weight.format), weight.gated, weight.block_scaled);
+  if (info_of(weight.format).scaling != Scaling::affine_groups) return all;
+  return nb::tuple(all + nb::make_tuple(weight.groups, text(weight.scale_type), weight.has_group_index));
+}
+
 PackedWeight packed_of(const Frame& frame, const TensorView& storage, const nb::tuple& description) {
-  const PackedWeight weight{.storage = storage.data,
-                            .device = storage.device,
-                            .n = to_integer("n", description[0]),
-                            .k = to_integer("k", description[1]),
-                            .format = to_format(description[2]),
-                            .gated = nb::cast<bool>(description[3]),
-                            .block_scaled = nb::cast<bool>(description[4])};
+  PackedWeight weight{.storage = storage.data,
+                      .device = storage.device,
+                      .n = to_integer("n", description[0]),
+                      .k = to_integer("k", description[1]),
+                      .format = to_format(description[2]),
+                      .gated = nb::cast<bool>(description[3]),
+                      .block_scaled = nb::cast<bool>(description[4])};
+  if (description.size() > 5) {
+    weight.groups = to_integer("groups", description[5]);
+    weight.scale_type = to_dtype("scale_type", description[6]);
+    weight.has_group_index = nb::cast<bool>(description[7]);
+  }
   const auto bytes = static_cast<int64_t>(weight.bytes());
   if (!frame.has_memory()) return weight;  // Metadata does not say which device's layout the storage has.
   require(storage.dtype == DType::u8 && storage.rank == 1 && storage.shape[0] == bytes &&
@@ -67,12 +84,12 @@ nb::object scaled_linear_op(Arg a, Arg weight, Arg a_scale, Arg weight_scale, Ar
   return result;
 }
 
-nb::tuple quantize_rows_op(Arg x, Arg dtype, Arg algo) {
+nb::tuple quantize_rows_op(Arg x, Arg dtype, Arg algo, Arg group_size) {
   Frame frame("x", x);
   nb::object q;
   nb::object scale;
   frame.run(quantize_rows(frame.first(), to_dtype("dtype", dtype), frame.output(q), frame.output(scale),
-                          to_string("algo", algo)));
+                          to_string("algo", algo), to_group_size(group_size)));
   return nb::make_tuple(q, scale);
 }
 
@@ -136,12 +153,15 @@ nb::object varlen_states_op(Arg x, Arg offsets, Arg length) {
 }
 
 /// Returns the storage and its description, which are new unless given.
-nb::tuple pack_op(Arg data, Arg scale, Arg format, Arg global_scale, bool gated, nb::object storage, Arg description) {
+nb::tuple pack_op(Arg data, Arg scale, Arg format, Arg global_scale, Arg zero_point, Arg group_index, bool gated,
+                  nb::object storage, Arg description) {
   Frame frame("data", data);
   const QuantizedWeight source{.format = to_format(format),
                                .data = frame.first(),
                                .scale = frame.read("scale", scale),
-                               .global_scale = frame.read_optional("global_scale", global_scale)};
+                               .global_scale = frame.read_optional("global_scale", global_scale),
+                               .zero_point = frame.read_optional("zero_point", zero_point),
+                               .group_index = frame.read_optional("group_index", group_index)};
   PackedWeight target;
   if (storage.is_none()) {
     target = PackedWeight::describe(source, gated);
@@ -151,29 +171,33 @@ nb::tuple pack_op(Arg data, Arg scale, Arg format, Arg global_scale, bool gated,
     target = packed_of(frame, frame.write("out", storage), nb::cast<nb::tuple>(description));
   }
   frame.run(pack_weight(source, target));
-  return nb::make_tuple(storage,
-                        nb::make_tuple(target.n, target.k, text(target.format), target.gated, target.block_scaled));
+  return nb::make_tuple(storage, description_of(target));
 }
 
-/// Runs an operation with three results, of which those that do not apply stay None.
-template <class Operation>
-nb::tuple three_results(Frame& frame, const Operation& operation) {
-  std::array<nb::object, 3> results;
-  frame.run(operation(frame.output(results[0]), frame.output(results[1]), frame.output(results[2])));
-  return nb::make_tuple(results[0], results[1], results[2]);
+/// Runs an operation with several results, of which those that do not apply stay None.
+template <size_t Count, class Operation>
+nb::tuple with_results(Frame& frame, const Operation& operation) {
+  std::array<nb::object, Count> results;
+  return std::apply(
+      [&](auto&... result) {
+        frame.run(operation(frame.output(result)...));
+        return nb::make_tuple(result...);
+      },
+      results);
 }
 
 nb::tuple unpack_op(Arg storage, const nb::tuple& description) {
   Frame frame("weight", storage);
-  return three_results(frame, [&](const auto&... outputs) {
+  return with_results<5>(frame, [&](const auto&... outputs) {
     return unpack_weight(packed_of(frame, frame.first(), description), outputs...);
   });
 }
 
-nb::tuple quantize_weight_op(Arg weight, Arg format) {
+nb::tuple quantize_weight_op(Arg weight, Arg format, Arg group_size) {
   Frame frame("weight", weight);
-  return three_results(
-      frame, [&](const auto&... outputs) { return quantize_weight(frame.first(), to_format(format), outputs...); });
+  return with_results<4>(frame, [&](const auto&... outputs) {
+    return quantize_weight(frame.first(), to_format(format), outputs..., to_group_size(group_size));
+  });
 }
 
 nb::object dequantize_op(Arg storage, const nb::tuple& description, Arg dtype) {

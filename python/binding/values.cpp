@@ -78,6 +78,9 @@ Options to_options(const nb::tuple& values) {
                   .precision = choose("precision", values[2], kPrecisions),
                   .batch_invariant = static_cast<bool>(nb::bool_(nb::handle(values[3])))};
   if (!values[0].is_none()) options.out_dtype = to_dtype("out_dtype", values[0]);
+  static constexpr std::array kInputTypes = {named("fp8", DType::e4m3)};
+  if (values.size() > 4 && !values[4].is_none())
+    options.quantize_input = choose("quantize_input", values[4], kInputTypes);
   return options;
 }
 
