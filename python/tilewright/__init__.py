@@ -1,7 +1,8 @@
 """Inference kernels for any shape or stride: GEMM, quantised GEMM, conv2d and causal conv1d."""
 
 from tilewright import compat
-from tilewright._models import accelerate
+from tilewright._checkpoints import load_weight
+from tilewright._models import accelerate, from_pretrained
 from tilewright._native import version as __version__
 from tilewright._ops import (
     Plan,
@@ -15,7 +16,7 @@ from tilewright._ops import (
     quantize_rows,
     scaled_linear,
 )
-from tilewright._weights import PackedWeight, load_weight, pack_weight, quantize_weight
+from tilewright._weights import PackedWeight, pack_weight, quantize_weight
 
 __all__ = [
     "PackedWeight",
@@ -28,6 +29,7 @@ __all__ = [
     "compat",
     "conv2d",
     "explain",
+    "from_pretrained",
     "linear",
     "load_weight",
     "matmul",

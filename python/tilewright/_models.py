@@ -1,20 +1,42 @@
-"""The way into whole PyTorch models."""
+"""The ways into whole PyTorch models."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 
-def accelerate(model: Module, weights: str | None = None, skip: Iterable[str] = (), *, verbose: bool = True) -> Module:
+def accelerate(
+    model: Module,
+    weights: str | None = None,
+    skip: Iterable[str] = (),
+    *,
+    verbose: bool = True,
+    quantize_head: bool = False,
+) -> Module:
     """Makes a model's nn.Linear, transformers Conv1D and nn.Conv2d layers run on Tilewright, in place, and returns it.
 
-    `weights` quantises the linear layers, one at a time: "fp8", "int8", "nvfp4", "mxfp4" or "w8a8". `skip` holds names
-    or glob patterns of modules to leave alone. What was replaced and what was left goes to stderr if `verbose`.
+    `weights` quantises the linear layers, one at a time: "fp8", "int8", "nvfp4", "mxfp4" or "w8a8". The output head
+    and weights tied to an embedding stay dense unless `quantize_head`. `skip` holds names or glob patterns of modules
+    to leave alone. What was replaced, what was left and why goes to stderr if `verbose`.
     """
     from tilewright._torch import accelerate as implementation
 
-    return implementation.accelerate(model, weights, skip, verbose)
+    return implementation.accelerate(model, weights, skip, verbose, quantize_head)
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], model_class: Any = None, *, weights: str | None = None, **kwargs: Any
+) -> Any:
+    """Opens a transformers or diffusers model from a folder or a hub name, with Tilewright's layers.
+
+    A model that was saved after `accelerate` comes back with the same bits. `weights` quantises a dense checkpoint as
+    it loads. `model_class` defaults to the one that the config names, and `kwargs` go to its `from_pretrained`.
+    """
+    from tilewright._torch.pretrained import loading
+
+    return loading.from_pretrained(name_or_path, model_class, weights, kwargs)

@@ -1,13 +1,14 @@
-"""Quantised weights: packing, rounding, and reading them from checkpoints."""
+"""Quantised weights: packing and rounding."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+import sys
 from typing import Any, Literal, TypeAlias
 
 from tilewright import _native
+from tilewright._formats import FORMATS
 from tilewright._frameworks import DType, Tensor, dtype_name, framework_of
 
 Description: TypeAlias = tuple[int, int, str, bool, bool]  # n, k, format, gated, block-scaled
@@ -51,6 +52,11 @@ class PackedWeight:
             return data, rows, None
         return data, scale, None if self._row_scales == "none" else rows
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that `pack_weight` takes, by its names for them, to make this weight again."""
+        parts = zip(("data", "scale", "global_scale"), self.unpack(), strict=True)
+        return {key: tensor for key, tensor in parts if tensor is not None}
+
     def dequantize(self, dtype: DType = "float32") -> Tensor:
         """The dense (N, K) weight."""
         return _native.dequantize(self._storage, self._description, dtype_name(dtype))
@@ -60,22 +66,57 @@ class PackedWeight:
         move = framework_of("weight", self._storage).move
         if move(self._storage[:0], device).device == self.device:
             return self
-        data, scale, global_scale = (None if part is None else move(part, device) for part in self.unpack())
-        return _repack(data, scale, global_scale, self.format, self.gated)
+        tensors = {key: move(tensor, device) for key, tensor in self.tensors().items()}
+        return pack_weight(format=self.format, gated=self.gated, **tensors)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _repack, (*self.unpack(), self.format, self.gated)
+        tensors = self.tensors()
+        # PyTorch's float8 tensors do not survive plain pickling, so they travel as bytes.
+        types = {key: tensor.dtype for key, tensor in tensors.items() if "float8" in str(tensor.dtype)}
+        return _unpickle, (tensors | {key: _as_bytes(tensors[key]) for key in types}, types, self.format, self.gated)
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self.shape}, format={self.format!r}, gated={self.gated}, device='{self.device}')"
 
 
+def _unpickle(tensors: dict[str, Tensor], types: dict[str, DType], format: str, gated: bool) -> PackedWeight:
+    tensors = tensors | {key: tensors[key].view(dtype) for key, dtype in types.items()}
+    return pack_weight(format=format, gated=gated, **tensors)
+
+
 def _repack(data: Tensor, scale: Tensor, global_scale: Tensor | None, format: str, gated: bool) -> PackedWeight:
+    """Pickles of version 0.1.0 name this function."""
     return pack_weight(data, scale, format, global_scale=global_scale, gated=gated)
 
 
-def _as_tensor(value: Tensor | float | None, like: Tensor) -> Tensor | None:
-    return framework_of("data", like).scalar(like, float(value)) if isinstance(value, numbers.Real) else value
+def _is_torch(tensor: Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(sys.modules["torch"].uint8 if _is_torch(tensor) else "uint8")
+
+
+def as_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if _is_torch(tensor) else tensor.astype("float32")
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if the binding could not read it. One that is mapped from a file need not be aligned."""
+    if not _is_torch(tensor):
+        return tensor if getattr(getattr(tensor, "flags", None), "aligned", True) else tensor.copy()
+    if hasattr(tensor, "__tensor_flatten__"):  # such as a quantised layer's weight, which has no elements in memory
+        return tensor.dequantize()
+    is_strided = tensor.layout == sys.modules["torch"].strided
+    return tensor.clone() if is_strided and tensor.data_ptr() % tensor.itemsize else tensor
+
+
+def _as_scale(value: Tensor | float | None, like: Tensor, is_exponent: bool = False) -> Tensor | None:
+    if isinstance(value, numbers.Real):
+        return framework_of("data", like).scalar(like, float(value))
+    if dtype_name(getattr(value, "dtype", None)) == "float8_e8m0fnu":
+        return _as_bytes(value) if is_exponent else as_float32(value)
+    return _readable(value)
 
 
 def pack_weight(
@@ -94,10 +135,13 @@ def pack_weight(
     """
     if out is not None and not isinstance(out, PackedWeight):
         raise TypeError(f"out is a {type(out).__name__} but must be a PackedWeight")
-    scale, global_scale = _as_tensor(scale, data), _as_tensor(global_scale, data)
+    # The binding refuses a format that it does not know.
+    known = FORMATS.get(format) if isinstance(format, str) else None
+    scale = _as_scale(scale, data, is_exponent=known is not None and known.parts["scale"].dtype == "uint8")
+    data, global_scale = _readable(data), _as_scale(global_scale, data)
     target = (None, None) if out is None else (out._storage, out._description)
     storage, description = _native.pack(data, scale, format, global_scale, bool(gated), *target)
-    local = format in ("nvfp4", "mxfp4") or description[4]
+    local = FORMATS[format].has_group_scales or description[4]
     factors: list[Tensor] = [part for part in (None if local else scale, global_scale) if part is not None]
     row_scales: RowScales = "none"
     if factors:
@@ -110,45 +154,5 @@ def pack_weight(
 
 def quantize_weight(weight: Tensor, format: str, *, gated: bool = False) -> PackedWeight:
     """Rounds a float (N, K) weight to nearest, and packs it. The 8-bit formats get one scale for each row."""
-    data, scale, global_scale = _native.quantize_weight(weight, format)
-    return _repack(data, scale, global_scale, format, gated)
-
-
-# (the codes' name, their type, the scale's type or None for any, the global scale's name) -> format
-_SCHEMES = {
-    ("weight", "uint8", "float8_e4m3fn", "weight_scale_2"): "nvfp4",
-    ("weight_packed", "uint8", "float8_e4m3fn", "weight_global_scale"): "nvfp4",
-    ("weight_packed", "uint8", "uint8", None): "mxfp4",
-    ("weight_packed", "uint8", "float8_e8m0fnu", None): "mxfp4",
-    ("weight", "float8_e4m3fn", None, None): "fp8",
-    ("weight", "float8_e4m3fnuz", None, None): "fp8",  # so that packing can say what is wrong with it
-    ("weight", "int8", None, None): "int8",
-}
-
-
-def load_weight(tensors: Mapping[str, Tensor], prefix: str, *, gated: bool = False) -> PackedWeight:
-    """Packs the layer `prefix` of a ModelOpt or compressed-tensors checkpoint, which are told apart by their names."""
-    stem = prefix if not prefix or prefix.endswith(".") else prefix + "."
-    found = sorted(name.removeprefix(stem) for name in tensors if name.startswith(stem))
-    # Any further tensor of the weight, such as a zero point, would change what the codes mean.
-    parts = {name for name in found if name.startswith("weight") and name != "weight_shape"}
-    if "weight_zero_point" in parts and not (tensors[stem + "weight_zero_point"] != 0).any():
-        parts.remove("weight_zero_point")
-    for (codes, code_type, scale_type, global_name), format in _SCHEMES.items():
-        if parts != {codes, "weight_scale", global_name} - {None}:
-            continue
-        data, scale = tensors[stem + codes], tensors[stem + "weight_scale"]
-        if dtype_name(data.dtype) != code_type or scale_type not in (None, dtype_name(scale.dtype)):
-            continue
-        # Float scales are copied, because a tensor mapped from a file need not be aligned.
-        scale = scale * 1 if scale_type is None and scale.dtype.itemsize > 1 else scale
-        global_scale = None
-        if global_name is not None:
-            stored = tensors[stem + global_name]
-            global_scale = 1 / stored if global_name == "weight_global_scale" else stored * 1
-        return _repack(data, scale, global_scale, format, gated)
-    listed = ", ".join(f"{stem}{name} ({dtype_name(tensors[stem + name].dtype)})" for name in found[:16])
-    raise ValueError(
-        f"tensors has no ModelOpt or compressed-tensors FP8, int8, NVFP4 or MXFP4 weight under prefix {prefix!r}; "
-        f"found {listed or 'no such names'}"
-    )
+    data, scale, global_scale = _native.quantize_weight(_readable(weight), format)
+    return pack_weight(data, scale, format, global_scale=global_scale, gated=gated)

@@ -1,6 +1,8 @@
+import pickle
+
 import pytest
 import torch
-from helpers import F32, FP8, assert_matches, normal, quantized
+from helpers import BF16, F32, FORMATS, FP8, assert_matches, bits, normal, powers_of_two, quantized
 from safetensors.torch import load_file, save_file
 
 import tilewright as tw
@@ -70,6 +72,120 @@ def test_files_that_compressed_tensors_writes(tmp_path, scheme):
     expected = quantization.fake_quantize(dense, layer.weight_scale, None, settings, **extra)
     ModelCompressor.from_pretrained_model(model).compress_model(model)
 
-    packed = tw.load_weight(through_a_file(layer.state_dict(), tmp_path, "cpu"), "model.proj")
+    tensors = through_a_file(layer.state_dict(), tmp_path, "cpu")
+    packed = tw.load_weight(tensors, "model.proj")
+    with_config = tw.load_weight(tensors, "model.proj", config=config.model_dump())
+    assert torch.equal(with_config.dequantize(), packed.dequantize())
     torch.testing.assert_close(packed.dequantize(F32), expected.float(), rtol=2**-7, atol=0)
     assert (packed.dequantize(F32) - dense).norm() < 0.15 * dense.float().norm()
+
+
+def fp8_layer(n, k, device="cpu", **others):
+    data, scale = quantized("fp8", n, k, device)
+    return {f"layer.{name}": tensor for name, tensor in ({"weight": data, "weight_scale": scale} | others).items()}
+
+
+@pytest.mark.parametrize(
+    "name", ["pre_quant_scale", "svdquant_lora_a", "v_input.weight", "input_quantizer._pre_quant_scale", "weight_g_idx"]
+)
+def test_neighbours_that_could_change_the_product_are_refused(name):
+    with pytest.raises(ValueError, match=f"layer.{name}"):
+        tw.load_weight(fp8_layer(8, 32, **{name: torch.ones(32)}), "layer")
+
+
+def test_harmless_neighbours_are_passed_over():
+    others = dict.fromkeys(["input_scale", "input_zero_point", "input_global_scale", "k_scale"], torch.ones(()))
+    tensors = fp8_layer(8, 32, bias=None, weight_zero_point=torch.zeros(8), **others)
+    expected = reference.dequantize(tensors["layer.weight"], tensors["layer.weight_scale"], "fp8")
+    assert_matches(tw.load_weight(tensors, "layer").dequantize(), expected)
+
+
+def with_blocks(block):
+    weights = {"strategy": "block" if block else "channel", "block_structure": block}
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("shape", "scales", "config", "message"),
+    [
+        ((64, 4096), (1, 64), None, "could be for rows or for blocks"),
+        ((64, 4096), (1, 1, 64, 1), None, "could be for rows or for blocks"),
+        ((64, 4096), (1, 64), with_blocks([64, 64]), "blocks of 64 x 64"),
+        ((64, 4096), (1, 64), with_blocks("64x64"), "blocks of 64 x 64"),
+        ((200, 200), (2, 2), {"quant_method": "fp8", "weight_block_size": [100, 100]}, "blocks of 100 x 100"),
+        ((256, 256), (2, 2), with_blocks(None), "neither"),
+        ((8, 32), (8,), {"quant_method": "awq"}, "quant_method 'awq'"),
+        ((8, 32), (8,), with_blocks(None) | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ((8, 32), (8,), "fp8", "config is a str"),
+    ],
+)
+def test_scales_that_would_be_misread_are_refused(shape, scales, config, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tw.load_weight(fp8_layer(*shape, weight_scale=torch.ones(scales)), "layer", config=config)
+
+
+@pytest.mark.parametrize(("k", "config"), [(4096, with_blocks(None)), (8192, with_blocks(None)), (64, None)])
+def test_a_row_of_row_scales(device, k, config):
+    tensors = fp8_layer(64, k, device, weight_scale=powers_of_two((1, 64), device))
+    expected = tensors["layer.weight"].double() * tensors["layer.weight_scale"].T
+    assert_matches(tw.load_weight(tensors, "layer", config=config).dequantize(), expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("name", ["weight_scale", "weight_scale_inv"])
+def test_block_scales_of_any_type_multiply(device, tmp_path, name, dtype):
+    data, scale = quantized("fp8", 200, 300, device)[0], powers_of_two((2, 3), device)
+    tensors = through_a_file({"weight": data, name: scale.cpu().to(dtype)}, tmp_path, device)
+    for config in (None, {"quant_method": "fp8", "weight_block_size": [128, 128]}):
+        packed = tw.load_weight(tensors, "model.proj", config=config)
+        assert_matches(packed.dequantize(), reference.dequantize(data, scale, "fp8"))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_narrow_global_scale_is_inverted_in_fp32(device, dtype):
+    data, scale = quantized("nvfp4", 8, 32, device)
+    tensors = {
+        "weight_packed": data,
+        "weight_scale": scale,
+        "weight_global_scale": scale.new_full((1,), 3, dtype=dtype),
+    }
+    assert tw.load_weight(tensors, "").unpack()[2].item() == pytest.approx(1 / 3, rel=2**-23)
+
+
+def test_tensors_that_a_file_leaves_misaligned():
+    def misaligned(tensor):
+        contents = bytearray(1) + bits(tensor).numpy().tobytes()
+        return torch.frombuffer(contents, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    weight, (data, scale) = normal((8, 32), BF16, "cpu"), quantized("int8", 8, 32, "cpu")
+    assert misaligned(weight).data_ptr() % 2
+    expected = tw.quantize_weight(weight, "fp8").dequantize()
+    assert torch.equal(tw.quantize_weight(misaligned(weight), "fp8").dequantize(), expected)
+    assert (tw.quantize_weight(misaligned(weight.float()).numpy(), "fp8").dequantize() == expected.numpy()).all()
+    packed = tw.pack_weight(data, misaligned(scale), "int8", global_scale=misaligned(scale))
+    assert_matches(packed.dequantize(), reference.dequantize(data, scale, "int8", scale))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "prefix", "message"),
+    [
+        (fp8_layer(8, 32, weight_scale=None), "layer", r"tensors\['layer.weight_scale'\] is None"),
+        (fp8_layer(8, 32, weight=[1]), "layer", r"tensors\['layer.weight'\] is a list"),
+        (None, "layer", "tensors is a NoneType"),
+        ({}, None, "prefix is None"),
+    ],
+)
+def test_what_is_no_tensor_is_named(tensors, prefix, message):
+    with pytest.raises(TypeError, match=message):
+        tw.load_weight(tensors, prefix)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("global_scale", [None, 0.5])
+def test_tensors_and_pickles_give_the_weight_back(device, format, global_scale):
+    data, scale = quantized(format, 24, 64, device)
+    packed = tw.pack_weight(data, scale, format, global_scale=global_scale, gated=True)
+    unpickled = pickle.loads(pickle.dumps(packed))
+    assert unpickled.gated
+    for twin in (unpickled, tw.pack_weight(format=packed.format, **packed.tensors())):
+        assert_matches(twin.dequantize(), reference.dequantize(data, scale, format, global_scale))

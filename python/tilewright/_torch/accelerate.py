@@ -1,40 +1,26 @@
-"""Changing a model's layers in place. A layer keeps its identity, so hooks, sharing and tied weights survive."""
+"""Choosing which of a model's layers to replace or quantise, and doing so in place."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import fnmatch
-import functools
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from tilewright._torch import layers
+from tilewright._formats import require_weights
+from tilewright._torch import layers, offloading, routes, stores
+from tilewright._torch.parameter import QuantizedWeight
+from tilewright._torch.pretrained import saving
+from tilewright._torch.report import Report
 
-WEIGHTS = (None, "fp8", "int8", "nvfp4", "mxfp4", "w8a8")
-_NAMES_SHOWN = 4
 _ALIGNMENT = 16
-
-
-def _is_conv1d(kind: type) -> bool:
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
-@functools.cache
-def _transposed_linear(base: type) -> type:
-    """Still a Conv1D, because libraries such as peft look for one."""
-
-    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_transposed_linear, (base,), layer.__dict__
-
-    return type("TransposedLinear", (layers.TransposedLinear, base), {"__reduce_ex__": reduce})
-
-
-def _new_transposed_linear(base: type) -> Any:
-    return object.__new__(_transposed_linear(base))
+_new_transposed_linear = layers.new_transposed_linear  # Pickles of version 0.1.0 look for it here.
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -42,39 +28,133 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _convert(layer: Any, weights: str | None) -> str:
-    """Returns what became of the layer."""
-    kind: type = type(layer)
-    transposed = isinstance(layer, layers.TransposedLinear) or _is_conv1d(kind)
-    if not transposed and kind not in (nn.Linear, nn.Conv2d, layers.Linear, layers.Conv2d):
-        return "left (a subclass)"
-    if "forward" in vars(layer) or type(layer._parameters.get("weight")) is not nn.Parameter:
-        return "left (wrapped by another library)"
-    if layer.weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return f"left ({layer.weight.dtype})"
+def _patterns(skip: Any) -> list[str]:
+    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
+    for pattern in patterns:
+        if not isinstance(pattern, str | int):
+            came = "None" if pattern is None else f"a {type(pattern).__name__}"
+            raise TypeError(f"skip {'is' if pattern is skip else 'holds'} {came} but must be a list of modules' names")
+    return [str(pattern) for pattern in patterns]
+
+
+def _why_left(layer: Any) -> str | None:
+    if not layers.is_plain(layer):
+        return "a subclass"
+    is_hooked = "forward" in vars(layer) and not offloading.own_forward(layer)
+    if is_hooked or type(layer._parameters.get("weight")) not in (nn.Parameter, QuantizedWeight):
+        return "wrapped by another library"
+    return None if layer.weight.dtype in routes.FLOATS else str(layer.weight.dtype)
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    modules: dict[str, Any] = dict(model.named_modules())
+    heads = [module for name, module in modules.items() if name.rpartition(".")[2] == "lm_head"]
+    for module in modules.values():
+        with contextlib.suppress(AttributeError, NotImplementedError):  # Most modules have no such method.
+            heads.append(module.get_output_embeddings())
+    return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}
+
+
+class Selection:
+    """A model's layers, and the reasons to leave some of them alone or to keep them dense."""
+
+    def __init__(self, model: nn.Module, patterns: Iterable[str] = (), quantize_head: bool = False) -> None:
+        self.names: dict[Any, list[str]] = collections.defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            if layers.is_linear(module) or isinstance(module, nn.Conv2d):
+                self.names[module].append(name)
+
+        self.left = {layer: why for layer in self.names if (why := _why_left(layer))}
+        self.dense: dict[nn.Module, str] = {}
+        for module in model.modules():
+            if getattr(offloading.hook_of(module), "place_submodules", False):
+                inside = [layer for layer in module.modules() if layer is not module]
+                self.dense |= dict.fromkeys(inside, "offloaded with the block around it")
+            # peft saves an adapter's tensors apart from the model's, and reads them back as dense ones.
+            for name in getattr(type(module), "adapter_layer_names", ()):
+                if name in module._modules:
+                    self.dense |= dict.fromkeys(module.get_submodule(name).modules(), "part of an adapter")
+        for layer, aliases in self.names.items():
+            if any(_matches(alias, pattern) for alias in aliases for pattern in patterns):
+                self.left[layer] = "in skip"
+        if not quantize_head:
+            self._keep_head_and_ties(model)
+
+    def _keep_head_and_ties(self, model: nn.Module) -> None:
+        self.dense |= dict.fromkeys(_heads(model), "the output head, and quantize_head is off")
+        staying = [module for module in model.modules() if not self.may_quantize(module)]
+        kept = {id(parameter) for module in staying for parameter in module.parameters(recurse=False)}
+        for layer in self.names:
+            if self.may_quantize(layer) and id(layer.weight) in kept:
+                self.dense[layer] = "tied to a weight that stays dense, and quantize_head is off"
+
+    def may_quantize(self, layer: nn.Module) -> bool:
+        return layer in self.names and layers.is_linear(layer) and layer not in self.left and layer not in self.dense
+
+
+def quantized_parameter(layer: nn.Module, dense: torch.Tensor, format: str) -> Any:
+    store = stores.quantize(dense.detach().T if layers.is_transposed(layer) else dense.detach(), format)
+    return layers.parameter_for(layer, store, format, dense.dtype)
+
+
+def _device_of(layer: Any) -> torch.device:
+    """Where the layer runs."""
+    device = getattr(offloading.hook_of(layer), "execution_device", None)
+    return layer.weight.device if device is None else torch.device(device)
+
+
+def _quantize(layer: Any, format: str, sharers: list[Any]) -> None:
+    """`sharers` are the layers that have the same weight, and will keep having it."""
+    hook = offloading.hook_of(layer) if layer.weight.is_meta else None
+    if hook is None:
+        weight = quantized_parameter(layer, layer.weight, format)
+        for each in sharers:
+            each.weight = weight
+        return
+    weight = quantized_parameter(layer, hook.weights_map["weight"].to(_device_of(layer), layer.weight.dtype), format)
+    layer.weight = nn.Parameter(weight.to("meta"), requires_grad=False)
+    offloading.adapt(layer, {name: part.cpu() for name, part in stores.to_checkpoint(weight.store, format).items()})
+
+
+def _replace_dense(layer: Any, why_dense: str | None) -> str:
+    is_convolution = isinstance(layer, nn.Conv2d)
+    device = _device_of(layer)
+    if routes.precision(device, layer.weight.dtype, is_convolution) is None:
+        also = f"; not quantised: {why_dense}" if why_dense else ""
+        return f"left (no tuned route for {layer.weight.dtype} on {device}{also})"
+    _align(layer)
+    layers.replace(layer)
+    if why_dense:
+        return f"replaced but not quantised ({why_dense})"
+    return "replaced (conv2d)" if is_convolution else "replaced (linear)"
+
+
+def _align(layer: nn.Module) -> None:
     for parameter in layer.parameters(recurse=False):
         if parameter.data_ptr() % _ALIGNMENT:  # as a tensor mapped from a safetensors file may be
             parameter.data = parameter.data.clone()
-    if isinstance(layer, nn.Conv2d):
-        layer.__class__ = layers.Conv2d
-        return "replaced (conv2d)"
-    outcome = "replaced (linear)"
-    if weights is not None:
-        dense = layer.weight.detach()
+
+
+def _convert(layer: Any, weights: str | None, selection: Selection, sharers: list[Any]) -> str:
+    """Returns what became of the layer."""
+    if layer in selection.left:
+        return f"left ({selection.left[layer]})"
+    if layers.format_of(layer) is None:
+        if weights is None or not layers.is_linear(layer):
+            return _replace_dense(layer, None)
+        if layer in selection.dense:
+            layers.allow_quantized_load(layer, weights)
+            return _replace_dense(layer, selection.dense[layer])
         try:
-            quantized = layers.quantize(dense.T if transposed else dense, weights)
+            _quantize(layer, weights, sharers)
         except (TypeError, ValueError) as error:
-            outcome = f"replaced but not quantised ({error})"
-        else:
-            del layer.weight
-            layer.__class__ = layers.QuantizedLinear
-            layer._hold(quantized, dense.dtype)
-            if layer.bias is not None:
-                layer.bias.requires_grad_(False)
-            return f"replaced ({weights} linear)"
-    if not isinstance(layer, layers.TransposedLinear):
-        layer.__class__ = _transposed_linear(kind) if transposed else layers.Linear
-    return outcome
+            return _replace_dense(layer, str(error))
+    _align(layer)
+    layers.replace(layer)
+    format = layers.format_of(layer)
+    if weights in (None, format):
+        return f"replaced ({format} linear)"
+    return f"left (already {format}, and not rounded again to {weights})"
 
 
 def _with_progress(items: list[Any]) -> Iterable[Any]:
@@ -85,30 +165,45 @@ def _with_progress(items: list[Any]) -> Iterable[Any]:
     return tqdm(items, desc="tilewright.accelerate", unit="layer", delay=1, leave=False)
 
 
-def accelerate(model: nn.Module, weights: str | None, skip: Iterable[str], verbose: bool) -> nn.Module:
+def _avoid_fused_encoder(model: nn.Module) -> None:
+    """PyTorch's fused encoder layer reads its linear layers' weights, and never calls them."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and any(map(layers.is_ours, module.children())):
+            module.activation_relu_or_gelu = 0
+
+
+def accelerate(
+    model: nn.Module,
+    weights: str | None,
+    skip: Any,
+    verbose: bool,
+    quantize_head: bool,
+    left_alone: Iterable[nn.Module] = (),
+) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
-    if weights not in WEIGHTS:
-        raise ValueError(f"weights is {weights!r} but must be one of {', '.join(map(repr, WEIGHTS))}")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    names: dict[nn.Module, list[str]] = collections.defaultdict(list)
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, nn.Linear | nn.Conv2d | layers.TransposedLinear) or _is_conv1d(type(layer)):
-            names[layer].append(name)
+    require_weights(weights)
+    patterns = _patterns(skip)
+    selection = Selection(model, patterns, quantize_head)
+    selection.left |= dict.fromkeys(left_alone, "as it was when saved")
+    report = Report(model, selection.names)
+    by_weight: dict[Any, list[Any]] = collections.defaultdict(list)
+    for layer in filter(selection.may_quantize, selection.names):
+        by_weight[id(layer.weight), layers.is_transposed(layer)].append(layer)
+    sharers = {layer: group for group in by_weight.values() for layer in group}
 
-    outcomes: dict[str, list[str]] = collections.defaultdict(list)
-    items = list(names.items())
-    for layer, aliases in _with_progress(items) if verbose else items:
-        skipped = any(_matches(alias, pattern) for alias in aliases for pattern in patterns)
-        outcomes["left (in skip)" if skipped else _convert(layer, weights)].append(aliases[0] or "the model")
+    try:
+        for layer in _with_progress(list(selection.names)) if verbose else selection.names:
+            report.add(layer, _convert(layer, weights, selection, sharers.get(layer, [])))
+    finally:  # A model that was quantised only in part must be as safe to save.
+        _avoid_fused_encoder(model)
+        saving.mark(model)
+
     if verbose:
-        lines = [f"{len(found)} {outcome}: {_some(found)}" for outcome, found in sorted(outcomes.items(), reverse=True)]
-        every_name = [alias for aliases in names.values() for alias in aliases]
-        lines += [f"skip {p!r} matches no layer" for p in patterns if not any(_matches(n, p) for n in every_name)]
-        for line in lines or ["the model has no layer to replace"]:
+        every_name = [alias for aliases in selection.names.values() for alias in aliases]
+        unused = [f"skip {p!r} matches no layer" for p in patterns if not any(_matches(n, p) for n in every_name)]
+        for line in [*report.lines(), *unused]:
             print(f"tilewright.accelerate: {line}", file=sys.stderr)
+    elif kept := [outcome for outcome in report.outcomes if outcome.startswith("left (already")]:
+        warnings.warn(f"tilewright.accelerate: some layers were {kept[0]}", stacklevel=3)
     return model
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")

@@ -1,7 +1,8 @@
-"""The layers that `accelerate` leaves in a model."""
+"""The layers that `accelerate` leaves in a model. Each is still an instance of the class that it replaces."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,65 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilewright import _ops, _weights
+import tilewright as tw
+from tilewright._formats import FORMATS
+from tilewright._torch import offloading, routes, stores
+from tilewright._torch.parameter import QuantizedWeight, quantized_linear, wrap
+from tilewright._torch.stores import RowScaledInt8 as RowScaledInt8  # Pickles of version 0.1.0 look for it here.
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def _dtype_of_call(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def _precision(x: Tensor, convolution: bool = False) -> str | None:
+    """Asked on every call, as a model may be moved or cast, and the switches set, after it was accelerated."""
+    dtype = x.dtype
+    if dtype in _NARROW or (dtype == torch.float32 and x.is_cpu):
+        return "full"
+    return routes.precision(x.device, _dtype_of_call(x) if dtype == torch.float32 else dtype, convolution)
+
+
+def _over_nested(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Calls `function` once, on the rows of all the parts."""
+    if x.layout == torch.jagged:
+        ragged = next(axis for axis, size in enumerate(x.shape) if not isinstance(size, int))
+        nested: Any = x
+        values = function(nested.values())
+        return torch.nested.nested_tensor_from_jagged(values, nested.offsets(), nested.lengths(), jagged_dim=ragged)
+    parts = x.unbind()
+    rows = function(torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]))
+    results = zip(parts, rows.split([part.shape[:-1].numel() for part in parts]), strict=True)
+    return torch.nested.as_nested_tensor([y.reshape(*part.shape[:-1], y.shape[-1]) for part, y in results])
+
+
+def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    precision = _precision(x)
+    if precision is None:
+        return F.linear(x, weight, bias)
+    if x.is_nested:
+        return _over_nested(lambda rows: _dense_linear(rows, weight, bias), x)
+    return tw.linear(x, weight, bias, precision=precision)
+
+
+def _quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    if x.is_nested:
+        return _over_nested(lambda rows: _quantized_linear(rows, weight, bias), x)
+    dtype = _dtype_of_call(x)
+    needs_gradient = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    if torch.compiler.is_compiling() or (needs_gradient and torch.is_grad_enabled()):
+        return quantized_linear(x, weight, bias, dtype)
+    if x.is_cuda:
+        stores.note_capture(weight.store)
+    return stores.product(x, weight.store, weight.format, bias, dtype)
 
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _ops.linear(input, self.weight, self.bias)
+        return _dense_linear(input, self.weight, self.bias)
 
 
 class TransposedLinear(nn.Module):
@@ -24,126 +78,224 @@ class TransposedLinear(nn.Module):
     bias: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        return _ops.linear(x, self.weight.T, self.bias)
+        return _dense_linear(x, self.weight.T, self.bias)
 
 
 class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
+        precision = _precision(input, convolution=True)
+        if precision is None:
+            return super().forward(input)
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode), 0
-        return _ops.conv2d(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        geometry = (self.stride, padding, self.dilation, self.groups)
+        return tw.conv2d(input, self.weight, self.bias, *geometry, precision=precision)
 
 
-class RowScaledInt8:
-    """The weight of a W8A8 layer, with the methods of PackedWeight that a layer uses."""
+class Quantized(nn.Module):
+    """Its state dict holds a checkpoint's tensors, never the packed layout. `.to(dtype)` leaves the scales alone.
 
-    format = "w8a8"
+    A dense parameter that is assigned to `weight`, as `tie_weights` does, makes it a dense layer again.
+    """
 
-    def __init__(self, data: Tensor, scale: Tensor) -> None:
-        self.data, self.scale, self.shape = data, scale, tuple(data.shape)
-
-    @property
-    def device(self) -> torch.device:
-        return self.data.device
-
-    def unpack(self) -> tuple[Tensor, Tensor, None]:
-        return self.data, self.scale, None
-
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return (self.data * self.scale.reshape(-1, 1)).to(dtype)
-
-    def to(self, device: torch.device) -> RowScaledInt8:
-        return RowScaledInt8(self.data.to(device), self.scale.to(device))
-
-
-def quantize(weight: Tensor, format: str) -> _weights.PackedWeight | RowScaledInt8:
-    if format != "w8a8":
-        return _weights.quantize_weight(weight, format)
-    data, scale, _ = _weights.quantize_weight(weight, "int8").unpack()
-    return RowScaledInt8(data, scale)
-
-
-class QuantizedLinear(nn.Module):
-    """Its state dict holds a checkpoint's tensors, never the packed layout. `.to(dtype)` leaves the scales alone."""
-
-    bias: Tensor | None
-
-    def __init__(self, quantized: _weights.PackedWeight | RowScaledInt8, bias: Tensor | None = None) -> None:
-        super().__init__()
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
-        self._hold(quantized, torch.bfloat16 if bias is None else bias.dtype)
-
-    def _hold(self, quantized: _weights.PackedWeight | RowScaledInt8, dtype: torch.dtype) -> None:
-        self.quantized, self.dense_dtype = quantized, dtype
-        self.out_features, self.in_features = quantized.shape
+    weight: Any
+    bias: Any
+    in_features: int
+    out_features: int
 
     @property
-    def weight(self) -> Tensor:
-        """A dense copy, made on each use, for models that read their layers' weights."""
-        return self.quantized.dequantize(self.dense_dtype)
+    def quantized(self) -> stores.Store:
+        return self.weight.store
+
+    @property
+    def dense_dtype(self) -> torch.dtype:
+        return self.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        kind, weight = input.device.type, self.quantized
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
-        if isinstance(weight, RowScaledInt8):
-            codes, scale = _ops.quantize_rows(input, torch.int8)
-            return _ops.scaled_linear(codes, weight.data, scale, weight.scale, self.bias, out_dtype=dtype)
-        narrow = input.to(torch.bfloat16 if dtype == torch.float32 else dtype)
-        return _ops.linear(narrow, weight, self.bias, out_dtype=dtype)
+        weight = self.weight
+        if isinstance(weight, QuantizedWeight):
+            return _quantized_linear(input, weight, self.bias)
+        return _dense_linear(input, weight.T if is_transposed(self) else weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, format={self.quantized.format}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, format={format_of(self)}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedLinear:
-        probe = fn(torch.empty(0, dtype=self.dense_dtype, device=self.quantized.device))
-        self._hold(self.quantized.to(probe.device), probe.dtype)
-        return super()._apply(fn, recurse)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook":  # The accelerate library tells a layer of its hook in no other way.
+            offloading.adapt(self)
 
-    def _names(self) -> tuple[str, ...]:
-        if self.quantized.format == "nvfp4":
-            return "weight", "weight_scale", "weight_scale_2"
-        return "weight_packed" if self.quantized.format == "mxfp4" else "weight", "weight_scale"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 kept the weight outside the parameters.
+        store, dtype = state.pop("quantized", None), state.pop("dense_dtype", None)
+        super().__setstate__(state)
+        if store is not None:
+            self.weight = nn.Parameter(wrap(store, store.format, dtype), requires_grad=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantized:
+        # PyTorch would use swap_tensors, which refuses a parameter that torch.compile or a view refers to.
+        weight = self.weight
+        if not isinstance(weight, QuantizedWeight):
+            return super()._apply(fn, recurse)
+        with torch.no_grad():
+            applied: Any = fn(weight)
+        if applied.is_meta != weight.is_meta:
+            weight = nn.Parameter(applied, weight.requires_grad)
+        elif applied is not weight:
+            # A change of type keeps the memory, which a CUDA graph may be using.
+            is_cast = applied.dtype != weight.dtype and applied.device == weight.device
+            weight.data = applied.like(weight.store) if is_cast else applied
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        data, scale, global_scale = self.quantized.unpack()
-        if self.quantized.format == "nvfp4":
-            global_scale = data.new_ones((), dtype=torch.float32) if global_scale is None else global_scale
-        elif global_scale is not None:
-            raise ValueError(f"{prefix}weight has a global scale, which no {self.quantized.format} checkpoint holds")
-        elif scale.dim() == 1:
-            scale = scale[:, None]
-        for name, tensor in zip(self._names(), (data, scale, global_scale), strict=False):
+        weight = self.weight
+        if not isinstance(weight, QuantizedWeight):
+            return super()._save_to_state_dict(destination, prefix, keep_vars)
+        if weight.is_meta and (hook := offloading.hook_of(self)):
+            weight = hook.weights_map.weight_on("cpu")
+        others: dict[str, Any] = {}
+        super()._save_to_state_dict(others, "", keep_vars)
+        del others["weight"]
+        for name, tensor in (stores.to_checkpoint(weight.store, weight.format) | others).items():
             destination[prefix + name] = tensor
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load(self, tensors: dict[str, Tensor], prefix: str) -> None:
-        """In place, so that captured graphs see the new weight."""
-        current = self.quantized
-        loaded = _weights.load_weight({name: tensor.to(current.device) for name, tensor in tensors.items()}, prefix)
-        wanted = ("int8" if current.format == "w8a8" else current.format, current.shape)
-        if (loaded.format, loaded.shape) != wanted:
-            raise ValueError(f"the checkpoint holds {loaded.format} {loaded.shape}, not {wanted[0]} {wanted[1]}")
-        data, scale, global_scale = loaded.unpack()
-        if isinstance(current, RowScaledInt8):
-            if scale.dim() > 1:
-                raise ValueError("the checkpoint has block scales, but a w8a8 layer needs one scale for each row")
-            current.data.copy_(data)
-            current.scale.copy_(scale)
-        elif loaded.nbytes == current.nbytes:
-            _weights.pack_weight(data, scale, current.format, global_scale=global_scale, out=current)
-        else:
-            self.quantized = loaded
+        return None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        *_, missing, _, errors = rest
-        ours = {name: tensor for name, tensor in state_dict.items() if name.startswith(prefix + "weight")}
-        if not ours:
-            missing.extend(prefix + name for name in self._names())
-        else:
-            try:
-                self._load(ours, prefix)
-            except (TypeError, ValueError) as error:
-                errors.append(f"{prefix}weight: {error}")
-        others = {name: tensor for name, tensor in state_dict.items() if name not in ours}
-        super()._load_from_state_dict(others, prefix, *rest)
+        metadata, _, missing, _, errors = rest
+        if isinstance(self.weight, QuantizedWeight):
+            state_dict, format = dict(state_dict), self.weight.format
+            if any(name.startswith(prefix + "weight") for name in state_dict):
+                _gather_weight(self, format, state_dict, prefix, metadata, errors)
+            else:
+                missing.extend(prefix + part.name for part in FORMATS[format].parts.values())
+                state_dict[prefix + "weight"] = self.weight
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class QuantizedLinear(Quantized, nn.Linear):
+    def __init__(self, quantized: tw.PackedWeight | RowScaledInt8, bias: Tensor | None = None) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = quantized.shape
+        dtype = torch.bfloat16 if bias is None else bias.dtype
+        self.weight = nn.Parameter(wrap(quantized, quantized.format, dtype), requires_grad=False)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+
+
+def _conv1d_class(kind: type) -> type | None:
+    """transformers' Conv1D, if the class derives from it."""
+    found = (base for base in kind.__mro__ if base.__name__ == "Conv1D" and base.__module__.startswith("transformers."))
+    return next(found, None)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return not isinstance(layer, nn.Linear)
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or _conv1d_class(type(layer)) is not None
+
+
+def is_ours(layer: nn.Module) -> bool:
+    return type(layer).__module__ == __name__
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether its class is one whose `forward` is known for certain: PyTorch's, transformers' or ours."""
+    kind = type(layer)
+    return kind in (nn.Linear, nn.Conv2d, _conv1d_class(kind)) or is_ours(layer)
+
+
+def format_of(layer: nn.Module) -> str | None:
+    weight = layer._parameters.get("weight")
+    return weight.format if isinstance(weight, QuantizedWeight) else None
+
+
+def shape_of(layer: Any) -> tuple[int, ...]:
+    """A linear layer's (N, K)."""
+    return tuple(layer.weight.shape)[:: -1 if is_transposed(layer) else 1]
+
+
+@functools.cache
+def _transposed_class(base: type, quantized: bool) -> type:
+    """Still a Conv1D, because libraries such as peft look for one."""
+
+    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return new_transposed_linear, (base, quantized), layer.__dict__
+
+    members = {"__reduce_ex__": reduce, "__module__": __name__}
+    if quantized:
+        return type("QuantizedTransposedLinear", (Quantized, base), members | {"__repr__": nn.Module.__repr__})
+    return type("TransposedLinear", (TransposedLinear, base), members)
+
+
+def new_transposed_linear(base: type, quantized: bool = False) -> Any:
+    return object.__new__(_transposed_class(base, quantized))
+
+
+def replace(layer: Any) -> None:
+    """Gives a plain layer the class that suits its weight. It keeps its identity, and so its hooks and its sharing."""
+    quantized, holder = format_of(layer) is not None, offloading.own_forward(layer)
+    if isinstance(layer, nn.Conv2d):
+        layer.__class__ = Conv2d
+    elif base := _conv1d_class(type(layer)):
+        layer.__class__ = _transposed_class(base, quantized)
+    else:
+        layer.__class__ = QuantizedLinear if quantized else Linear
+    if holder is not None:
+        setattr(layer, holder, type(layer).forward.__get__(layer))
+    if quantized:
+        layer.out_features, layer.in_features = layer.weight.store.shape
+        if layer.bias is not None:
+            layer.bias.requires_grad_(False)
+        offloading.adapt(layer)
+
+
+def parameter_for(layer: Any, store: stores.Store, format: str, dtype: torch.dtype | None = None) -> Any:
+    """A frozen parameter that can take the place of the layer's weight."""
+    with torch.inference_mode(False):
+        weight = wrap(store, format, dtype or layer.weight.dtype, is_transposed(layer))
+        return nn.Parameter(weight, requires_grad=False)
+
+
+def _gather_weight(
+    layer: Any, format: str, state_dict: dict[str, Any], prefix: str, metadata: Any, errors: list[str]
+) -> None:
+    """Puts one `weight` in place of a layer's checkpoint tensors, which PyTorch then copies or assigns."""
+    if isinstance(state_dict.get(prefix + "weight"), QuantizedWeight):
+        return
+    others = {prefix + name for name in (*layer._parameters, *layer._buffers, "_extra_state") if name != "weight"}
+    children = tuple(f"{prefix}{name}." for name in layer._modules)
+    names = [name for name in state_dict if name.startswith(prefix) and not name.startswith(children)]
+    tensors = {name: state_dict.pop(name) for name in names if name not in others}
+    state_dict[prefix + "weight"] = layer.weight
+    if not metadata.get("assign_to_params_buffers") and not layer.weight.is_meta:
+        device = layer.weight.device
+        tensors = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in tensors.items()}
+    try:
+        store = stores.from_checkpoint(tensors, prefix, format, shape_of(layer))
+    except (TypeError, ValueError) as error:
+        errors.append(f"{prefix}weight: {error}")
+    else:
+        state_dict[prefix + "weight"] = parameter_for(layer, store, format)
+
+
+def _quantize_if_loaded_so(layer: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    format = layer._loadable_format
+    if format_of(layer) is None and prefix + FORMATS[format].parts["scale"].name in state_dict:
+        _gather_weight(layer, format, state_dict, prefix, rest[0], rest[-1])
+        loaded = state_dict[prefix + "weight"]
+        if loaded is not layer.weight:
+            layer.weight = nn.Parameter(loaded.to(layer.weight.device), requires_grad=False)
+            replace(layer)
+
+
+def allow_quantized_load(layer: Any, format: str) -> None:
+    """Lets a layer that was kept dense, such as a head, take a state dict in which it is quantised."""
+    if not hasattr(layer, "_loadable_format"):
+        layer.register_load_state_dict_pre_hook(_quantize_if_loaded_so)
+    layer._loadable_format = format

@@ -1,0 +1,1 @@
+"""Saving and opening the models of transformers and diffusers, through those libraries' own extension points."""

@@ -1,0 +1,238 @@
+"""Saving and opening the models of transformers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from tilewright._checkpoints import METHOD
+from tilewright._torch import layers, offloading, stores
+from tilewright._torch.accelerate import Selection, quantized_parameter
+from tilewright._torch.pretrained import config, files
+
+
+class SavedConfig(QuantizationConfigMixin):
+    """A model's `config.quantization_config`.
+
+    It is saved with no `quant_method`, because transformers raises for that. For a method that it does not know, it
+    only warns, and loads the codes as if they were weights.
+    """
+
+    def __init__(self, **entries: Any) -> None:
+        vars(self).update(entries)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SavedConfig) and vars(self) == vars(other)
+
+
+def mark(model: Any) -> None:
+    # Dense models may have been built from the same config object, so this one gets a copy.
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    configs = {key: each for key, each in copies.items() if isinstance(each, transformers.PreTrainedConfig)}
+    for module in model.modules():
+        attributes = vars(module)
+        attributes.update({name: configs[id(value)] for name, value in attributes.items() if id(value) in configs})
+    entries = config.describe(model, getattr(model.config, "quantization_config", None))
+    model.config.quantization_config = SavedConfig(**entries)
+    # Saving would otherwise split, join or permute tensors into an older layout, which parts codes from their scales.
+    model._weight_conversions = []
+
+
+def class_of(saved: Mapping[str, Any]) -> Any:
+    name = (saved.get("architectures") or [""])[0]
+    for auto_class, reference in saved.get("auto_map", {}).items():
+        if isinstance(reference, str) and reference.endswith(f".{name}") and not hasattr(transformers, name):
+            name = auto_class
+    if not name or not hasattr(transformers, name):
+        raise ValueError(f"config.json names {name or 'no class'}, so model_class must say which class to build")
+    return getattr(transformers, name)
+
+
+class _LoadingConfig(QuantizationConfigMixin):
+    """Carries a request to the quantizer."""
+
+    def __init__(self, request: config.Request) -> None:
+        self.quant_method, self.request = METHOD, request  # type: ignore[assignment]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+    def __deepcopy__(self, memo: Any) -> _LoadingConfig:
+        return self  # The caller reads what the request has found.
+
+
+class _NothingToQuantize(Exception):
+    """The checkpoint is dense and stays so. transformers checks shapes only where there is no quantizer."""
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, format: str) -> None:
+        self.format = format
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, model: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        result = {}
+        for key, value in input_dict.items():
+            dense = value[0] if isinstance(value, list) else value
+            layer = model.get_submodule(key.rpartition(".")[0])
+            try:
+                result[key] = quantized_parameter(layer, dense, self.format)
+            except (TypeError, ValueError):  # `accelerate` will meet the same refusal, and report it.
+                result[key] = dense
+        return result
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    """Lets transformers load a quantised layer's tensors as parameters of their own, and then packs them."""
+
+    def __init__(self, quantization_config: _LoadingConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.request = quantization_config.request
+        self.stored: dict[str, tuple[str, dict[str, Tensor], Tensor]] = {}  # format, headers, the dense weight on meta
+        self.to_quantize: set[str] = set()
+        self.ties: dict[str, str] = {}
+        self.model: Any = None
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self.model, self.headers = model, files.read_headers(kwargs["checkpoint_files"])
+        self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        """This is the first hook that is told how the checkpoint's names become the model's."""
+        if self.model is None:  # It is called again for an adapter.
+            return weight_conversions
+        model, self.model = self.model, None
+        expected, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
+        stored = config.by_layer(self.headers)
+        if self.request.config and stored.keys() <= modules.keys():  # `mark` kept the model's own layout.
+            weight_conversions = [each for each in weight_conversions if not isinstance(each, WeightConverter)]
+        renamings = [each for each in weight_conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in weight_conversions if isinstance(each, WeightConverter)]
+
+        for saved_name, tensors in stored.items():
+            if not self.request.is_quantized(tensors):
+                continue
+            key = f"{saved_name}.weight"
+            renamed, converted = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+            if renamed not in expected and key in expected:
+                renamed, converted = key, None
+            name = renamed.rpartition(".")[0]
+            if converted:
+                raise ValueError(f"transformers splits or joins {key} as it loads, which a quantised weight cannot be")
+            if name in modules and layers.is_linear(modules[name]) and layers.is_plain(modules[name]):
+                self._expect(model, name, tensors)
+            elif name in modules and any(f"{name}.{each}" not in expected for each in tensors):
+                self.request.format_of(name, tensors)
+                raise ValueError(f"the checkpoint's {name} is quantised, but is a {type(modules[name]).__name__}")
+
+        if not self.stored:
+            self._choose_layers(model)
+        return weight_conversions
+
+    def _expect(self, model: Any, name: str, tensors: dict[str, Tensor]) -> None:
+        layer, key = model.get_submodule(name), f"{name}.weight"
+        self.stored[name] = self.request.format_of(name, tensors), tensors, layer.weight.detach()
+        del layer.weight, self.shapes[key]
+        if "weight" not in tensors:  # Models initialise their layers by this name.
+            layer.weight = self.stored[name][2]
+            layer.weight._is_hf_initialized = True
+        for part, header in tensors.items():
+            layer.register_parameter(part, nn.Parameter(header, requires_grad=False))
+        for target, source in list(model.all_tied_weights_keys.items()):
+            if key in (target, source):
+                self.ties[target] = model.all_tied_weights_keys.pop(target)
+
+    def _choose_layers(self, model: Any) -> None:
+        if self.request.weights is None:
+            raise _NothingToQuantize
+        # Weights are not tied yet, so those that will be wait for `accelerate`.
+        selection, tied = Selection(model), model.all_tied_weights_keys
+        keys = {f"{names[0]}.weight" for layer, names in selection.names.items() if selection.may_quantize(layer)}
+        self.to_quantize = keys - {*tied, *tied.values()}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.to_quantize
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if param_name in self.to_quantize:
+            layer = model.get_submodule(param_name.rpartition(".")[0])
+            param = self.get_quantize_ops().convert({param_name: layer.weight}, model=model)[param_name]
+        return param.element_size()
+
+    def get_quantize_ops(self) -> _Quantize:
+        assert self.request.weights is not None
+        return _Quantize(self.request.weights)
+
+    def _pack(self, name: str, layer: Any) -> None:
+        format, headers, dense = self.stored[name]
+        loaded = {part: getattr(layer, part).detach() for part in headers}
+        # A layer that transformers keeps in fp32 has had its codes widened, which loses nothing.
+        kept_in_fp32 = any(loaded[part].dtype != header.dtype for part, header in headers.items())
+        for part in {"weight", *headers}:
+            delattr(layer, part)
+        layer.weight = nn.Parameter(dense.float() if kept_in_fp32 else dense, requires_grad=False)
+        if offloading.hook_of(layer):
+            store: stores.Store = stores.OnMeta(format, *layers.shape_of(layer))
+        else:
+            tensors = {f"{name}.{part}": loaded[part].to(header.dtype) for part, header in headers.items()}
+            store = stores.from_checkpoint(tensors, name, format, layers.shape_of(layer))
+        layer.weight = layers.parameter_for(layer, store, format)
+        layers.replace(layer)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        for name, parameter in model.named_parameters():
+            if parameter.shape != self.shapes.get(name, parameter.shape):
+                shapes = f"{tuple(parameter.shape)}, but the model needs {tuple(self.shapes[name])}"
+                raise ValueError(f"the checkpoint's {name} has shape {shapes}")
+        with torch.no_grad():
+            for name in self.stored:
+                self._pack(name, model.get_submodule(name))
+        for keys in self.ties.items():
+            target, source = (model.get_submodule(key.rpartition(".")[0]) for key in keys)
+            if layers.format_of(target) and layers.format_of(source) and torch.equal(target.weight, source.weight):
+                target.weight = source.weight
+        del model.config.quantization_config
+        return model
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+def _read_config(name: str, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config, and the keywords that did not override one of its entries."""
+    given = kwargs.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), kwargs
+    hub = {key: kwargs.pop(key) for key in (*files.HUB_OPTIONS, "trust_remote_code") if key in kwargs}
+    types = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
+    config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+    model_config, unused = config_class.from_pretrained(given or name, return_unused_kwargs=True, **hub, **kwargs)
+    return model_config, {key: value for key, value in unused.items() if key in kwargs} | hub | types
+
+
+def load(name: str, model_class: Any, request: config.Request, kwargs: dict[str, Any]) -> Any:
+    model_config, kwargs = _read_config(name, model_class, kwargs)
+    for each in (model_config.get_text_config(decoder=True), model_config):
+        if saved := config.as_dict(vars(each).pop("quantization_config", None)):
+            config.require_ours(saved)
+            request.config = saved
+    try:
+        return model_class.from_pretrained(
+            name, config=copy.deepcopy(model_config), quantization_config=_LoadingConfig(request), **kwargs
+        )
+    except _NothingToQuantize:
+        pass
+    return model_class.from_pretrained(name, config=model_config, **kwargs)

@@ -1,0 +1,44 @@
+"""Whether a dense layer's call has a tuned route, and with which precision."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from tilewright import _native
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_HOPPER = 90
+
+
+@functools.cache
+def _device_facts(kind: str, index: int) -> tuple[list[str], int] | None:
+    """The device's routes and architecture, if this build has a back end for it."""
+    backend = {"cuda": "hip" if torch.version.hip else "cuda", "mps": "metal"}.get(kind, kind)
+    for name, routes, devices in _native.backends():
+        if name == backend and index < len(devices):
+            return routes, devices[index][2]
+    return None
+
+
+def _allows_tf32(convolution: bool) -> bool:
+    backends = torch.backends
+    if not hasattr(backends.cuda.matmul, "fp32_precision"):  # PyTorch has had it since 2.9.
+        return backends.cudnn.allow_tf32 if convolution else backends.cuda.matmul.allow_tf32
+    switches = backends.cudnn.conv if convolution else backends.cuda.matmul  # type: ignore[attr-defined]
+    return switches.fp32_precision == "tf32"
+
+
+@torch.compiler.assume_constant_result
+def precision(device: torch.device, dtype: torch.dtype, convolution: bool) -> str | None:
+    """The `precision` that PyTorch's TF32 switches ask for, or None if PyTorch should run the call itself."""
+    kind = device.type
+    facts = _device_facts(kind, device.index or 0)
+    if dtype not in FLOATS or (facts is None and kind != "meta"):
+        return None
+    if facts is None or kind != "cuda" or dtype != torch.float32:
+        return "full"
+    # Only Hopper's kernel is tuned for fp32, and only as TF32. All else runs on `direct`.
+    routes, architecture = facts
+    return "fast" if "hopper" in routes and architecture == _HOPPER and _allows_tf32(convolution) else None

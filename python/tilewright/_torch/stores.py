@@ -1,0 +1,193 @@
+"""What holds a quantised layer's one copy of its weight, and the ways between that and a checkpoint's tensors."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+from tilewright import PackedWeight
+from tilewright._formats import FORMATS
+
+
+class RowScaledInt8:
+    """The weight of a W8A8 layer, with the methods of PackedWeight that a layer uses."""
+
+    format = "w8a8"
+
+    def __init__(self, data: Tensor, scale: Tensor) -> None:
+        self.data, self.scale, self.shape = data, scale, tuple(data.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def unpack(self) -> tuple[Tensor, Tensor, None]:
+        return self.data, self.scale, None
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"data": self.data, "scale": self.scale}
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return (self.data * self.scale.reshape(-1, 1)).to(dtype)
+
+    def to(self, device: torch.device) -> RowScaledInt8:
+        return RowScaledInt8(self.data.to(device), self.scale.to(device))
+
+
+class OnMeta:
+    """A weight on the meta device: tensors with the shapes of a checkpoint's, and no values."""
+
+    device = torch.device("meta")
+
+    def __init__(self, format: str, n: int, k: int) -> None:
+        self.format, self.shape = format, (n, k)
+        if k % FORMATS[format].group:
+            raise ValueError(
+                f"K is {k}, which cuts a scale group: {format} needs a multiple of {FORMATS[format].group}"
+            )
+        for key, part in FORMATS[format].parts.items():
+            dtype = getattr(torch, part.dtype or "float32")
+            setattr(self, "_" + key, torch.empty(part.shape(n, k), dtype=dtype, device="meta"))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: getattr(self, "_" + key) for key in FORMATS[self.format].parts}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnMeta, (self.format, *self.shape)
+
+
+Store: TypeAlias = PackedWeight | RowScaledInt8 | OnMeta
+
+# A CUDA graph keeps the addresses that it saw, and nothing tells us when it is gone.
+_captured: weakref.WeakSet[Store] = weakref.WeakSet()
+
+
+def note_capture(store: Store) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        _captured.add(store)
+
+
+def memory_of(store: Store) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(store).items() if isinstance(value, Tensor)}
+
+
+def with_attributes(kind: type[Store], attributes: Mapping[str, Any]) -> Store:
+    store = object.__new__(kind)
+    vars(store).update(attributes)
+    return store
+
+
+def _from_packed(packed: PackedWeight, format: str) -> Store:
+    if FORMATS[format].packed:
+        return packed
+    tensors = packed.tensors()
+    if tensors["scale"].dim() > 1:
+        raise ValueError(f"the checkpoint has block scales, but a {format} layer needs one scale for each row")
+    return RowScaledInt8(tensors["data"], tensors["scale"].expand(packed.shape[0]).contiguous())
+
+
+def quantize(weight: Tensor, format: str) -> Store:
+    if weight.is_meta:
+        return OnMeta(format, *weight.shape)
+    return _from_packed(tw.quantize_weight(weight, FORMATS[format].codes), format)
+
+
+def zeros(format: str, n: int, k: int, device: torch.device) -> Store:
+    parts = OnMeta(format, n, k).tensors()
+    tensors: dict[str, Any] = {key: torch.zeros_like(part, device=device) for key, part in parts.items()}
+    return _from_packed(tw.pack_weight(format=FORMATS[format].codes, **tensors), format)
+
+
+def from_checkpoint(tensors: Mapping[str, Tensor], prefix: str, format: str, shape: tuple[int, ...]) -> Store:
+    """Packs the tensors where they lie, and refuses any other format or shape than the layer's."""
+    packed = tw.load_weight(tensors, prefix)
+    if (packed.format, packed.shape) != (FORMATS[format].codes, shape):
+        raise ValueError(f"the checkpoint holds {packed.format} {packed.shape}, not {FORMATS[format].codes} {shape}")
+    return _from_packed(packed, format)
+
+
+def to_checkpoint(store: Store, format: str) -> dict[str, Tensor]:
+    parts, tensors = FORMATS[format].parts, store.tensors()
+    if extra := tensors.keys() - parts.keys():
+        raise ValueError(f"a layer's weight has a {extra.pop().replace('_', ' ')}, which no {format} checkpoint holds")
+    result = {}
+    for key, part in parts.items():
+        tensor = tensors[key] if key in tensors else tensors["data"].new_ones((), dtype=torch.float32)
+        result[part.name] = tensor[:, None] if part.covers == "row" and tensor.dim() == 1 else tensor
+    return result
+
+
+def copy_to(store: Store, format: str, device: torch.device) -> Store:
+    """A copy that shares no memory with `store`."""
+    if device.type == "meta":
+        return OnMeta(format, *store.shape)
+    if isinstance(store, OnMeta):
+        raise NotImplementedError("a quantised weight on the meta device has no values to copy: use to_empty()")
+    moved = store if device == store.device else store.to(device)
+    if moved.device != store.device:
+        return moved
+    return with_attributes(type(store), vars(store) | {name: part.clone() for name, part in memory_of(store).items()})
+
+
+def overwrite(target: Store, source: Store) -> None:
+    """Keeps the target's memory where it can, so that a captured graph sees the new weight."""
+    if target is source or isinstance(target, OnMeta):
+        return
+    if isinstance(source, OnMeta):
+        raise NotImplementedError("a quantised weight on the meta device has no values to copy")
+    tensors: dict[str, Any] = {key: tensor.to(target.device) for key, tensor in source.tensors().items()}
+    if isinstance(target, RowScaledInt8):
+        for key, tensor in target.tensors().items():
+            tensor.copy_(tensors[key])
+        return
+    assert isinstance(source, PackedWeight)
+    if source._description[4:] == target._description[4:]:
+        tw.pack_weight(format=target.format, out=target, **tensors)
+    elif target in _captured:
+        raise RuntimeError(
+            "the new weight has another kind of scales, so it needs other memory and other kernels than a CUDA graph "
+            "has captured for this layer. Load it with assign=True, and capture again"
+        )
+    else:
+        vars(target).update(vars(tw.pack_weight(format=target.format, gated=target.gated, **tensors)))
+
+
+def product(x: Tensor, store: Store, format: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """x @ weight.T + bias, as `dtype`."""
+    if isinstance(store, PackedWeight):
+        narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+        x = x if x.dtype == narrow else x.to(narrow)
+        return tw.linear(x, store, bias, out_dtype=dtype, **FORMATS[format].options)
+    if isinstance(store, RowScaledInt8):
+        codes, scale = tw.quantize_rows(x, torch.int8)
+        return tw.scaled_linear(codes, store.data, scale, store.scale, bias, out_dtype=dtype)
+    if not x.is_meta:
+        raise ValueError(f"weight is on the meta device but x is on {x.device}: load a state dict with assign=True")
+    return x.to(dtype) @ x.new_empty(store.shape, dtype=dtype).T
+
+
+@torch.library.custom_op(
+    "tilewright::dequantize",
+    mutates_args=(),
+    schema="(Tensor storage, int n, int k, str format, bool gated, bool blocks, ScalarType dtype) -> Tensor",
+)
+def _dequantize(storage: Tensor, *arguments: Any) -> Tensor:
+    """An operator, so that a model that reads a layer's weight still compiles."""
+    return PackedWeight(storage, arguments[:-1], "each").dequantize(arguments[-1])
+
+
+_dequantize.register_fake(lambda storage, n, k, *rest: storage.new_empty((n, k), dtype=rest[-1]))
+
+
+def dequantize(store: Store, dtype: torch.dtype) -> Tensor:
+    if isinstance(store, OnMeta):
+        return store.tensors()["data"].new_empty(store.shape, dtype=dtype)
+    if isinstance(store, RowScaledInt8):
+        return store.dequantize(dtype)
+    direct = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+    return _dequantize(store._storage, *store._description, direct).to(dtype)
