@@ -26,9 +26,7 @@ prompt = tokenizer("The capital of France is", return_tensors="pt").to(args.devi
 
 with torch.inference_mode():
     for weights in ["stock", *args.weights]:
-        model = stock
-        if weights != "stock":  # the head shares its weight with the embedding, so quantising it saves no memory
-            model = tw.accelerate(copy.deepcopy(stock), weights, skip=["lm_head"], verbose=False)
+        model = stock if weights == "stock" else tw.accelerate(copy.deepcopy(stock), weights, verbose=False)
         perplexity = torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:]).exp()
         sample = model.generate(**prompt, max_new_tokens=args.sample, pad_token_id=tokenizer.eos_token_id)[0]
         print(f"{weights:6} {perplexity:7.2f}  {tokenizer.decode(sample)!r}", flush=True)

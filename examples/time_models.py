@@ -86,7 +86,9 @@ for build, formats in ((llama, [None, "fp8", "nvfp4"]), (resnet, [None])):
         baseline, expected = measure(step, stock.eval())
         print(f"{build.__name__:7} stock {baseline:8.3f} ms  speed-up 1.00  relative difference 0.000", flush=True)
         for weights in formats:
-            taken, result = measure(step, tw.accelerate(copy.deepcopy(stock), weights, verbose=False))
+            taken, result = measure(
+                step, tw.accelerate(copy.deepcopy(stock), weights, verbose=False, quantize_head=True)
+            )
             difference = (result - expected).norm() / expected.norm()
             figures = f"speed-up {baseline / taken:.2f}  relative difference {difference:.3f}"
             print(f"{build.__name__:7} {weights or 'bf16':5} {taken:8.3f} ms  {figures}", flush=True)

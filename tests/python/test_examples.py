@@ -1,6 +1,7 @@
 import os
 import pathlib
 import re
+import runpy
 import subprocess
 import sys
 
@@ -15,6 +16,13 @@ def run(*arguments):
     return finished.stdout.splitlines()
 
 
+def run_here(script, *arguments, capsys, monkeypatch):
+    """Spares the time that a new process takes to import the libraries."""
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(str(ROOT / script), run_name="__main__")
+    return capsys.readouterr().out.splitlines()
+
+
 def require_model(name):
     hub = pytest.importorskip("huggingface_hub")
     try:
@@ -23,10 +31,12 @@ def require_model(name):
         pytest.skip(f"{name} cannot be downloaded")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md", "docs/models.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
+    if "models" in page:
+        pytest.importorskip("peft")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {})
 
@@ -46,12 +56,25 @@ def test_whole_models_are_timed(device):
 
 
 @pytest.mark.pretrained
-def test_a_quantised_language_model_keeps_its_perplexity():
+def test_gpt2_keeps_its_perplexity_by_default(capsys, monkeypatch):
     require_model("openai-community/gpt2")
-    lines = run("examples/language_model.py", "--tokens=48", "--sample=1", "--weights", "fp8", "nvfp4")
-    stock, fp8, nvfp4 = (float(line.split()[1]) for line in lines)
-    assert fp8 == pytest.approx(stock, rel=0.05)
-    assert nvfp4 == pytest.approx(stock, rel=0.3)
+    lines = run_here("examples/language_model.py", "--sample=1", capsys=capsys, monkeypatch=monkeypatch)
+    perplexity = {line.split()[0]: float(line.split()[1]) for line in lines}
+    for weights, loss in {"fp8": 0.02, "int8": 0.02, "w8a8": 0.02, "nvfp4": 0.1, "mxfp4": 0.2}.items():
+        assert perplexity[weights] == pytest.approx(perplexity["stock"], rel=loss), weights
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_quantised_model_and_its_lora_generate_in_a_fresh_process(name, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("peft")
+    require_model(name)
+    script = "examples/quantize_and_adapt.py"
+    before = run_here(script, "save", str(tmp_path), f"--model={name}", capsys=capsys, monkeypatch=monkeypatch)
+    learnt, known = run(script, "generate", tmp_path)
+    assert [learnt, known] == before
+    assert learnt == repr("Tilewright is a library of kernels.")
+    assert known.startswith("'One, two, three, four")
 
 
 @pytest.mark.pretrained
