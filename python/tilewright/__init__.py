@@ -1,10 +1,11 @@
 """Inference kernels for any shape or stride: GEMM, quantised GEMM, conv2d and causal conv1d."""
 
 from tilewright import compat
+from tilewright._checkpoints import load_weight
 from tilewright._explain import Plan, explain
-from tilewright._models import accelerate
+from tilewright._models import accelerate, from_pretrained
 from tilewright._native import version as __version__
-from tilewright._weights import PackedWeight, load_weight, pack_weight, quantize_weight
+from tilewright._weights import PackedWeight, pack_weight, quantize_weight
 from tilewright.ops.causal_conv1d_update import causal_conv1d_update
 from tilewright.ops.causal_conv1d_varlen import causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import causal_conv1d_varlen_states
@@ -25,6 +26,7 @@ __all__ = [
     "compat",
     "conv2d",
     "explain",
+    "from_pretrained",
     "linear",
     "load_weight",
     "matmul",
