@@ -41,11 +41,10 @@ PackedWeight packed_of(const Frame& frame, const TensorView& storage, const nb::
                       .format = to_format(description[2]),
                       .gated = nb::cast<bool>(description[3]),
                       .block_scaled = nb::cast<bool>(description[4])};
-  if (description.size() > 5) {
-    weight.groups = to_integer("groups", description[5]);
-    weight.scale_type = to_dtype("scale_type", description[6]);
-    weight.has_group_index = nb::cast<bool>(description[7]);
-  }
+  // PyTorch's dispatcher drops trailing arguments that have their default values.
+  if (description.size() > 5) weight.groups = to_integer("groups", description[5]);
+  if (description.size() > 6) weight.scale_type = to_dtype("scale_type", description[6]);
+  if (description.size() > 7) weight.has_group_index = nb::cast<bool>(description[7]);
   const auto bytes = static_cast<int64_t>(weight.bytes());
   if (!frame.has_memory()) return weight;  // Metadata does not say which device's layout the storage has.
   require(storage.dtype == DType::u8 && storage.rank == 1 && storage.shape[0] == bytes &&

@@ -20,7 +20,7 @@ DType to_dtype(std::string_view name, nb::handle value);
 Activation to_activation(nb::handle value);
 WeightFormat to_format(nb::handle value);
 
-/// From (out_dtype, algo, precision, batch_invariant).
+/// From (out_dtype, algo, precision, batch_invariant), which quantize_input may follow.
 Options to_options(const nb::tuple& values);
 
 /// From (stride_h, stride_w, top, bottom, left, right, dilation_h, dilation_w, groups).

@@ -23,8 +23,7 @@ CHECKED = (*OPS.values(), *PACKING)
 def _widened(value: Any) -> Any:
     """The reference runs on the CPU, so that it shares no fault with the device under test."""
     if isinstance(value, PackedWeight):
-        data, scale, global_scale = map(_widened, value.unpack())
-        return dequantize(data, scale, value.format, global_scale)
+        return dequantize(format=value.format, **{key: _widened(part) for key, part in value.tensors().items()})
     if not isinstance(value, Tensor):
         return value
     return value.cpu().double() if value.is_floating_point() or value.dtype == torch.int8 else value.cpu()

@@ -23,6 +23,7 @@ class Stored(NamedTuple):
     name: str
     dtypes: tuple[str, ...] = ()  # empty allows any
     inverted: bool = False
+    optional: bool = False
 
 
 class Scheme(NamedTuple):
@@ -34,7 +35,10 @@ class Scheme(NamedTuple):
 
 def _own_scheme(format: str) -> Scheme:
     parts = FORMATS[format].parts.items()
-    return Scheme(format, {key: Stored(part.name, (part.dtype,) if part.dtype else ()) for key, part in parts})
+    return Scheme(
+        format,
+        {key: Stored(part.name, (part.dtype,) if part.dtype else (), optional=part.optional) for key, part in parts},
+    )
 
 
 def _variant(format: str, **tensors: Stored) -> Scheme:
@@ -126,7 +130,7 @@ def _checked_scale(name: str, scale: Tensor, n: int, k: int, blocks: list[Block]
 def scheme_of(layer: Mapping[str, Tensor], schemes: list[Scheme]) -> Scheme | None:
     """The scheme that has exactly these names and types."""
     for scheme in schemes:
-        stored = scheme.tensors.values()
+        stored = [each for each in scheme.tensors.values() if each.name in layer or not each.optional]
         if set(layer) == {each.name for each in stored} and all(
             not each.dtypes or dtype_name(layer[each.name].dtype) in each.dtypes for each in stored
         ):
@@ -158,10 +162,11 @@ def load_weight(
         if not hasattr(tensor, "dtype"):
             came = "None" if tensor is None else f"a {type(tensor).__name__}"
             raise TypeError(f"tensors[{stem + name!r}] is {came} but must be a tensor")
-    if "weight_zero_point" in layer and not (layer["weight_zero_point"] != 0).any():
-        del layer["weight_zero_point"]
-
     scheme = scheme_of(layer, _SCHEMES)
+    # Zeros mean nothing to a format without zero points, and are real ones to a format that has them.
+    if scheme is None and "weight_zero_point" in layer and not (layer["weight_zero_point"] != 0).any():
+        del layer["weight_zero_point"]
+        scheme = scheme_of(layer, _SCHEMES)
     if scheme is None:
         raise ValueError(
             f"tensors has no {', '.join(own.format for own in OWN_SCHEMES)} weight under prefix {prefix!r}, or has "
@@ -169,7 +174,8 @@ def load_weight(
         )
     arguments = {}
     for key, stored in scheme.tensors.items():
-        arguments[key] = 1 / as_float32(layer[stored.name]) if stored.inverted else layer[stored.name]
+        if stored.name in layer:
+            arguments[key] = 1 / as_float32(layer[stored.name]) if stored.inverted else layer[stored.name]
     if not FORMATS[scheme.format].has_group_scales and len(arguments["data"].shape) == 2:
         n, k = arguments["data"].shape
         arguments["scale"] = _checked_scale(stem + scheme.tensors["scale"].name, arguments["scale"], n, k, blocks)

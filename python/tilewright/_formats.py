@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+GROUP_SIZES = (128, 64, 32)  # Where groups may have any size, `quantize_weight` takes the first that divides K.
+
 
 @dataclass(frozen=True)
 class Part:
@@ -13,12 +15,16 @@ class Part:
 
     name: str  # in a state dict
     dtype: str | None  # None allows any float type
-    covers: int | Literal["row", "weight"]  # how many k of a row one element stands for, as `quantize_weight` writes it
+    # How many k of a row one element stands for, as `quantize_weight` writes it. A "column" serves one k of every row.
+    covers: int | Literal["group", "row", "column", "weight"]
+    optional: bool = False  # `quantize_weight` does not write it
 
     def shape(self, n: int, k: int) -> tuple[int, ...]:
         if isinstance(self.covers, int):
             return n, k // self.covers
-        return (n, 1) if self.covers == "row" else ()
+        if self.covers == "group":
+            return n, k // next(size for size in GROUP_SIZES if k % size == 0)
+        return {"row": (n, 1), "column": (k,), "weight": ()}[self.covers]
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,16 @@ class Format:
     @property
     def group(self) -> int:
         """K must be a multiple of this."""
-        return max(part.covers for part in self.parts.values() if isinstance(part.covers, int))
+        covers = [GROUP_SIZES[-1] if part.covers == "group" else part.covers for part in self.parts.values()]
+        return max(each for each in covers if isinstance(each, int))
+
+    @property
+    def required_parts(self) -> dict[str, Part]:
+        return {key: part for key, part in self.parts.items() if not part.optional}
 
     @property
     def has_group_scales(self) -> bool:
-        return isinstance(self.parts["scale"].covers, int)
+        return self.parts["scale"].covers != "row"
 
 
 def _bytes_of(dtype: str) -> dict[str, Part]:
@@ -56,7 +67,17 @@ FORMATS = {
         },
     ),
     "mxfp4": Format("mxfp4", {"data": Part("weight_packed", "uint8", 2), "scale": Part("weight_scale", "uint8", 32)}),
+    "int4": Format(
+        "int4",
+        {
+            "data": Part("weight", "uint8", 2),
+            "scale": Part("weight_scale", None, "group"),
+            "zero_point": Part("weight_zero_point", "uint8", "group"),
+            "group_index": Part("weight_g_idx", "int32", "column", optional=True),
+        },
+    ),
     "w8a8": Format("int8", _bytes_of("int8"), packed=False),
+    "fp8_dynamic": Format("fp8", _bytes_of("float8_e4m3fn"), options={"quantize_input": "fp8"}),
 }
 
 

@@ -20,9 +20,10 @@ def accelerate(
 ) -> Module:
     """Makes a model's nn.Linear, transformers Conv1D and nn.Conv2d layers run on Tilewright, in place, and returns it.
 
-    `weights` quantises the linear layers, one at a time: "fp8", "int8", "nvfp4", "mxfp4" or "w8a8". The output head
-    and weights tied to an embedding stay dense unless `quantize_head`. `skip` holds names or glob patterns of modules
-    to leave alone. What was replaced, what was left and why goes to stderr if `verbose`.
+    `weights` quantises the linear layers, one at a time: "fp8", "int8", "int4", "nvfp4", "mxfp4", "w8a8" or
+    "fp8_dynamic". The output head and weights tied to an embedding stay dense unless `quantize_head`. `skip` holds
+    names or glob patterns of modules to leave alone. What was replaced, what was left and why goes to stderr if
+    `verbose`.
     """
     from tilewright._torch import accelerate as implementation
 

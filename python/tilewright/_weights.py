@@ -11,8 +11,11 @@ from tilewright import _native
 from tilewright._formats import FORMATS
 from tilewright._frameworks import DType, Tensor, dtype_name, framework_of
 
-Description: TypeAlias = tuple[int, int, str, bool, bool]  # n, k, format, gated, block-scaled
+# n, k, format, gated, block-scaled; and where there are zero points: groups, the scales' type, has a group_index
+Description: TypeAlias = tuple[Any, ...]
 RowScales: TypeAlias = Literal["none", "one", "each"]  # how many different values multiply whole rows
+
+_DEFAULT_ZERO_POINT = 8
 
 
 class PackedWeight:
@@ -25,7 +28,7 @@ class PackedWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._description[:2]
+        return self._description[0], self._description[1]
 
     @property
     def format(self) -> str:
@@ -45,17 +48,27 @@ class PackedWeight:
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """(data, scale, global_scale), as a checkpoint holds them and `pack_weight` takes them."""
-        data, scale, rows = _native.unpack(self._storage, self._description)
-        if self._row_scales == "one" and self.shape[0] > 0:
-            rows = rows[:1].reshape(())
-        if scale is None:
-            return data, rows, None
-        return data, scale, None if self._row_scales == "none" else rows
+        tensors = self.tensors()
+        if "group_index" in tensors or (
+            "zero_point" in tensors and (tensors["zero_point"] != _DEFAULT_ZERO_POINT).any()
+        ):
+            extra = "a group_index" if "group_index" in tensors else "zero points"
+            raise ValueError(f"this {self.format} weight has {extra}, which unpack() would lose: call tensors()")
+        return tensors["data"], tensors["scale"], tensors.get("global_scale")
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that `pack_weight` takes, by its names for them, to make this weight again."""
-        parts = zip(("data", "scale", "global_scale"), self.unpack(), strict=True)
-        return {key: tensor for key, tensor in parts if tensor is not None}
+        data, scale, rows, zero_point, group_index = _native.unpack(self._storage, self._description)
+        if self._row_scales == "one" and self.shape[0] > 0:
+            rows = rows[:1].reshape(())
+        parts = {
+            "data": data,
+            "scale": rows if scale is None else scale,
+            "global_scale": None if scale is None or self._row_scales == "none" else rows,
+            "zero_point": zero_point,
+            "group_index": group_index,
+        }
+        return {key: tensor for key, tensor in parts.items() if tensor is not None}
 
     def dequantize(self, dtype: DType = "float32") -> Tensor:
         """The dense (N, K) weight."""
@@ -127,11 +140,16 @@ def pack_weight(
     global_scale: Tensor | float | None = None,
     gated: bool = False,
     out: PackedWeight | None = None,
+    zero_point: Tensor | None = None,
+    group_index: Tensor | None = None,
 ) -> PackedWeight:
-    """Packs a checkpoint's codes and scales, in format "fp8", "int8", "nvfp4" or "mxfp4".
+    """Packs a checkpoint's codes and scales, in format "fp8", "int8", "int4", "nvfp4" or "mxfp4".
 
     `global_scale` multiplies. `gated` arranges rows [gate; up] for swiglu. `out` is overwritten in place and keeps its
     arrangement, so a CUDA graph that uses it sees the new values. This waits for the device, to refuse NaN codes.
+
+    An int4 weight is (code - zero_point) * scale. `zero_point` has the scale's shape (N, G), and is 8 by default.
+    `group_index` (K,) gives each k's group, for a weight that was quantised in activation order.
     """
     if out is not None and not isinstance(out, PackedWeight):
         raise TypeError(f"out is a {type(out).__name__} but must be a PackedWeight")
@@ -140,7 +158,8 @@ def pack_weight(
     scale = _as_scale(scale, data, is_exponent=known is not None and known.parts["scale"].dtype == "uint8")
     data, global_scale = _readable(data), _as_scale(global_scale, data)
     target = (None, None) if out is None else (out._storage, out._description)
-    storage, description = _native.pack(data, scale, format, global_scale, bool(gated), *target)
+    groups = _readable(zero_point), _readable(group_index)
+    storage, description = _native.pack(data, scale, format, global_scale, *groups, bool(gated), *target)
     local = FORMATS[format].has_group_scales or description[4]
     factors: list[Tensor] = [part for part in (None if local else scale, global_scale) if part is not None]
     row_scales: RowScales = "none"
@@ -152,7 +171,10 @@ def pack_weight(
     return out
 
 
-def quantize_weight(weight: Tensor, format: str, *, gated: bool = False) -> PackedWeight:
-    """Rounds a float (N, K) weight to nearest, and packs it. The 8-bit formats get one scale for each row."""
-    data, scale, global_scale = _native.quantize_weight(_readable(weight), format)
-    return pack_weight(data, scale, format, global_scale=global_scale, gated=gated)
+def quantize_weight(weight: Tensor, format: str, *, gated: bool = False, group_size: int | None = None) -> PackedWeight:
+    """Rounds a float (N, K) weight to nearest, and packs it. The 8-bit formats get one scale for each row.
+
+    int4 is asymmetric. Its `group_size` is by default the largest of 128, 64 and 32 that divides K.
+    """
+    data, scale, global_scale, zero_point = _native.quantize_weight(_readable(weight), format, group_size)
+    return pack_weight(data, scale, format, global_scale=global_scale, gated=gated, zero_point=zero_point)

@@ -9,7 +9,7 @@ from torch import nn
 
 from tilewright import _native, reference
 
-WEIGHTS = [*FORMATS, "w8a8"]
+WEIGHTS = [*FORMATS, "w8a8", "fp8_dynamic"]
 by_weights = pytest.mark.parametrize("weights", WEIGHTS)
 
 
@@ -29,6 +29,8 @@ def stored_weight(layer):
     """The float64 (N, K) weight that a layer's state dict stands for."""
     tensors = layer.state_dict()
     data = tensors.get("weight", tensors.get("weight_packed"))
+    if "weight_zero_point" in tensors:
+        return reference.dequantize(data, tensors["weight_scale"], "int4", zero_point=tensors["weight_zero_point"])
     format = "mxfp4" if "weight_packed" in tensors else "nvfp4" if "weight_scale_2" in tensors else "int8"
     return reference.dequantize(data, tensors["weight_scale"], format, tensors.get("weight_scale_2"))
 

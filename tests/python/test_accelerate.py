@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -37,12 +38,26 @@ def test_convolutions_still_train(device, padding_mode):
     torch.testing.assert_close(twin[0].weight.grad, model[0].weight.grad, rtol=1e-4, atol=1e-4)
 
 
+def test_each_dense_weight_is_freed_before_the_next_is_quantised(device, monkeypatch):
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(4))).to(device, BF16)
+    dense, alive, quantize = [weakref.ref(layer.weight.untyped_storage()) for layer in model], [], tw.quantize_weight
+
+    def counting(*arguments):
+        alive.append(sum(storage() is not None for storage in dense))
+        return quantize(*arguments)
+
+    monkeypatch.setattr(tw, "quantize_weight", counting)
+    tw.accelerate(model, "int4")
+    assert alive == [4, 3, 2, 1]
+    assert all(storage() is None for storage in dense)
+
+
 @by_weights
 @torch.no_grad()
 def test_quantised_layers_save_load_and_move(device, tmp_path, weights):
     model, x = mlp(device), normal((5, 64), BF16, device)
     dense, y = model(x), tw.accelerate(model, weights)(x)
-    assert (y - dense).norm() < (0.2 if "fp4" in weights else 0.06) * dense.norm()
+    assert (y - dense).norm() < (0.2 if weights.endswith("4") else 0.06) * dense.norm()
     assert [name for name, _ in model.named_parameters()] == ["0.weight", "0.bias", "2.weight"]
 
     save_file(model.state_dict(), tmp_path / "model.safetensors")
@@ -56,7 +71,7 @@ def test_quantised_layers_save_load_and_move(device, tmp_path, weights):
     assert model.float()(x.float()).dtype == torch.float32
 
 
-@pytest.mark.parametrize("weights", [None, "nvfp4", "w8a8"])
+@pytest.mark.parametrize("weights", [None, "int4", "nvfp4", "w8a8"])
 @torch.no_grad()
 def test_accelerated_models_compile(device, weights):
     torch.compiler.reset()

@@ -86,6 +86,6 @@ def test_states_that_are_not_updated_are_caught(name):
 
 def test_every_kind_of_packed_weight_is_multiplied():
     weights = [case.arguments["weight"] for case in OPS["linear"].checks()]
-    kinds = {weight._description[2:] for weight in weights if not isinstance(weight, torch.Tensor)}
+    kinds = {weight._description[2:5] for weight in weights if not isinstance(weight, torch.Tensor)}
     expected = [(format, False) for format in FORMATS] + [("fp8", True), ("int8", True)]
     assert kinds == {(format, gated, blocks) for format, blocks in expected for gated in (False, True)}

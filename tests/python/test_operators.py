@@ -81,6 +81,8 @@ BAD_SHAPES = [
     ("second to last", lambda new: tw.matmul(new(4, 8), new(6, 8))),
     ("a is float32", lambda new: tw.scaled_linear(new(4, 8), new(6, 8), new(1), new(1))),
     ("dtype is float16", lambda new: tw.quantize_rows(new(4, 8), torch.half)),
+    ("group_size is 0", lambda new: tw.quantize_rows(new(4, 8), torch.int8, group_size=0)),
+    ("quantize_input needs", lambda new: tw.linear(new(4, 8), new(6, 8), quantize_input="fp8")),
     ("input channels", lambda new: tw.conv2d(new(1, 4, 5, 5), new(6, 3, 3, 3))),
     ("Z at least 2", lambda new: tw.causal_conv1d_update(new(2, 4), new(2, 4, 1), new(4, 3))),
     ("weight has shape", lambda new: tw.causal_conv1d_varlen(new(4, 8), new(5, 3), None, None, new(2).int())),

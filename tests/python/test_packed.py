@@ -122,6 +122,9 @@ def every_code(format, device):
         row = finite.view(FP8) if format == "fp8" else codes.view(I8)
         return row.expand(8, -1), powers_of_two((8,), device)
     pairs = codes[:16] * 16 + codes[:16].flip(0)
+    if format == "int4":
+        scales = torch.tensor([0, 2**-14, 0.375, -1.5, 15, 4096], device=device)
+        return pairs.expand(len(scales), -1), scales[:, None]
     # mxfp4's largest scales overflow fp32, and its smallest give subnormals, which tensor cores may flush.
     scales = finite.view(FP8)[:, None].expand(-1, 2) if format == "nvfp4" else codes[2:253, None]
     return pairs.expand(len(scales), -1), scales
@@ -136,6 +139,19 @@ def test_every_code_with_every_scale(device, dtype, format):
     identity = torch.eye(packed.shape[1], dtype=dtype, device=device)
     for x in (identity, identity[:16], identity[16:32]):
         check_packed(x, data, scale, format, dtype=F32)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("m", [3, 40, 300])
+def test_mxfp4_beyond_the_range_of_fp16(device, m, gated):
+    """Rows lie far above and below fp16's range, and the groups of each differ by up to 2^6."""
+    data, scale = quantized("mxfp4", 138, 352, device)
+    by_row = torch.randint(-90, 90, (138, 1), device=device)
+    scale = (torch.randint_like(scale, 124, 131) + by_row).to(torch.uint8)
+    check_packed(integers((m, 352), F16, device), data, scale, "mxfp4", gated=gated, dtype=F32)
+    x, undone = integers((m, 352), F16, device), 2.0 ** (-by_row[:, 0] - 6)
+    check_packed(x, data, scale, "mxfp4", undone, gated, slack=2e-5, activation="swiglu", dtype=F32)
 
 
 def test_the_low_nibble_comes_first(device):
@@ -169,7 +185,9 @@ def test_unpack_gives_back_the_checkpoint(device, gated, format):
 @by_format
 def test_packing_adds_little_memory(device, format):
     data, scale = quantized(format, 1024, 4096, device)
-    assert tw.pack_weight(data, scale, format).nbytes <= 1.03 * (data.nbytes + scale.nbytes)
+    # An int4 group's scale and zero point share four bytes.
+    scale_bytes = 4 * scale.numel() if format == "int4" else scale.nbytes
+    assert tw.pack_weight(data, scale, format).nbytes <= 1.03 * (data.nbytes + scale_bytes)
 
 
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.03), ("int8", 0.01), ("nvfp4", 0.1), ("mxfp4", 0.13)])
@@ -235,7 +253,7 @@ def test_bad_weights_are_named(device):
         ("scale holds a NaN code", (nibbles, nibbles[:, :1] + 255, "mxfp4")),
         ("scale holds NaN or infinity", (nibbles.view(I8), ones / 0, "int8")),
         ("FNUZ", (nibbles.view(torch.float8_e4m3fnuz), ones, "fp8")),
-        ("format is 'int4'", (nibbles, ones, "int4")),
+        ("format is 'int3'", (nibbles, ones, "int3")),
     ]
     for message, arguments in cases:
         with pytest.raises((ValueError, TypeError), match=message):

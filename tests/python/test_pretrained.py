@@ -91,7 +91,7 @@ def test_keywords_go_to_the_library(tmp_path):
     assert_same_tensors(base.state_dict(), model.model.half().state_dict())
 
 
-@pytest.mark.parametrize("weights", [None, "nvfp4", "w8a8"])
+@pytest.mark.parametrize("weights", [None, "int4", "nvfp4", "w8a8"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_dense_checkpoint_is_quantised_as_it_loads(device, tmp_path, kind, weights):
     pytest.importorskip("accelerate")

@@ -14,7 +14,7 @@ from torch import nn
 
 import tilewright as tw
 
-by_store = pytest.mark.parametrize("weights", ["nvfp4", "w8a8"])
+by_store = pytest.mark.parametrize("weights", ["int4", "nvfp4", "w8a8"])
 by_mode = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
 

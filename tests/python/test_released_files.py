@@ -4,14 +4,15 @@ import pathlib
 
 import pytest
 import torch
-from helpers import BF16, FORMATS
+from helpers import BF16
 from safetensors.torch import load_file
-from small_models import assert_same_tensors, by_weights, is_quantized
+from small_models import assert_same_tensors, is_quantized
 from torch import nn
 
 import tilewright as tw
 
 FOLDER = pathlib.Path(__file__).parent / "released" / "0.1.0"
+FORMATS = ["fp8", "int8", "nvfp4", "mxfp4"]
 
 
 def assert_expected(actual, name):
@@ -19,7 +20,7 @@ def assert_expected(actual, name):
     torch.testing.assert_close(actual.cpu(), expected, rtol=2**-7, atol=2**-7 * expected.abs().max().item())
 
 
-@by_weights
+@pytest.mark.parametrize("weights", [*FORMATS, "w8a8"])
 @torch.no_grad()
 def test_state_dicts_and_pickled_models(device, weights):
     tensors, x = load_file(FOLDER / f"mlp-{weights}.safetensors"), load_file(FOLDER / "expected.safetensors")["x"]

@@ -168,6 +168,26 @@ def test_compile_with_dynamic_rows(device):
         assert all(map(torch.equal, results[0][1:], results[1][1:]))
 
 
+def newer_formats(x, int4, fp8, codes, blocks):
+    a, a_scale = tw.quantize_rows(x, torch.float8_e4m3fn, group_size=128)
+    return tw.linear(x, int4), tw.linear(x, fp8, quantize_input="fp8"), tw.scaled_linear(a, codes, a_scale, blocks)
+
+
+@torch.no_grad()
+def test_compile_zero_points_and_block_scales(device):
+    w, blocks = normal((136, 288), BF16, device), torch.rand(2, 3, device=device)
+    order = torch.randperm(288, device=device) // 32
+    int4 = tw.pack_weight(format="int4", group_index=order, **tw.quantize_weight(w, "int4").tensors())
+    codes = w.to(torch.float8_e4m3fn)
+    weights = int4, tw.pack_weight(codes, blocks, "fp8"), codes, blocks
+    compiled = torch.compile(newer_formats, fullgraph=True, backend="aot_eager")
+    for m in (5, 40):
+        x = normal((m, 288), BF16, device)
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch._dynamo.config.patch(error_on_recompile=m != 5):
+            assert all(map(torch.equal, compiled(x, *weights), newer_formats(x, *weights)))
+
+
 def test_compile_in_a_fresh_process():
     code = """
 import tilewright as tw, torch

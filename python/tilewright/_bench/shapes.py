@@ -6,6 +6,15 @@ LAYERS = [(6144, 4096), (28672, 4096), (4096, 14336)]  # Llama-3-8B: qkv, gate a
 PREFILL: list[Shape] = [*((2048, *layer) for layer in LAYERS), (4096,) * 3, (4608, 12288, 3072), (512, 4096, 4096)]
 DECODE: list[Shape] = [(m, *layer) for m in (1, 16) for layer in LAYERS]
 BATCHED: list[Shape] = [(m, *layer) for m in (64, 128) for layer in LAYERS]
+SWEEP: list[Shape] = [(m, 14336, 4096) for m in (32, 96, 160, 320, 600, 1024)]
+BLOCK_SCALED: list[Shape] = [
+    (4096, 7168, 16384),
+    (4096, 7168, 2048),
+    (2048, 6144, 4096),
+    (512, 4096, 4096),
+    (128, 7168, 16384),
+    (64, 4096, 7168),
+]
 RAGGED: list[Shape] = [
     (1000, 50257, 768),
     (4095, 4097, 4099),

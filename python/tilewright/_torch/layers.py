@@ -172,7 +172,7 @@ class Quantized(nn.Module):
             if any(name.startswith(prefix + "weight") for name in state_dict):
                 _gather_weight(self, format, state_dict, prefix, metadata, errors)
             else:
-                missing.extend(prefix + part.name for part in FORMATS[format].parts.values())
+                missing.extend(prefix + part.name for part in FORMATS[format].required_parts.values())
                 state_dict[prefix + "weight"] = self.weight
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -35,10 +35,11 @@ class Repacking(Mapping[str, Tensor]):
     def weight_on(self, device: Any) -> QuantizedWeight:
         format = self.template.format
         tensors = {part.name: self.stored.get(part.name) for part in FORMATS[format].parts.values()}
-        if any(tensor is None for tensor in tensors.values()):
+        required = [part.name for part in FORMATS[format].required_parts.values()]
+        if any(tensors[name] is None for name in required):
             whole = self.stored["weight"]
             if not isinstance(whole, QuantizedWeight):
-                raise ValueError(f"the offloaded tensors of a {format} layer must be {', '.join(tensors)}")
+                raise ValueError(f"the offloaded tensors of a {format} layer must be {', '.join(required)}")
             return whole
         moved = {name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None}
         return self.template.like(stores.from_checkpoint(moved, "", format, self.template.store.shape))

@@ -50,12 +50,12 @@ class OnMeta:
             raise ValueError(
                 f"K is {k}, which cuts a scale group: {format} needs a multiple of {FORMATS[format].group}"
             )
-        for key, part in FORMATS[format].parts.items():
+        for key, part in FORMATS[format].required_parts.items():
             dtype = getattr(torch, part.dtype or "float32")
             setattr(self, "_" + key, torch.empty(part.shape(n, k), dtype=dtype, device="meta"))
 
     def tensors(self) -> dict[str, Tensor]:
-        return {key: getattr(self, "_" + key) for key in FORMATS[self.format].parts}
+        return {key: getattr(self, "_" + key) for key in FORMATS[self.format].required_parts}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnMeta, (self.format, *self.shape)
@@ -117,6 +117,8 @@ def to_checkpoint(store: Store, format: str) -> dict[str, Tensor]:
         raise ValueError(f"a layer's weight has a {extra.pop().replace('_', ' ')}, which no {format} checkpoint holds")
     result = {}
     for key, part in parts.items():
+        if part.optional and key not in tensors:
+            continue
         tensor = tensors[key] if key in tensors else tensors["data"].new_ones((), dtype=torch.float32)
         result[part.name] = tensor[:, None] if part.covers == "row" and tensor.dim() == 1 else tensor
     return result
@@ -174,14 +176,15 @@ def product(x: Tensor, store: Store, format: str, bias: Tensor | None, dtype: to
 @torch.library.custom_op(
     "tilewright::dequantize",
     mutates_args=(),
-    schema="(Tensor storage, int n, int k, str format, bool gated, bool blocks, ScalarType dtype) -> Tensor",
+    schema="(Tensor storage, ScalarType dtype, int n, int k, str format, bool gated, bool blocks, "
+    'int groups=0, str scale_type="float32", bool has_group_index=False) -> Tensor',
 )
-def _dequantize(storage: Tensor, *arguments: Any) -> Tensor:
+def _dequantize(storage: Tensor, dtype: torch.dtype, *description: Any) -> Tensor:
     """An operator, so that a model that reads a layer's weight still compiles."""
-    return PackedWeight(storage, arguments[:-1], "each").dequantize(arguments[-1])
+    return PackedWeight(storage, description, "each").dequantize(dtype)
 
 
-_dequantize.register_fake(lambda storage, n, k, *rest: storage.new_empty((n, k), dtype=rest[-1]))
+_dequantize.register_fake(lambda storage, dtype, n, k, *rest: storage.new_empty((n, k), dtype=dtype))
 
 
 def dequantize(store: Store, dtype: torch.dtype) -> Tensor:
@@ -190,4 +193,4 @@ def dequantize(store: Store, dtype: torch.dtype) -> Tensor:
     if isinstance(store, RowScaledInt8):
         return store.dequantize(dtype)
     direct = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-    return _dequantize(store._storage, *store._description, direct).to(dtype)
+    return _dequantize(store._storage, direct, *store._description).to(dtype)

@@ -12,14 +12,24 @@ from tilewright.ops._formats import FORMATS, dequantize
 from tilewright.ops._gemm import CHECK_K, CHECK_N
 from tilewright.ops._inputs import powers_of_two
 
+_PARTS = ("data", "scale", "global_scale", "zero_point", "group_index")
+
 
 def pack_weight(format: str, gated: bool, **tensors: Tensor) -> tuple[Tensor | None, ...]:
     packed = _weights.pack_weight(format=format, gated=gated, **tensors)
-    return *packed.unpack(), packed.dequantize()
+    return *map(packed.tensors().get, _PARTS), packed.dequantize()
 
 
-def _as_given(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None = None) -> tuple[Tensor, ...]:
-    return data, scale, global_scale, dequantize(data, scale, format, global_scale)
+def _as_given(
+    data: Tensor,
+    scale: Tensor,
+    format: str,
+    global_scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    group_index: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    others = global_scale, zero_point, group_index
+    return data, scale, *others, dequantize(data, scale, format, *others)
 
 
 def _packing_checks() -> Iterator[Check]:
@@ -34,14 +44,19 @@ def quantize_weight(weight: Tensor, format: str) -> Tensor:
 
 
 def _rounding_checks() -> Iterator[Check]:
-    """Every scale group holds the largest code, so each weight is one that the format has, and must come back."""
+    """Every scale group holds both extremes, so each weight is one that the format has, and must come back."""
     for name, format in FORMATS.items():
         weight = torch.tensor(format.levels, dtype=torch.float32)[torch.randint(len(format.levels), (CHECK_N, CHECK_K))]
-        weight[:, ::16] = format.levels[-1]
+        weight[:, ::16], weight[:, 1::16] = format.levels[-1], format.levels[0]
         yield Check(name, {"weight": weight * powers_of_two(CHECK_N, 1), "format": name}, slack=1e-6)
 
 
 PACKING = (
-    Op(pack_weight, _as_given, _packing_checks, outputs=("codes", "scales", "global scales", "dense weight")),
+    Op(
+        pack_weight,
+        _as_given,
+        _packing_checks,
+        outputs=("codes", "scales", "global scales", "zero points", "groups", "dense weight"),
+    ),
     Op(quantize_weight, lambda weight: weight, _rounding_checks),
 )

@@ -14,7 +14,7 @@ from tilewright._lazy import torch
 from tilewright._weights import PackedWeight, pack_weight, quantize_weight
 from tilewright.ops._activations import ACTIVATIONS
 from tilewright.ops._definition import Check, Op, Operator, torch_must_see
-from tilewright.ops._formats import FORMATS, dequantize
+from tilewright.ops._formats import FORMATS, SCALE_BLOCK, dequantize, spread_blocks
 from tilewright.ops._gemm import (
     ACTIVATION_SLACK,
     CHECK_K,
@@ -27,7 +27,7 @@ from tilewright.ops._gemm import (
     epilogue,
     option_checks,
 )
-from tilewright.ops._inputs import FLOATS, integers, normal
+from tilewright.ops._inputs import FLOATS, FP8, integers, normal
 
 
 def linear(
@@ -42,12 +42,16 @@ def linear(
     algo: str | None = None,
     precision: str = "full",
     batch_invariant: bool = False,
+    quantize_input: str | None = None,
 ) -> Tensor:
-    """activation(x @ weight.T + bias) + residual, in fp32, rounded once. x is (..., K); weight is (N, K) or packed."""
+    """activation(x @ weight.T + bias) + residual, in fp32, rounded once. x is (..., K); weight is (N, K) or packed.
+
+    `quantize_input="fp8"` permits rounding x to E4M3, where that makes a product with a packed fp8 weight faster.
+    """
     description = None
     if isinstance(weight, PackedWeight):
         weight, description = weight._storage, weight._description
-    options = (dtype_name(out_dtype), algo, precision, batch_invariant)
+    options = (dtype_name(out_dtype), algo, precision, batch_invariant, quantize_input)
     run = _either_operator if torch_must_see(x, weight, bias, residual) else _native.linear
     return run(x, weight, description, bias, activation, residual, out, options)
 
@@ -66,19 +70,34 @@ _DENSE = Operator(
     autocasts=2,
     kernel=lambda x, weight, *rest: _native.linear(x, weight, None, *rest),
 )
+_WEIGHT = "Tensor storage, SymInt n, SymInt k, str format, bool gated, bool blocks"
 _PACKED = Operator(
-    "packed_linear(Tensor x, Tensor storage, SymInt n, SymInt k, str format, bool gated, bool blocks, "
-    f"{EPILOGUE}, {OPTIONS}) -> Tensor",
+    f"packed_linear_v2(Tensor x, {_WEIGHT}, SymInt groups, str scale_type, bool has_group_index, "
+    f"{EPILOGUE}, {OPTIONS}, str? quantize_input) -> Tensor",
     fake=empty_product,
     autocasts=1,
-    kernel=lambda x, storage, n, k, format, gated, blocks, *rest: _native.linear(
-        x, storage, (n, k, format, gated, blocks), *rest
-    ),
+    kernel=lambda x, storage, *rest: _native.linear(x, storage, rest[:8], *rest[8:]),
+)
+# A released schema cannot grow. This one serves the calls that it can describe.
+_RELEASED_PACKED = Operator(
+    f"packed_linear(Tensor x, {_WEIGHT}, {EPILOGUE}, {OPTIONS}) -> Tensor",
+    fake=empty_product,
+    autocasts=1,
+    kernel=lambda x, storage, *rest: _native.linear(x, storage, rest[:5], *rest[5:]),
 )
 
 
 def _either_operator(x: Tensor, weight: Tensor, description: tuple[Any, ...] | None, *rest: Any) -> Tensor:
-    return _DENSE(x, weight, *rest) if description is None else _PACKED(x, weight, *description, *rest)
+    *operands, options = rest
+    if description is None:
+        if options[-1] is not None:
+            raise ValueError("quantize_input needs a packed fp8 weight, but weight is not packed")
+        return _DENSE(x, weight, *operands, options[:-1])
+    if len(description) > 5:
+        return _PACKED(x, weight, *description, *rest)
+    if options[-1] is not None:
+        return _PACKED(x, weight, *description, 0, "float32", False, *rest)
+    return _RELEASED_PACKED(x, weight, *description, *operands, options[:-1])
 
 
 def _dense_checks(m: int) -> Iterator[Check]:
@@ -109,10 +128,21 @@ def _packed_checks(m: int) -> Iterator[Check]:
     yield from option_checks(f"{name} M={m}", shallow, m, CHECK_N)
 
 
+def _rounded_input_checks(m: int) -> Iterator[Check]:
+    """Each 128 k of x hold E4M3's largest value and small integers, so rounding them changes nothing."""
+    x = integers("bfloat16", m, CHECK_K)
+    x[:, ::SCALE_BLOCK] = FORMATS["fp8"].levels[-1]
+    for kind, tensors in FORMATS["fp8"].samples(CHECK_N, CHECK_K).items():
+        tensors["data"].view(torch.uint8)[:, ::SCALE_BLOCK] = 0  # FP8 tensor cores keep few bits of a large sum.
+        arguments = {"x": x, "weight": pack_weight(format="fp8", **tensors), "quantize_input": "fp8"}
+        yield Check(f"fp8 {kind} M={m} quantize_input", arguments)
+
+
 def _checks() -> Iterator[Check]:
     for m in CHECK_ROWS:
         yield from _dense_checks(m)
         yield from _packed_checks(m)
+        yield from _rounded_input_checks(m)
 
 
 def _dense(dtype: str, m: int, n: int, k: int) -> Case:
@@ -147,17 +177,25 @@ def _fused(kind: str, m: int, n: int, k: int) -> Case:
     )
 
 
-def _weight_only(format: str, m: int, n: int, k: int) -> Case:
+def _in_blocks(weight: Tensor) -> PackedWeight:
+    """FP8 with a scale for each 128 x 128 block."""
+    largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], SCALE_BLOCK, ceil_mode=True)[0]
+    scale = largest / FORMATS["fp8"].levels[-1]
+    return pack_weight((weight / spread_blocks(scale, *weight.shape)).to(getattr(torch, FP8)), scale, "fp8")
+
+
+def _weight_only(kind: str, m: int, n: int, k: int, **options: Any) -> Case:
     """The peer is the dense bf16 product, which quantising has to beat."""
     x, w = normal(m, k), normal(n, k, scale=k**-0.5)
-    packed = quantize_weight(w, format)
+    packed = _in_blocks(w) if kind == "fp8_block" else quantize_weight(w, kind)
 
     def expected() -> Tensor:
-        data, scale, global_scale = packed.unpack()
-        return reference(x.double(), dequantize(data, scale, format, global_scale))
+        return reference(x.double(), dequantize(format=packed.format, **packed.tensors()))
 
     peers = blas_peers(lambda: torch.nn.functional.linear(x, w), x, w)
-    return Case(2 * m * n * k, packed.nbytes + 2 * (m * k + m * n), expected, lambda: linear(x, packed), peers)
+    return Case(
+        2 * m * n * k, packed.nbytes + 2 * (m * k + m * n), expected, lambda: linear(x, packed, **options), peers
+    )
 
 
 _BF16 = {"bf16": partial(_dense, "bfloat16")}
@@ -171,8 +209,20 @@ _SUITES = {
     "fused": Suite("bf16 with an epilogue", each(_fused, "gelu", "swiglu", "residual"), shapes.FUSED),
     "w8a16": Suite("FP8 weights in decode, beside bf16", each(_weight_only, "fp8"), shapes.DECODE, shapes.ONE_ROW),
     "w4a16": Suite("NVFP4 weights in decode, beside bf16", each(_weight_only, "nvfp4"), shapes.DECODE, shapes.ONE_ROW),
-    "wq_batched": Suite("both, 64 and 128 rows", _BOTH, shapes.BATCHED, [(64, 1024, 1024)]),
-    "wq_prefill": Suite("both, in prefill", _BOTH, shapes.PREFILL[:3]),
+    "int4": Suite("int4 weights in decode, beside bf16", each(_weight_only, "int4"), shapes.DECODE, shapes.ONE_ROW),
+    "wq_batched": Suite("FP8 and NVFP4, 64 and 128 rows", _BOTH, shapes.BATCHED, [(64, 1024, 1024)]),
+    "wq_prefill": Suite("FP8 and NVFP4, in prefill", _BOTH, shapes.PREFILL[:3]),
+    "wq_sweep": Suite(
+        "packed weights, 32 to 1024 rows",
+        each(_weight_only, "nvfp4", "fp8_block", "int4"),
+        shapes.SWEEP,
+        [(96, 1024, 1024)],
+    ),
+    "fp8_input": Suite(
+        "FP8 weights with quantize_input, in prefill",
+        each(partial(_weight_only, quantize_input="fp8"), "fp8", "fp8_block"),
+        shapes.PREFILL[:3],
+    ),
 }
 
-OP = Op(linear, reference, _checks, (_DENSE, _PACKED), _SUITES)
+OP = Op(linear, reference, _checks, (_DENSE, _PACKED, _RELEASED_PACKED), _SUITES)
