@@ -91,6 +91,31 @@ TEST_F(Api, QuantisedRowsMultiply) {
   EXPECT_EQ(values_of(y), (Floats{16138, 32234, 32234, 64580}));
 }
 
+TEST_F(Api, Int4NeedsSomewhereToPutItsZeroPoints) {
+  Floats dense(64);
+  dense[0] = -1.5F;
+  dense[33] = 6.0F;
+  QuantizedWeight source{.format = WeightFormat::int4};
+  TensorView zeros;
+  TensorView unused;
+  EXPECT_THROW(run(quantize_weight(view(dense, {1, 64}), source.format, into(unused), into(unused), into(unused))),
+               std::invalid_argument);
+  run(quantize_weight(view(dense, {1, 64}), source.format, into(source.data), into(source.scale), into(unused),
+                      into(zeros)));
+  EXPECT_EQ(*static_cast<const uint8_t*>(zeros.data), 3);
+  source.zero_point = zeros;
+
+  PackedWeight packed = PackedWeight::describe(source);
+  packed.storage = allocate(packed.bytes());
+  run(pack_weight(source, packed));
+  TensorView y;
+  run(dequantize(packed, DType::f32, into(y)));
+  EXPECT_EQ(values_of(y), dense);
+  EXPECT_THROW(run(unpack_weight(packed, into(unused), into(unused), into(unused))), std::invalid_argument);
+  packed.groups = 3;
+  EXPECT_THROW(run(dequantize(packed, DType::f32, into(y))), std::invalid_argument);
+}
+
 TEST_F(Api, AWeightIsQuantisedPackedAndUsed) {
   Floats dense(32);
   dense[0] = 0.5F;

@@ -3,6 +3,7 @@
 
 #include "core/backend.hpp"
 #include "cpu/tiling.hpp"
+#include "model/checkpoint.hpp"
 #include "model/operations.hpp"
 #include "model/tensor.hpp"
 
@@ -21,10 +22,22 @@ TEST_F(Simd, BlockedMatchesTheReference) { model::check_every_product(subject("b
 
 TEST_F(Simd, StreamDecodesEveryFormat) {
   unsigned seed = 0;
-  for (const WeightFormat format : {WeightFormat::fp8, WeightFormat::int8, WeightFormat::nvfp4, WeightFormat::mxfp4}) {
+  for (const WeightFormat format : model::kFormats) {
     for (const DType input : {DType::bf16, DType::f16}) {
       EXPECT_GT(model::check_packed(subject("stream:"), input, format, seed++), 0);
     }
+  }
+}
+
+TEST_F(Simd, EveryGroupSizeAndBlockScales) {
+  for (unsigned seed = 0; seed < 5; ++seed) {
+    for (const char* route : {"stream:", "blocked:"}) {
+      EXPECT_GT(model::check_packed(subject(route), DType::bf16, WeightFormat::int4, seed), 0);
+      if (seed < 2) {
+        EXPECT_GT(model::check_block_scaled(subject(route), seed), 0);
+      }
+    }
+    EXPECT_GT(model::check_quantize_groups(subject("lines:"), seed), 0);
   }
 }
 

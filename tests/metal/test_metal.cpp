@@ -9,6 +9,7 @@
 #include <tilewright/metal.hpp>
 
 #include "metal/kernels.hpp"
+#include "model/checkpoint.hpp"
 #include "model/operations.hpp"
 #include "model/tensor.hpp"
 
@@ -64,6 +65,10 @@ TEST(Metal, ChoosesItsMmaOpByTheChip) {
 
 TEST(Metal, ProductsMatchTheReference) { check_every_product(through_host(), 4, /*with_fp32=*/true); }
 
+TEST(Metal, TakesBlockScalesOnBothSides) {
+  for (unsigned seed = 0; seed < 3; ++seed) EXPECT_GT(check_block_scaled(through_host(), seed), 0);
+}
+
 TEST(Metal, AlignedProductsMatchTheReference) {
   for (const DType input : {DType::bf16, DType::f16, DType::f32, DType::i8, DType::e4m3}) {
     for (const Precision precision : {Precision::full, Precision::fast}) {
@@ -79,13 +84,13 @@ TEST(Metal, FewRowsMatchTheReference) {
     SCOPED_TRACE(seed);
     const DType input = seed % 5 < 3 ? DType::bf16 : DType::f16;
     EXPECT_EQ(check_linear(subject, input, seed), 1);
-    EXPECT_EQ(check_packed(subject, input, static_cast<WeightFormat>(seed / 2 % 4), seed), 1);
+    EXPECT_EQ(check_packed(subject, input, kFormats[(seed + (seed / 5)) % kFormats.size()], seed), 1);
   }
 }
 
 TEST(Metal, DecodesOnceForATileOrForAll) {
   for (const unsigned seed : {1, 3, 21}) {  // gated, plain, and with no k
-    for (const WeightFormat format : {WeightFormat::nvfp4, WeightFormat::fp8}) {
+    for (const WeightFormat format : {WeightFormat::nvfp4, WeightFormat::fp8, WeightFormat::int4}) {
       EXPECT_EQ(check_packed({{}, "metal:direct_staged:", 300, 600}, DType::bf16, format, seed), 3);
       EXPECT_EQ(check_packed({{}, "metal:direct_expanded"}, DType::f16, format, seed), 1);
     }
@@ -96,6 +101,7 @@ TEST(Metal, JobsMatchTheReference) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     EXPECT_GT(check_conv1d(through_host(), seed), 0);
     EXPECT_GT(check_quantize_rows(through_host(), seed), 0);
+    EXPECT_GT(check_quantize_groups(through_host(), seed), 0);
   }
 }
 
@@ -220,9 +226,11 @@ std::vector<uint8_t> pack_and_convolve(Device device, WeightFormat format) {
   Arena arena(device);
   QuantizedWeight source{format};
   TensorView global_scale;
+  TensorView zero_point;
   TensorView unused;
   arena.run(quantize_weight(arena.input(DType::f32, {50, 128}), format, arena.into(source.data),
-                            arena.into(source.scale), arena.into(global_scale)));
+                            arena.into(source.scale), arena.into(global_scale), arena.into(zero_point)));
+  if (format == WeightFormat::int4) source.zero_point = zero_point;
   if (format == WeightFormat::nvfp4) source.global_scale = global_scale;
   for (const TensorView& data :
        {source.data,
@@ -231,7 +239,7 @@ std::vector<uint8_t> pack_and_convolve(Device device, WeightFormat format) {
     PackedWeight weight = PackedWeight::describe(source);
     weight.storage = arena.take(weight.bytes());
     arena.run(pack_weight(source, weight));
-    arena.run(unpack_weight(weight, arena.into(unused), arena.into(unused), arena.into(unused)));
+    arena.run(unpack_weight(weight, arena.into(unused), arena.into(unused), arena.into(unused), arena.into(unused)));
     arena.run(dequantize(weight, DType::f16, arena.into(unused)));
   }
   for (const DType dtype : {DType::f32, DType::bf16}) {
@@ -243,7 +251,7 @@ std::vector<uint8_t> pack_and_convolve(Device device, WeightFormat format) {
 }
 
 TEST(MetalBuffers, GiveWhatTheCpuGives) {
-  for (const WeightFormat format : {WeightFormat::fp8, WeightFormat::int8, WeightFormat::nvfp4, WeightFormat::mxfp4}) {
+  for (const WeightFormat format : kFormats) {
     EXPECT_TRUE(pack_and_convolve(kMetalDevice, format) == pack_and_convolve({}, format)) << static_cast<int>(format);
   }
 }

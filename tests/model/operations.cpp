@@ -8,6 +8,7 @@
 #include <numbers>
 
 #include "kernels/epilogue/activations.hpp"
+#include "model/checkpoint.hpp"
 #include "model/machine.hpp"
 #include "model/tensor.hpp"
 
@@ -114,13 +115,6 @@ Extents ragged_extents(const Subject& subject, Random& random, unsigned seed) {
           seed % 11 == 10 ? 0 : random.between(1, subject.most_depth)};
 }
 
-Tensor powers_of_two(Device device, DType dtype, const Shape& shape, Random& random) {
-  Tensor scales(device, dtype, shape);
-  for (int64_t i = 0; i < scales.view().elements(); ++i)
-    scales.set(i, std::ldexp(1, static_cast<int>(random.between(-3, -1))));
-  return scales;
-}
-
 int check_unscaled(const Subject& subject, const Tensor& a, const Tensor& w, Extents size,
                    Precision precision = Precision::full) {
   Tensor one(subject.device, DType::f32, {1});
@@ -131,42 +125,6 @@ int check_unscaled(const Subject& subject, const Tensor& a, const Tensor& w, Ext
                  if (size_of(a.view().dtype) > 1) return linear(a.view(), w.view(), out, {}, options);
                  return scaled_linear(a.view(), w.view(), one.view(), one.view(), out, {}, options);
                });
-}
-
-/// A checkpoint's tensors, and the weight that they stand for.
-struct Checkpoint {
-  Tensor data, scale;
-  Values weight;
-};
-
-Checkpoint byte_checkpoint(Device device, WeightFormat format, Extents size, bool blocks, Random& random) {
-  const int64_t across = ceil_div(size.k, 128);
-  Checkpoint made{
-      Tensor(device, format == WeightFormat::fp8 ? DType::e4m3 : DType::i8, {size.n, size.k}).fill(random, 4),
-      powers_of_two(device, DType::f32, blocks ? Shape{ceil_div(size.n, 128), across} : Shape{size.n}, random)};
-  for (int64_t i = 0; i < size.n * size.k; ++i) {
-    const int64_t row = i / size.k;
-    made.weight.push_back(made.data[i] * made.scale[blocks ? (row / 128 * across) + (i % size.k / 128) : row]);
-  }
-  return made;
-}
-
-Checkpoint nibble_checkpoint(Device device, WeightFormat format, Extents size, Random& random) {
-  constexpr std::array kMagnitudes{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
-  const bool mx = format == WeightFormat::mxfp4;
-  const int group = mx ? 32 : 16;
-  Checkpoint made{{device, DType::u8, {size.n, size.k / 2}},
-                  {device, mx ? DType::u8 : DType::e4m3, {size.n, size.k / group}}};
-  for (int64_t i = 0; i < size.n * size.k; ++i) {
-    if (i % 2 == 0) made.data.set(i / 2, static_cast<double>(random.between(0, 255)));
-    if (i % group == 0)
-      made.scale.set(i / group, mx ? static_cast<double>(random.between(123, 125))
-                                   : static_cast<double>(random.between(-3, 3)) / 16);
-    const int code = static_cast<int>(made.data[i / 2]) >> (i % 2 * 4);
-    const double scale = mx ? std::exp2(made.scale[i / group] - 127) : made.scale[i / group];
-    made.weight.push_back(((code & 8) != 0 ? -scale : scale) * kMagnitudes[code & 7]);
-  }
-  return made;
 }
 
 /// x is (B, H, W, C), the filter (F, R, S, C / groups), and the result (B, P, Q, F).
@@ -256,6 +214,24 @@ int check_linear(const Subject& subject, DType input, unsigned seed) {
   });
 }
 
+int check_block_scaled(const Subject& subject, unsigned seed) {
+  Random random(seed);
+  const Device device = subject.device;
+  Extents size = ragged_extents(subject, random, seed);
+  size.k += 129;  // With fewer, these would be row scales.
+  const int64_t across = ceil_div(size.k, 128);
+  const Tensor a = Tensor(device, DType::e4m3, {size.m, size.k}, random.layout()).fill(random, 2);
+  const Tensor a_scale = Tensor(device, DType::f32, {size.m, across}, random.layout()).fill(random, 3, 0.125);
+  const Checkpoint w = byte_checkpoint(device, WeightFormat::fp8, size, /*blocks=*/true, random);
+  Values scaled(size.m * size.k);
+  for (int64_t i = 0; i < std::ssize(scaled); ++i)
+    scaled[i] = a[i] * a_scale[(i / size.k * across) + (i % size.k / 128)];
+  const Finish finish(device, random, activation_for(seed), size, multiply(scaled, w.weight, size));
+  return check(subject, finish.result, [&](const auto& out, const auto& options) {
+    return scaled_linear(a.view(), w.data.view(), a_scale.view(), w.scale.view(), out, finish.epilogue, options);
+  });
+}
+
 int check_batched_matmul(const Subject& subject, DType input, unsigned seed) {
   Random random(seed);
   const int64_t batch = random.between(1, 3);
@@ -275,12 +251,8 @@ int check_batched_matmul(const Subject& subject, DType input, unsigned seed) {
 int check_packed(const Subject& subject, DType input, WeightFormat format, unsigned seed) {
   Random random(seed);
   Extents size = ragged_extents(subject, random, seed);
-  const bool fp4 = format == WeightFormat::nvfp4 || format == WeightFormat::mxfp4;
-  if (fp4) size.k = round_up(size.k, format == WeightFormat::nvfp4 ? 16 : 32);
-  const Checkpoint checkpoint =
-      fp4 ? nibble_checkpoint(subject.device, format, size, random)
-          : byte_checkpoint(subject.device, format, size, seed % 2 == 0 && size.k > 0, random);
-  const QuantizedWeight source{format, checkpoint.data.view(), checkpoint.scale.view()};
+  const Checkpoint checkpoint = random_checkpoint(subject.device, format, size, seed, random);
+  const QuantizedWeight source = checkpoint.source(format);
   PackedWeight weight = PackedWeight::describe(source, size.n % 2 == 0 && random.coin());
   const Guarded storage(weight.bytes(), 128, /*at_end=*/true);
   weight.storage = storage.data();
@@ -381,6 +353,34 @@ int check_quantize_rows(const Subject& subject, unsigned seed) {
   });
 }
 
+int check_quantize_groups(const Subject& subject, unsigned seed) {
+  Random random(seed);
+  const int64_t rows = random.between(1, 20);
+  const int64_t cols = random.between(129, 400);
+  const int64_t groups = ceil_div(cols, 128);
+  Tensor x(subject.device, DType::f32, {rows, cols}, random.layout());
+  Values codes;
+  Values scales;
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    const bool starts = i % cols % 128 == 0;
+    if (starts) scales.push_back(std::ldexp(1, static_cast<int>(random.between(-4, 4))));
+    const double steps = starts ? -127 : static_cast<double>(random.between(-500, 500)) / 4;
+    x.set(i, steps * scales.back());
+    codes.push_back(std::nearbyint(steps));
+  }
+  return for_each_algo(subject, [&](const std::string& algo) {
+    const Tensor q(subject.device, DType::i8, {rows, cols}, Layout::pitched);
+    const Tensor scale(subject.device, DType::f32, {rows, groups},
+                       seed % 2 == 0 ? Layout::transposed : Layout::pitched);
+    Call call = quantize_rows(x.view(), DType::i8, q.view(), scale.view(), algo, 128);
+    if (algo.empty()) return call;
+    execute(call);
+    q.expect(codes);
+    scale.expect(scales);
+    return call;
+  });
+}
+
 int count_failures(const std::function<void()>& checks) {
   testing::TestPartResultArray failures;
   const testing::ScopedFakeTestPartResultReporter reporter(&failures);
@@ -409,8 +409,7 @@ void check_every_product(const Subject& subject, unsigned rounds, bool with_fp32
     repeat("linear", [&] { return check_linear(subject, input, seed); });
     repeat("matmul", [&] { return check_batched_matmul(subject, input, seed); });
     repeat("conv2d", [&] { return check_conv2d(subject, input, seed); });
-    for (const WeightFormat format :
-         {WeightFormat::fp8, WeightFormat::int8, WeightFormat::nvfp4, WeightFormat::mxfp4}) {
+    for (const WeightFormat format : kFormats) {
       if (input == DType::f32 || (!with_fp32 && input == DType::f16 && format == WeightFormat::mxfp4)) continue;
       repeat("packed", [&] { return check_packed(subject, input, format, seed); });
     }

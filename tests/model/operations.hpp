@@ -30,11 +30,13 @@ int check_biased_product(const Subject& subject, DType input, DType output, Exte
 
 /// The seed picks ragged extents, layouts and an epilogue.
 int check_linear(const Subject& subject, DType input, unsigned seed);
+int check_block_scaled(const Subject& subject, unsigned seed);
 int check_batched_matmul(const Subject& subject, DType input, unsigned seed);
 int check_packed(const Subject& subject, DType input, WeightFormat format, unsigned seed);
 int check_conv2d(const Subject& subject, DType input, unsigned seed);
 int check_conv1d(const Subject& subject, unsigned seed);
 int check_quantize_rows(const Subject& subject, unsigned seed);
+int check_quantize_groups(const Subject& subject, unsigned seed);
 
 /// Multiplies all 256 E4M3 codes by one, on either side.
 int check_every_fp8_code(const Subject& subject);

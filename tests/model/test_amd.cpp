@@ -60,10 +60,15 @@ INSTANTIATE_TEST_SUITE_P(Cdna, Amd, testing::Values(kCdna3.index, kCdna4.index))
 
 TEST(AmdDirect, MatchesTheReference) { check_every_product({kCdna3, "direct"}, 3, /*with_fp32=*/true); }
 
+TEST(AmdDirect, TakesBlockScalesOnBothSides) {
+  for (unsigned seed = 0; seed < 3; ++seed) EXPECT_GT(check_block_scaled({kCdna3, "direct"}, seed), 0);
+}
+
 TEST(AmdJobs, MatchTheReference) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     EXPECT_GT(check_conv1d({kCdna3, ""}, seed), 0);
     EXPECT_GT(check_quantize_rows({kCdna3, ""}, seed), 0);
+    EXPECT_GT(check_quantize_groups({kCdna3, ""}, seed), 0);
   }
 }
 

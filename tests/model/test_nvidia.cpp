@@ -4,8 +4,10 @@
 #include "kernels/gemm/direct/host/catalogue.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "model/backend.hpp"
+#include "model/checkpoint.hpp"
 #include "model/nvidia.hpp"
 #include "model/operations.hpp"
+#include "ops/weights.hpp"
 
 namespace tilewright {
 namespace model {
@@ -56,6 +58,45 @@ std::string choice(Device device, DType input, Extents size, const Options& opti
 }
 
 TEST(NvidiaDirect, MatchesTheReference) { check_every_product({kAda, "direct"}, 4, /*with_fp32=*/true); }
+
+TEST(NvidiaDirect, TakesBlockScalesOnBothSides) {
+  for (unsigned seed = 0; seed < 4; ++seed) EXPECT_GT(check_block_scaled({kAda, "direct"}, seed), 0);
+}
+
+/// The Hopper kernels read these tables directly, so their order and their padding are pinned here.
+TEST(NvidiaPacking, TablesFollowTheStoredRows) {
+  Random random(1);
+  for (const WeightFormat format : {WeightFormat::int4, WeightFormat::mxfp4}) {
+    Extents size{0, 74, 96};
+    const Checkpoint checkpoint = random_checkpoint(kAda, format, size, 0, random);
+    PackedWeight weight = PackedWeight::describe(checkpoint.source(format), /*gated=*/true);
+    const Guarded storage(weight.bytes(), 128, /*at_end=*/true);
+    weight.storage = storage.data();
+    execute(pack_weight(checkpoint.source(format), weight));
+    const PackedRef packed = parts_of(weight).ref;
+    for (int stored = 0; stored < 128; ++stored) {
+      const int column = (stored / 16 * 8) + (stored % 8);
+      const int row = column + (stored % 16 / 8 * 37);
+      const int r = stored % 64;
+      double largest = 0;
+      for (int entry = 0; entry < 4; ++entry) {
+        const bool present = column < 37 && entry < 3;
+        const double scale = present ? checkpoint.scale[(row * 3) + entry] : 0;
+        largest = std::max(largest, scale);
+        if (!checkpoint.zero_point) continue;
+        const auto zero = static_cast<uint32_t>(present ? (*checkpoint.zero_point)[(row * 3) + entry] : 0);
+        EXPECT_EQ(packed.group_words[(((stored / 64 * 4) + entry) * 64) + (r / 16 * 16) + (r % 8 * 2) + (r % 16 / 8)],
+                  bit_cast<uint32_t>(static_cast<float>(scale)) | zero);
+      }
+      if (format == WeightFormat::mxfp4) {
+        EXPECT_EQ(packed.row_max_scales[stored], largest);
+      }
+    }
+    Tensor dense(kAda, DType::f32, {size.n, size.k});
+    execute(dequantize(weight, DType::f32, dense.view()));
+    dense.expect(checkpoint.weight);
+  }
+}
 
 TEST(NvidiaDirect, TakesTf32WhenAllowed) {
   EXPECT_GT(check_plain_product({kAda, "direct"}, DType::f32, {70, 100, 50}, Precision::fast), 0);
