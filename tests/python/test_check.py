@@ -10,7 +10,7 @@ from tilewright._check import CHECKED, faults
 from tilewright.ops import OPS
 
 by_op = pytest.mark.parametrize("op", CHECKED, ids=[op.name for op in CHECKED])
-HINTS = {"precision", "batch_invariant", "gated"}  # These change no exact result.
+HINTS = {"precision", "batch_invariant", "gated", "quantize_input"}  # These change no exact result.
 
 
 def catches(op, cases, faulty):

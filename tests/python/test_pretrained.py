@@ -193,7 +193,7 @@ def test_the_libraries_alone_refuse_a_quantised_folder(tmp_path):
 
     command = [sys.executable, "-c", OPEN_WITHOUT_TILEWRIGHT, tmp_path]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert len(lines) == 10
+    assert len(lines) == len(WEIGHTS) + 5
     assert [line for line in lines if not line.startswith("refused")] == ["opened transformers-AutoModel-dense"]
 
 

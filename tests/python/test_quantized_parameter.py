@@ -32,7 +32,7 @@ def test_it_is_counted_and_its_metadata_is_free(device, weights, monkeypatch):
     assert isinstance(weight, nn.Parameter)
     assert (weight.shape, weight.dtype, weight.device.type, weight.requires_grad) == ((256, 1024), F16, device, False)
     stored = sum(tensor.nbytes for tensor in layer.state_dict().values())
-    assert stored <= weight.nbytes <= 1.01 * stored
+    assert stored <= weight.nbytes <= (1.03 if weights == "int4" else 1.01) * stored
     assert weight.numel() * weight.element_size() == pytest.approx(weight.nbytes)
     assert not copies
 
@@ -148,6 +148,16 @@ def test_layers_that_share_a_weight_still_do(device, weights):
         assert each[0].weight is each[1].weight
         assert is_quantized(each[1])
         assert (each[1].weight.dtype, each[1].weight.device.type) == (F16, device)
+
+
+def test_scales_keep_their_type_on_meta():
+    real = tw.accelerate(mlp().half(), "int4")
+    for model in (
+        tw.accelerate(mlp("meta").half(), "int4"),
+        real.to("meta"),
+        copy.deepcopy(real).to_empty(device="cpu"),
+    ):
+        assert model.state_dict()["0.weight_scale"].dtype == F16
 
 
 @by_weights

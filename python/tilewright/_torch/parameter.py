@@ -281,9 +281,9 @@ def _empty(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: 
     """`Module.to_empty` names a device and no type. Other callers want memory that they can write."""
     if device is None or dtype is not None:
         return NotImplemented
-    n, k = weight.store.shape
-    is_meta = device.type == "meta"
-    return weight.like(stores.OnMeta(weight.format, n, k) if is_meta else stores.zeros(weight.format, n, k, device))
+    if device.type == "meta":
+        return weight.like(stores.on_meta(weight.store, weight.format))
+    return weight.like(stores.zeros_like(weight.store, weight.format, device))
 
 
 @_handles(aten.copy_.default)

@@ -44,21 +44,22 @@ class OnMeta:
 
     device = torch.device("meta")
 
-    def __init__(self, format: str, n: int, k: int) -> None:
-        self.format, self.shape = format, (n, k)
+    def __init__(self, format: str, n: int, k: int, scale_type: str = "bfloat16") -> None:
+        """`scale_type` is that of group scales which may have any float type."""
+        self.format, self.shape, self.scale_type = format, (n, k), scale_type
         if k % FORMATS[format].group:
             raise ValueError(
                 f"K is {k}, which cuts a scale group: {format} needs a multiple of {FORMATS[format].group}"
             )
         for key, part in FORMATS[format].required_parts.items():
-            dtype = getattr(torch, part.dtype or "float32")
+            dtype = getattr(torch, part.dtype or (scale_type if part.covers == "group" else "float32"))
             setattr(self, "_" + key, torch.empty(part.shape(n, k), dtype=dtype, device="meta"))
 
     def tensors(self) -> dict[str, Tensor]:
         return {key: getattr(self, "_" + key) for key in FORMATS[self.format].required_parts}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OnMeta, (self.format, *self.shape)
+        return OnMeta, (self.format, *self.shape, self.scale_type)
 
 
 Store: TypeAlias = PackedWeight | RowScaledInt8 | OnMeta
@@ -93,12 +94,21 @@ def _from_packed(packed: PackedWeight, format: str) -> Store:
 
 def quantize(weight: Tensor, format: str) -> Store:
     if weight.is_meta:
-        return OnMeta(format, *weight.shape)
+        n, k = weight.shape
+        return OnMeta(format, n, k, "float16" if weight.dtype == torch.float16 else "bfloat16")
     return _from_packed(tw.quantize_weight(weight, FORMATS[format].codes), format)
 
 
-def zeros(format: str, n: int, k: int, device: torch.device) -> Store:
-    parts = OnMeta(format, n, k).tensors()
+def on_meta(store: Store, format: str) -> OnMeta:
+    """It keeps the scales' type, so that a loader which fills a state dict's tensors does not round them."""
+    if isinstance(store, OnMeta):
+        return OnMeta(format, *store.shape, store.scale_type)
+    n, k = store.shape
+    return OnMeta(format, n, k, *(store._description[6:7] if isinstance(store, PackedWeight) else ()))
+
+
+def zeros_like(store: Store, format: str, device: torch.device) -> Store:
+    parts = on_meta(store, format).tensors()
     tensors: dict[str, Any] = {key: torch.zeros_like(part, device=device) for key, part in parts.items()}
     return _from_packed(tw.pack_weight(format=FORMATS[format].codes, **tensors), format)
 
@@ -127,7 +137,7 @@ def to_checkpoint(store: Store, format: str) -> dict[str, Tensor]:
 def copy_to(store: Store, format: str, device: torch.device) -> Store:
     """A copy that shares no memory with `store`."""
     if device.type == "meta":
-        return OnMeta(format, *store.shape)
+        return on_meta(store, format)
     if isinstance(store, OnMeta):
         raise NotImplementedError("a quantised weight on the meta device has no values to copy: use to_empty()")
     moved = store if device == store.device else store.to(device)

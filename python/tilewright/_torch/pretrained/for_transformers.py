@@ -181,7 +181,8 @@ class Quantizer(HfQuantizer):
             delattr(layer, part)
         layer.weight = nn.Parameter(dense.float() if kept_in_fp32 else dense, requires_grad=False)
         if offloading.hook_of(layer):
-            store: stores.Store = stores.OnMeta(format, *layers.shape_of(layer))
+            n, k = layers.shape_of(layer)
+            store: stores.Store = stores.OnMeta(format, n, k)
         else:
             tensors = {f"{name}.{part}": loaded[part].to(header.dtype) for part, header in headers.items()}
             store = stores.from_checkpoint(tensors, name, format, layers.shape_of(layer))
