@@ -20,6 +20,11 @@ TW_DEVICE void cp_async(uint32_t target, const void* source, bool wanted) {
                : "memory");
 }
 
+/// Makes one of the barrier's counted arrivals once this thread's earlier copies have landed.
+TW_DEVICE void cp_async_mbarrier_arrive_noinc(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 TW_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 TW_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

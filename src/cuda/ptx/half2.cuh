@@ -29,6 +29,17 @@ __device__ __forceinline__ uint32_t sub_x2(uint32_t a, uint32_t b) {
   return difference;
 }
 
+template <DType Type>
+__device__ __forceinline__ uint32_t fma_x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (Type == DType::bf16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
 /// Both halves become half `which`. This spelling folds into the multiplication that follows.
 __device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int which) {
   uint32_t repeated;

@@ -1,4 +1,4 @@
-// Warpgroup matrix multiplication (sm_90a). Sums are held as bits, so that int32 and fp32 share one body.
+// Warpgroup matrix multiplication (sm_90a). Accumulators are held as bits, so that int32 and fp32 share one body.
 #pragma once
 
 #include <stdint.h>
@@ -42,7 +42,7 @@ __device__ __forceinline__ uint32_t make_smem_desc(uint32_t address) {
 __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) { return (uint64_t{0x40000040} << 32) | tile; }
 
 // clang-format off
-// The sums of a width of N, after the first four.
+// The accumulators of a width of N, after the first four.
 #define TW_EACH_8(F)
 #define TW_EACH_16(F) TW_EACH_8(F) F(4, 5, 6, 7)
 #define TW_EACH_24(F) TW_EACH_16(F) F(8, 9, 10, 11)
@@ -75,17 +75,17 @@ __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) { return (uin
 #define TW_EACH_240(F) TW_EACH_232(F) F(116, 117, 118, 119)
 #define TW_EACH_248(F) TW_EACH_240(F) F(120, 121, 122, 123)
 #define TW_EACH_256(F) TW_EACH_248(F) F(124, 125, 126, 127)
-#define TW_NAME_SUMS(a, b, c, e) ",%" #a ",%" #b ",%" #c ",%" #e
-#define TW_BIND_SUMS(a, b, c, e) , "+r"(d[a]), "+r"(d[b]), "+r"(d[c]), "+r"(d[e])
+#define TW_NAME_ACC(a, b, c, e) ",%" #a ",%" #b ",%" #c ",%" #e
+#define TW_BIND_ACC(a, b, c, e) , "+r"(d[a]), "+r"(d[b]), "+r"(d[c]), "+r"(d[e])
 
 #define TW_WGMMA(N, KIND, KEEP, OPERANDS, ...)                                                         \
   asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #KEEP ", 0;\n"                               \
                "wgmma.mma_async.sync.aligned.m64n" #N KIND                                             \
-               " {%0,%1,%2,%3" TW_EACH_##N(TW_NAME_SUMS) "}, " OPERANDS ";\n}"                         \
-               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) TW_EACH_##N(TW_BIND_SUMS)              \
+               " {%0,%1,%2,%3" TW_EACH_##N(TW_NAME_ACC) "}, " OPERANDS ";\n}"                         \
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) TW_EACH_##N(TW_BIND_ACC)              \
                : "r"(static_cast<uint32_t>(keep)), __VA_ARGS__)
 
-// I0 to I5 number the operands that follow the sums.
+// I0 to I5 number the operands that follow the accumulators.
 #define TW_DEFINE_WGMMA(N, I0, I1, I2, I3, I4, I5)                                                     \
   template <DType Type, bool TransposeA = false, bool TransposeB = false>                              \
   __device__ __forceinline__ void wgmma(uint32_t (&d)[(N) / 2], uint32_t tile_a, uint32_t tile_b, bool keep) { \
@@ -110,6 +110,9 @@ __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) { return (uin
     const uint64_t b = full_descriptor(tile_b);                                                        \
     if constexpr (Type == DType::bf16) {                                                               \
       TW_WGMMA(N, "k16.f32.bf16.bf16", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1, 0", \
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                    \
+    } else if constexpr (Type == DType::e4m3) {                                                        \
+      TW_WGMMA(N, "k32.f32.e4m3.e4m3", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1", \
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                    \
     } else {                                                                                           \
       TW_WGMMA(N, "k16.f32.f16.f16", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1, 0", \

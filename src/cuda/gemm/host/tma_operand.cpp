@@ -1,5 +1,7 @@
 #include "cuda/gemm/host/tma_operand.hpp"
 
+#include <bit>
+
 #include "cuda/gemm/host/tensor_map.hpp"
 
 namespace tilewright::cuda {
@@ -96,7 +98,7 @@ TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling) {
   TmaOperand operand;
   operand.per_tile.z = tiling.rows / fragments::kBlock;
   operand.per_part.z = operand.per_tile.z / tiling.parts;
-  operand.per_k_tile.y = block_lines * tiling.k_atoms;
+  operand.per_k_tile.y = block_lines * tiling.tile_k / fragments::kBlock;
   operand.part_bytes = operand.part_pitch = operand.per_part.z * operand.per_k_tile.y * kRowBytes;
   operand.edge_map = operand.map =
       encode_tiled({.data = packed.codes,
@@ -105,6 +107,22 @@ TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling) {
                     .box = {kRowBytes, operand.per_k_tile.y, operand.per_part.z, 1},
                     .swizzle_bytes = kNoSwizzle});
   return operand;
+}
+
+GroupWordsOperand group_words_operand(const PackedRef& packed, const TmaTiling& tiling, int offset) {
+  constexpr int kEntryBytes = 4 * fragments::kBlock;
+  const int64_t entries = round_up(packed.k, kScaleBlock) / packed.group_span;
+  const int per_k_tile = ceil_div(tiling.tile_k, packed.group_span);
+  const int row_blocks = tiling.rows / fragments::kBlock;
+  return {.map = encode_tiled({.data = packed.group_words,
+                               .extents = {kEntryBytes, entries, fragments::row_blocks(packed.n, packed.gated), 1},
+                               .strides = {1, kEntryBytes, entries * kEntryBytes, 0},
+                               .box = {kEntryBytes, per_k_tile, row_blocks, 1},
+                               .swizzle_bytes = kNoSwizzle}),
+          .bytes = kEntryBytes * per_k_tile * row_blocks,
+          .offset = offset,
+          .tile_k = tiling.tile_k,
+          .span_shift = std::countr_zero(static_cast<unsigned>(packed.group_span))};
 }
 
 TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling) {

@@ -28,6 +28,9 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling);
 /// Blocks of the `fragments` layout are copied as they lie.
 TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling);
 
+/// The words land `offset` bytes into a stage.
+GroupWordsOperand group_words_operand(const PackedRef& packed, const TmaTiling& tiling, int offset);
+
 /// A filter's taps have an axis of their own, so that a short last k-tile reads zeros and not the next tap.
 TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling);
 

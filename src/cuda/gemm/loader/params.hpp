@@ -50,8 +50,28 @@ struct Im2colParams {
   bool enabled = false;  ///< The activations' map is an im2col one.
 };
 
+/// The words of a packed weight's affine groups, as (word of a row block, group, row block).
+struct GroupWordsOperand {
+  TensorMap map;
+  int bytes = 0;   ///< A k-tile brings this many. It is 0 for other formats.
+  int offset = 0;  ///< They start this far into a stage.
+  int tile_k = 0;
+  int span_shift = 0;  ///< A word covers 2^span_shift of k.
+};
+
+/// The scale of a row for k-tile t is data[(row >> row_shift) * row_stride + t * k_stride].
+struct BlockScaleOperand {
+  const float* data = nullptr;
+  int64_t k_stride = 0;
+  int row_stride = 0, row_shift = 0;
+  int rows = 0;
+  bool gated = false;  ///< The tile's rows are interleaved as gating.hpp says.
+};
+
 struct LoaderParams {
   TmaOperand a, b;
+  GroupWordsOperand group_words;
+  BlockScaleOperand a_scales, b_scales;
   Im2colParams im2col;
 };
 

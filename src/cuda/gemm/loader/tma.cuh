@@ -79,10 +79,10 @@ class TmaLoaderBase {
   const Im2colParams& im2col_;
   const TensorMap* map_;
   int4 box_;
+  int bytes_ = 0;  ///< The full barrier expects this many for each k-tile.
 
  private:
   int offset_;
-  int bytes_ = 0;
   int left_in_tap_ = 0;
   uint16_t multicast_mask_ = 0;
 };

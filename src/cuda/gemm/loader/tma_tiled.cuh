@@ -8,6 +8,8 @@ namespace tilewright::cuda {
 template <MmaOperand Operand>
 class TmaTiledLoader : public TmaLoaderBase<Operand> {
   using Base = TmaLoaderBase<Operand>;
+
+ protected:
   using Base::box_, Base::map_, Base::table_;
 
  public:

@@ -4,7 +4,9 @@
 #include <type_traits>
 
 #include "cuda/gemm/concepts.cuh"
+#include "cuda/gemm/loader/block_scales.cuh"
 #include "cuda/gemm/loader/tma_im2col.cuh"
+#include "cuda/gemm/loader/tma_packed.cuh"
 #include "cuda/gemm/loader/tma_tiled.cuh"
 #include "cuda/gemm/sm90/epilogue/epilogue.cuh"
 #include "cuda/gemm/sm90/mainloop/dispatch.cuh"
@@ -19,15 +21,20 @@ struct DefaultConfig {
 
   /// Convolutions have neither packed weights nor FP8 inputs, so those tiles leave the im2col loader out.
   using ActivationLoader =
-      std::conditional_t<T.dequantizes() || T.promotes(), TmaTiledLoader<kActivations>,
+      std::conditional_t<T.packed() || T.promotes(), TmaTiledLoader<kActivations>,
                          EitherLoader<TmaIm2colLoader<kActivations>, TmaTiledLoader<kActivations>>>;
-  using WeightLoader = TmaTiledLoader<kWeights>;
+  using WeightLoader = std::conditional_t<T.dequantizes(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
+  using AScaleLoader = BlockScaleLoader<MmaOperand::a, T.m, 1, T.block_scales_offset()>;
+  using BScaleLoader = BlockScaleLoader<MmaOperand::b, T.block_scales_along_n(), T.rows_per_block_scale(),
+                                        T.block_scales_offset() + (4 * T.m)>;
 
   using Params = sm90::Params;
   using Scheduler = PersistentScheduler;
-  using Loaders = LoaderList<ActivationLoader, WeightLoader>;
-  using Mainloop = std::conditional_t<T.dequantizes(), DequantMainloop<T>,
-                                      std::conditional_t<T.promotes(), Fp8Mainloop<T>, DenseMainloop<T>>>;
+  using Loaders =
+      std::conditional_t<T.block_scaled(), LoaderList<ActivationLoader, WeightLoader, AScaleLoader, BScaleLoader>,
+                         LoaderList<ActivationLoader, WeightLoader>>;
+  using Mainloop = std::conditional_t<T.promotes(), Fp8Mainloop<T>,
+                                      std::conditional_t<T.packed(), DequantMainloop<T>, DenseMainloop<T>>>;
   using Epilogue = WarpEpilogue<T>;
 };
 

@@ -16,7 +16,7 @@
 //
 // Shared memory
 //   | stage 0 | ... | stage S - 1 | output staging, by warp | scales and biases | full | empty | reduce |
-//   A stage is | B | A |. Stages are aligned to 1,024 bytes, as the 128-byte swizzle needs.
+//   A stage is | B | A | scales |. Stages are aligned to 1,024 bytes, as the 128-byte swizzle needs.
 //
 // Timeline of a CTA
 //   producers   set-up | L2 prefetch | PDL wait | load tile 0 | load tile 1 ... PDL trigger ... | wait for releases
@@ -107,7 +107,7 @@ class GemmKernel {
   static_assert(T.n % T.subtile_n() == 0, "the epilogue takes whole subtiles");
   static_assert(T.barriers_offset() % kBarrierBytes == 0 && T.scale_bias_offset() % 16 == 0, "these must be aligned");
   static_assert(kEpilogueBarrier + T.scale_bias_copies() <= kTurnBarrier, "named barriers must not collide");
-  static_assert(!T.pingpong() || !(T.dequantizes() || T.promotes()), "only mainloop_ss passes the turn");
+  static_assert(!T.pingpong() || !(T.packed() || T.promotes()), "only mainloop_ss passes the turn");
   static_assert(Loaders::kWarps >= 2, "the second producer warp sets up the split-K barrier");
   static_assert(!T.reallocates_registers() || Loaders::kWarps <= kWarpgroupWarps, "the producers are one warpgroup");
   static_assert(!T.reallocates_registers() || T.accumulator_registers() < kConsumerRegisters, "accumulators must fit");

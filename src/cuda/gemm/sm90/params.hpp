@@ -8,19 +8,25 @@
 
 namespace tilewright::cuda::sm90 {
 
-/// A packed weight's scales for blocks of 128 x 128.
-struct BlockScales {
-  const float* data = nullptr;
-  int pitch = 0;
-  int weight_rows = 0;
-  bool gated = false;  ///< The tile's rows are interleaved as gating.hpp says.
+/// The scales of a packed weight that its dequantizer cannot fold into the operand.
+struct PackedScales {
+  const float* blocks = nullptr;  ///< If present, there is one for each 128 x 128.
+  int block_pitch = 0, last_block = 0;
+  int weight_rows = 0, k = 0;
+  int last_stored_row = 0;
+  bool gated = false;                       ///< The tile's rows are interleaved as gating.hpp says.
+  const uint8_t* row_max_scales = nullptr;  ///< These are present only if the format exceeds the input type's range.
+  int words_offset = 0;                     ///< The words of affine groups start this far into a stage.
+  int groups_per_k_tile = 1;
+  bool changes_units = false;  ///< The weight has blocks or affine groups.
+  int k_tile_mask = 0;         ///< A group or a block starts with each k-tile whose index has none of these bits.
 };
 
 struct MainloopParams {
   DType type = DType::bf16;
   WeightFormat format = WeightFormat::fp8;
   bool a_transposed = false, b_transposed = false;
-  BlockScales block_scales;
+  PackedScales packed;
 };
 
 struct OutputParams {

@@ -17,12 +17,14 @@ inline constexpr int kMmaTileBytes = kMmaM * kSwizzleBytes;
 inline constexpr int kStepsPerAtom = 4;  ///< An MMA k-step takes 32 bytes of k.
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kPackedNStep = 16;  ///< Packed weights have mainloops for widths this far apart.
 
 enum TileTrait : unsigned char {
-  kSwapAB = 1,    ///< The weights are A, so a few tokens waste little.
-  kPingpong = 2,  ///< Two consumers own alternate tiles, so one stores while the other multiplies.
-  kDequant = 4,   ///< The weights are A, and are decoded in registers from their packed form.
-  kPromote = 8,   ///< Each k-tile is summed from zero and then added in fp32, for FP8 and for block scales.
+  kSwapAB = 1,        ///< The weights are A, so a few tokens waste little.
+  kPingpong = 2,      ///< Two consumers own alternate tiles, so one stores while the other multiplies.
+  kPacked = 4,        ///< The weights are A, and pass through registers. Without kPromote they are decoded there.
+  kPromote = 8,       ///< The operands are E4M3, so each k-tile is summed from zero and then added in fp32.
+  kBlockScaled = 16,  ///< A stage also holds block scales, by which it is promoted.
 };
 
 struct Tile {
@@ -33,9 +35,11 @@ struct Tile {
 
   bool operator==(const Tile&) const = default;
 
-  [[nodiscard]] TW_FN constexpr bool swap_ab() const { return (traits & (kSwapAB | kDequant)) != 0; }
+  [[nodiscard]] TW_FN constexpr bool swap_ab() const { return (traits & (kSwapAB | kPacked)) != 0; }
   [[nodiscard]] TW_FN constexpr bool pingpong() const { return (traits & kPingpong) != 0; }
-  [[nodiscard]] TW_FN constexpr bool dequantizes() const { return (traits & kDequant) != 0; }
+  [[nodiscard]] TW_FN constexpr bool packed() const { return (traits & kPacked) != 0; }
+  [[nodiscard]] TW_FN constexpr bool dequantizes() const { return packed() && !promotes(); }
+  [[nodiscard]] TW_FN constexpr bool block_scaled() const { return (traits & kBlockScaled) != 0; }
   [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromote) != 0; }
 
   [[nodiscard]] TW_FN constexpr int warpgroups_per_tile() const {
@@ -61,15 +65,25 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr int k_atoms() const { return dequantizes() && n <= 64 ? 2 : 1; }
   [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const { return used_n * kSwizzleBytes * k_atoms(); }
 
+  /// A block-scaled stage ends with a scale for each row of A, and then one for each so many rows of B. A tile of 192
+  /// weight rows starts in the middle of every other block.
+  [[nodiscard]] TW_FN constexpr int rows_per_block_scale() const { return swap_ab() ? 1 : (n % 128 == 0 ? 128 : 64); }
+  [[nodiscard]] TW_FN constexpr int block_scales_along_n() const { return n / rows_per_block_scale(); }
+  [[nodiscard]] TW_FN constexpr int block_scales_offset() const { return (m + n) * kSwizzleBytes; }
+  [[nodiscard]] TW_FN constexpr int block_scales_bytes() const {
+    return block_scaled() ? 4 * (m + block_scales_along_n()) : 0;
+  }
+
   /// The kernel has mainloops from this width up to `n`. Narrower ones belong to a smaller tile.
   [[nodiscard]] TW_FN constexpr int min_n() const {
-    return dequantizes() || promotes() || n <= 64 ? n : ((n - 1) / 64 * 64) + 8;
+    return promotes() || n <= 64 ? n : ((n - 1) / 64 * 64) + (packed() ? kPackedNStep : 8);
   }
 
   /// The epilogue finishes this many rows of B at a time. 64 makes the best stores, but takes the most registers.
   [[nodiscard]] TW_FN constexpr int subtile_n() const {
     if (n < 32) return n;
-    const bool short_of_registers = mma_tiles_m() * n > 256 || swap_ab() || ctas_per_sm > 1 || consumers() > 2;
+    const bool short_of_registers =
+        mma_tiles_m() * n > 256 || swap_ab() || ctas_per_sm > 1 || consumers() > 2 || block_scaled();
     return n % 64 == 0 && !short_of_registers ? 64 : 32;
   }
 
@@ -77,7 +91,7 @@ struct Tile {
   /// large ones take less so that four stages still fit.
   [[nodiscard]] TW_FN constexpr int store_bytes_per_warp() const {
     if (n < 64) return 0;
-    return ctas_per_sm > 1 || m + n > 384 || consumers() > 2 ? 2048 : 4096;
+    return ctas_per_sm > 1 || m + n > 384 || consumers() > 2 || block_scaled() ? 2048 : 4096;
   }
 
   /// This many warpgroups share one copy of the scales and biases along N. Promoting consumers take turns on the tensor
@@ -139,15 +153,26 @@ inline constexpr std::array kTiles = {
     Tile{64, 16, kSwapAB | kPromote, 4},
     Tile{64, 32, kSwapAB | kPromote, 4},
     Tile{64, 64, kSwapAB | kPromote, 2},
-    Tile{64, 16, kDequant, 4},
-    Tile{128, 16, kDequant, 2},
-    Tile{128, 32, kDequant, 2},
-    Tile{128, 64, kDequant, 2},
-    Tile{128, 128, kDequant},
-    Tile{256, 128, kDequant},
-    Tile{128, 256, kDequant},
-    Tile{128, 16, kDequant | kPromote, 2},
-    Tile{128, 128, kDequant | kPromote},
+    Tile{128, 128, kPromote | kBlockScaled},
+    Tile{128, 192, kPromote | kBlockScaled},
+    Tile{192, 128, kPromote | kBlockScaled},
+    Tile{256, 128, kPromote | kBlockScaled},
+    Tile{64, 16, kSwapAB | kPromote | kBlockScaled, 4},
+    Tile{64, 64, kSwapAB | kPromote | kBlockScaled, 2},
+    Tile{128, 128, kSwapAB | kPromote | kBlockScaled},
+    Tile{64, 16, kPacked, 4},
+    Tile{128, 16, kPacked, 2},
+    Tile{128, 32, kPacked, 2},
+    Tile{128, 64, kPacked, 2},
+    Tile{128, 128, kPacked},
+    Tile{128, 192, kPacked},
+    Tile{128, 256, kPacked},
+    Tile{192, 192, kPacked},
+    Tile{256, 128, kPacked},
+    Tile{64, 32, kPacked | kPromote | kBlockScaled, 2},
+    Tile{128, 128, kPacked | kPromote | kBlockScaled},
+    Tile{192, 128, kPacked | kPromote | kBlockScaled},
+    Tile{256, 128, kPacked | kPromote | kBlockScaled},
 };
 
 }  // namespace tilewright::cuda::sm90

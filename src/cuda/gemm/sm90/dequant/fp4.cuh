@@ -29,12 +29,12 @@ class Dequantizer<formats::Nvfp4, Type> {
     if constexpr (Type == DType::f16) {
       scales_ = ptx::mul_x2<Type>(moved & both_halves(0x3F80), both_halves(0x7800));
     } else {
-      scales_ = ptx::mul_x2<Type>(moved & both_halves(0x07F0), bf16x2_power_of_two(127));
-      scales_ = ptx::mul_x2<Type>(scales_, bf16x2_power_of_two(112));
+      scales_ = ptx::mul_x2<Type>(moved & both_halves(0x07F0), power_of_two_x2<DType::bf16>(127));
+      scales_ = ptx::mul_x2<Type>(scales_, power_of_two_x2<DType::bf16>(112));
     }
   }
 
-  TW_DEVICE void decode(int k_step, uint32_t (&fragment)[4]) const {
+  TW_DEVICE void decode(int k_step, const RowTerms& /*terms*/, uint32_t (&fragment)[4]) const {
     const uint32_t scales = __shfl_sync(0xFFFFFFFFU, scales_, k_step, kStepsPerAtom);
     TW_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -47,8 +47,9 @@ class Dequantizer<formats::Nvfp4, Type> {
   uint32_t scales_;
 };
 
-template <>
-class Dequantizer<formats::Mxfp4, DType::bf16> {
+/// fp16 lacks these scales' range, so a row's term is the power of two that brings its largest scale within it.
+template <DType Type>
+class Dequantizer<formats::Mxfp4, Type> {
  public:
   static constexpr float kPrescale = 1.0F;
 
@@ -57,15 +58,19 @@ class Dequantizer<formats::Mxfp4, DType::bf16> {
     scales_ = ptx::shared_at<uint32_t>(block + fragments::kPlaneBytes + (thread / 4 * 4));
   }
 
-  TW_DEVICE void decode(int k_step, uint32_t (&fragment)[4]) const {
+  TW_DEVICE void decode(int k_step, const RowTerms& terms, uint32_t (&fragment)[4]) const {
     // A scale byte is a bf16's exponent, except that 0 means 2^-127, which is a subnormal.
     const uint32_t exponents = (k_step < 2 ? scales_ << 7 : scales_ >> 1) & both_halves(0x7F80);
-    const uint32_t scales = __vmaxu2(exponents, both_halves(0x0040));
+    uint32_t scales = __vmaxu2(exponents, both_halves(0x0040));
+    if constexpr (Type == DType::f16) {
+      scales = ptx::cvt_f16x2_f32(from_bf16(scales) * bit_cast<float>(terms[0]),
+                                  from_bf16(scales >> 16) * bit_cast<float>(terms[1]));
+    }
     TW_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const uint32_t pair =
-          ptx::mul_x2<DType::bf16>(tiny_e2m1_pair<DType::bf16>(codes_.word[k_step], i), bf16x2_power_of_two(126));
-      fragment[i] = ptx::mul_x2<DType::bf16>(pair, ptx::repeat_half(scales, i % 2));
+      const uint32_t pair = ptx::mul_x2<Type>(tiny_e2m1_pair<Type>(codes_.word[k_step], i),
+                                              power_of_two_x2<Type>(Type == DType::bf16 ? 126 : 14));
+      fragment[i] = ptx::mul_x2<Type>(pair, ptx::repeat_half(scales, i % 2));
     }
   }
 

@@ -16,10 +16,10 @@ class ByteDequantizer {
     planes_[1] = load_plane(block + fragments::kPlaneBytes, thread);
   }
 
-  TW_DEVICE void decode(int k_step, uint32_t (&fragment)[4]) const {
+  TW_DEVICE void decode(int k_step, const RowTerms& /*terms*/, uint32_t (&fragment)[4]) const {
     TW_UNROLL
     for (int i = 0; i < 4; ++i)
-      fragment[i] = Derived::pair(planes_[k_step / 2].word[(k_step % 2 * 2) + (i / 2)], i % 2 == 1);
+      fragment[i] = Derived::pair(planes_[k_step / 2].word[(k_step % 2 * 2) + (i % 2)], i / 2 == 1);
   }
 
  private:
@@ -36,7 +36,7 @@ class Dequantizer<formats::Fp8, Type> : public ByteDequantizer<Dequantizer<forma
       return ptx::cvt_f16x2_e4m3x2(static_cast<uint16_t>(upper ? codes >> 16 : codes));
     } else {
       const uint32_t sign_extended = ptx::prmt(codes, 0, upper ? 0xB3A2 : 0x9180);
-      return ptx::mul_x2<Type>((sign_extended << 4) & both_halves(0x87F0), bf16x2_power_of_two(120));
+      return ptx::mul_x2<Type>((sign_extended << 4) & both_halves(0x87F0), power_of_two_x2<DType::bf16>(120));
     }
   }
 };

@@ -41,7 +41,7 @@ class WarpEpilogue {
     if constexpr (Plain::kStoreStages > 0) {
       if (output_.fast_store) {
         // Packed tiles lack the registers for an unrolled activation, so they have none on this path.
-        if constexpr (!T.dequantizes()) apply_cheap_activation(acc);
+        if constexpr (!T.packed()) apply_cheap_activation(acc);
         output_.epilogue.out.dtype == DType::bf16 ? store_fast<DType::bf16>(origin, acc)
                                                   : store_fast<DType::f16>(origin, acc);
         return;

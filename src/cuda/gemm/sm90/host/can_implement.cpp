@@ -57,6 +57,11 @@ std::string_view why_no_mainloop(const GemmProblem& problem) {
     return "the tensor cores have no full-precision fp32";
   }
   if (problem.is_conv && size_of(problem.a.dtype) == 1) return "convolutions take 16-bit or 32-bit floats";
+  for (const auto& [scales, rows] :
+       {std::pair{problem.a_block_scales, problem.m}, {problem.w_block_scales, ceil_div(problem.n, kScaleBlock)}}) {
+    if (scales.data != nullptr && std::abs(scales.row_stride) > kMaxExtent / rows)
+      return "its offsets of block scales are 32-bit";
+  }
   if (!problem.is_packed) return {};
   if (problem.packed.layout != WeightLayout::fragments) return "the weight is not packed in fragments";
   if (problem.packed.gated && !problem.gated()) return "the weight was packed for a gated activation";

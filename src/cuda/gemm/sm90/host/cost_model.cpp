@@ -51,6 +51,7 @@ class Model {
     }
     if (sizes_.uses_workspace_split_k)
       time += c_.workspace_reduce_ns + (c_.workspace_kib_ns * outputs() * config_.splits * 4 / kKib);
+    if (sizes_.rounds_input()) time += c_.round_input_ns + (c_.round_input_kib_ns * real(key_.m * key_.tap_k) / kKib);
     return time;
   }
 
@@ -100,7 +101,7 @@ class Model {
   [[nodiscard]] double tile_slowdown() const {
     if (tile_.pingpong()) return c_.pingpong;
     if (tile_.warpgroups_per_tile() == 3) return c_.three_consumers;
-    return tile_.mma_tiles_m() == 2 && !tile_.dequantizes() ? c_.two_mma_tiles : 1;
+    return tile_.mma_tiles_m() == 2 && !tile_.packed() ? c_.two_mma_tiles : 1;
   }
 
   [[nodiscard]] double a_lines() const {
@@ -116,7 +117,10 @@ class Model {
            (b_lines() / config_.cluster_m * (tile_.swap_ab() ? x_cost : w_cost) * (1 - a_coldness));
   }
 
-  [[nodiscard]] double promotion() const { return 1 + (tile_.promotes() ? c_.promotion_share : 0); }
+  [[nodiscard]] double promotion() const {
+    if (!tile_.promotes()) return 1;
+    return 1 + c_.promotion_share + (key_.block_scaled && tile_.swap_ab() ? c_.swapped_scales_share : 0);
+  }
 
   [[nodiscard]] double arithmetic() const {
     const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1;
@@ -124,6 +128,11 @@ class Model {
     if (!tile_.dequantizes()) return multiply * promotion();
     double decode =
         rows_ / kMmaM * tile_.k_atoms() * (info_of(key_.format).bits == 4 ? c_.dequant_4bit_ns : c_.dequant_8bit_ns);
+    if (tile_.k_atoms() == 1) decode += c_.wide_dequant_ns;
+    if (key_.block_scaled || key_.group_span > 0) {
+      const int span = key_.group_span > 0 ? key_.group_span : kScaleBlock;
+      decode += c_.unit_change_ns * tile_outputs() * sizes_.tile_k / span;
+    }
     if (tile_.warpgroups_per_tile() * ctas_per_sm() == 1) decode *= c_.one_warpgroup_dequant;
     return std::max(multiply, decode) + (c_.dequant_exposed * std::min(multiply, decode));
   }

@@ -20,8 +20,11 @@ namespace tilewright::cuda::sm90 {
   X(cold_requests, 0.5)          /* The operand that is most of what comes from memory takes this share more. */       \
   X(dequant_8bit_ns, 100)        /* A block of 64 x 64 packed weights takes this to decode. */                         \
   X(dequant_4bit_ns, 100)                                                                                              \
+  X(wide_dequant_ns, 50)         /* The loop for many tokens takes this more for its branches. */                      \
+  X(unit_change_ns, 5)           /* Changing the unit of 1,024 accumulators takes this. */                             \
   X(dequant_exposed, 0.3)        /* This share of the shorter of decoding and multiplying is not hidden. */            \
   X(promotion_share, 0.2)        /* Promotion adds this share of time and of power. */                                 \
+  X(swapped_scales_share, 0.1)   /* Block scales along N add this share more. */                                       \
   X(k_tile_ns, 100)              /* A CTA takes at least this for a k-tile. */                                         \
   X(promotion_ns, 100)           /* Promotion adds this to that least time. */                                         \
   X(load_latency_ns, 1000)       /* The stages in flight must cover this. */                                           \
@@ -44,6 +47,8 @@ namespace tilewright::cuda::sm90 {
   X(epilogue_exposed, 0.1)       /* Another consumer's mainloop hides all but this share of the rest. */               \
   /* These are paid once in a launch. */                                                                               \
   X(cold_start_ns, 1000)         /* The CTA cannot start beside the previous kernel's. */                              \
+  X(round_input_ns, 2000)        /* Rounding x takes this, and this for each 1,024 elements. */                        \
+  X(round_input_kib_ns, 1)                                                                                             \
   X(cluster_ns, 500)                                                                                                   \
   X(large_cluster_ns, 500)       /* The cluster has more than two CTAs. */                                             \
   X(cluster_reduce_ns, 200)                                                                                            \

@@ -26,9 +26,9 @@ constexpr std::array kSettings = std::to_array<Setting<KernelConfig>>({
 
 std::string name_of(const Tile& tile, int tile_n) {
   std::string name = std::to_string(tile.m) + "x" + std::to_string(tile_n);
-  if (tile.swap_ab()) name += tile.dequantizes() ? "-packed" : "-swapped";
+  if (tile.swap_ab()) name += tile.packed() ? "-packed" : "-swapped";
   if (tile.pingpong()) name += "-pingpong";
-  if (tile.promotes()) name += "-promoted";
+  if (tile.promotes()) name += tile.block_scaled() && !tile.packed() ? "-scaled" : "-promoted";
   return name;
 }
 
@@ -45,23 +45,30 @@ KernelConfig parse_tile(std::string_view name) {
   throw std::invalid_argument("there is no such tile");
 }
 
+bool suits_operands(const Tile& tile, const ProblemKey& key) {
+  if (key.packed) return tile.packed() && (!tile.promotes() || key.may_round_input);
+  return !tile.packed() && tile.promotes() == key.promotes && tile.block_scaled() == key.block_scaled;
+}
+
 std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& key) {
   const Tile& tile = kTiles[config.tile];
-  if (tile.dequantizes() != key.packed || tile.promotes() != key.promotes) return "the tile is for other types";
+  if (!suits_operands(tile, key)) return "the tile is for other types";
+  // Rounding x changes the result, so a batch-invariant call that permits it always does so.
+  if (key.batch_invariant && key.may_round_input && !tile.promotes()) return "a batch-invariant call always rounds x";
+  // One scale serves 64 or 128 neighbouring weight rows there, and gate and up rows lie in different blocks.
+  if (tile.block_scaled() && !tile.swap_ab() && key.gated && !key.needs_workspace && config.splits == 1) {
+    return "gated weights with block scales need a swapped tile";
+  }
   if ((tile.swap_ab() ? key.x_transposed : key.w_transposed) && tile.n % 64 != 0) {
     return "a transposed operand needs a width that 64 divides";
   }
   const int tile_n = tile_n_of(config);
-  const int step = n_step(key.type);
+  const int step = tile.packed() ? kPackedNStep : n_step(key.type);
   if (tile_n != tile.n && (step == 0 || tile_n % step != 0 || key.x_transposed || key.w_transposed)) {
     return "these operands need the tile's whole width";
   }
   if (key.gated && !tile.swap_ab() && tile_n % (gating::kPair * config.cluster_m) != 0) {
     return "gated rows are loaded in 16s";
-  }
-  // Block scales are applied once for each k-tile, so tiles of another depth round differently.
-  if (key.batch_invariant && key.packed && key.promotes && tile.k_atoms() != 1) {
-    return "a batch-invariant call with block scales takes only k-tiles of 64";
   }
   return {};
 }
@@ -71,7 +78,7 @@ std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKe
   if (config.cluster_m == 3) return "cluster_m is 1, 2 or 4";
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
-  if (tile.dequantizes() && tile.m == kMmaM && config.cluster_n > 1) return "one packed block cannot be shared";
+  if (tile.packed() && tile.m == kMmaM && config.cluster_n > 1) return "one packed block cannot be shared";
   return {};
 }
 
@@ -110,13 +117,14 @@ DerivedSizes::DerivedSizes(const ProblemKey& key, const KernelConfig& config)
   cluster_tiles_m = ceil_div(m, tile.m * config.cluster_m);
   cluster_tiles_n = ceil_div(n, tile_n * config.cluster_n);
   cluster_tiles = cluster_tiles_m * cluster_tiles_n * key.batch * config.splits;
-  tile_k = kSwizzleBytes / size_of(key.type) * tile.k_atoms();
+  tile_k = kSwizzleBytes / (tile.promotes() ? 1 : size_of(key.type)) * tile.k_atoms();
   k_tiles_per_tap = ceil_div(key.tap_k, tile_k);
   k_tiles = k_tiles_per_tap * key.taps;
-  const int atom_bytes = tile.dequantizes() ? fragments::block_bytes(info_of(key.format)) : kMmaTileBytes;
-  a_bytes = tile.m / kMmaM * tile.k_atoms() * atom_bytes;
+  a_bytes = tile.m / kMmaM *
+            (tile.packed() ? tile_k / fragments::kBlock * fragments::block_bytes(info_of(key.format)) : kMmaTileBytes);
   b_bytes = tile.b_bytes(tile_n);
-  stage_bytes = round_up(b_bytes + a_bytes, 1024);
+  groups_per_k_tile = key.group_span > 0 ? ceil_div(tile_k, key.group_span) : 0;
+  stage_bytes = round_up(b_bytes + a_bytes + (4 * tile.m * groups_per_k_tile) + tile.block_scales_bytes(), 1024);
 }
 
 int DerivedSizes::most_stages(const ProblemKey& key, int ctas_per_sm) const {

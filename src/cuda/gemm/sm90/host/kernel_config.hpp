@@ -44,11 +44,13 @@ struct DerivedSizes {
   int64_t cluster_tiles_m, cluster_tiles_n, cluster_tiles;
   int tile_k;
   int64_t k_tiles_per_tap, k_tiles;
+  int groups_per_k_tile;  ///< A stage holds this many words for each row of a weight with affine groups.
   int a_bytes, b_bytes, stage_bytes;
   bool uses_workspace_split_k;  ///< The accumulators go to the workspace, and a second kernel finishes them.
 
   DerivedSizes(const ProblemKey& key, const KernelConfig& config);
 
+  [[nodiscard]] bool rounds_input() const { return tile.packed() && tile.promotes(); }
   [[nodiscard]] int shared_bytes(int stages) const { return (stages * stage_bytes) + tile.fixed_bytes(); }
   [[nodiscard]] int most_stages(const ProblemKey& key, int ctas_per_sm) const;
   [[nodiscard]] int fewest_stages(const KernelConfig& config) const;

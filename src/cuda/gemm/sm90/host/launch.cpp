@@ -10,6 +10,7 @@
 #include "cuda/gemm/sm90/host/search.hpp"
 #include "cuda/gemm/split_k_reduce.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/quantize_rows.hpp"
 
 namespace tilewright::cuda::sm90 {
 
@@ -27,11 +28,24 @@ Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const Kernel
       sizes_(key, completed_),
       cache_(std::make_shared<Cache>()) {}
 
+RoundedInput Launch::rounded_input() const {
+  return {sizes_.rounds_input() ? key_.m : 0, key_.tap_k, key_.block_scaled};
+}
+
 size_t Launch::workspace_bytes() const {
-  return sizes_.uses_workspace_split_k ? sizeof(float) * completed_.splits * key_.batch * key_.m * key_.n : 0;
+  const int64_t partials = sizes_.uses_workspace_split_k ? completed_.splits * key_.batch * key_.m * key_.n : 0;
+  return rounded_input().bytes() + (sizeof(float) * partials);
 }
 
 void Launch::run(const GemmProblem& problem, const LaunchContext& context) const {
+  if (!sizes_.rounds_input()) return multiply(problem, context);
+  const RoundedInput input = rounded_input();
+  quantize_rows_for_packed(input.rounding(problem, context.workspace), context);
+  multiply(input.product(problem, context.workspace),
+           {context.device, context.stream, context.workspace + input.bytes()});
+}
+
+void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) const {
   auto* const partials = reinterpret_cast<float*>(context.workspace);
   const std::scoped_lock lock(cache_->mutex);
   if (!cache_->params || cache_->workspace != context.workspace) {
@@ -59,7 +73,7 @@ Call plan_custom(const CompiledKernel& kernel, const GemmProblem& problem, Devic
   // The kernel that finishes a split through the workspace has the stock epilogue, so such configurations are left out.
   std::vector<KernelConfig> configs = candidates(key);
   std::erase_if(configs, [&](const KernelConfig& config) {
-    return kTiles[config.tile] != kernel.tile || DerivedSizes(key, config).uses_workspace_split_k;
+    return kTiles[config.tile] != kernel.tile || Launch(kernel, key, config).workspace_bytes() > 0;
   });
   require(!configs.empty(), "the kernel cannot run this problem: its tile is not one of kTiles for these operands");
   const Launch planned(kernel, key, cheapest_of(configs, key));

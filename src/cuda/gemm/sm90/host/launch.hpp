@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
+#include "cuda/gemm/sm90/host/rounded_input.hpp"
 
 namespace tilewright::cuda::sm90 {
 
@@ -28,6 +29,9 @@ class Launch {
 
  private:
   struct Cache;
+
+  [[nodiscard]] RoundedInput rounded_input() const;
+  void multiply(const GemmProblem& problem, const LaunchContext& context) const;
 
   CompiledKernel kernel_;
   ProblemKey key_;

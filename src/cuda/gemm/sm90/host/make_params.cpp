@@ -80,15 +80,40 @@ OutputParams output_params(const GemmProblem& problem, const ProblemKey& key, co
   return output;
 }
 
-MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key, bool swap_ab) {
+PackedScales packed_scales(const GemmProblem& problem, const ProblemKey& key, const DerivedSizes& sizes) {
+  const PackedRef& packed = problem.packed;
+  const auto block_pitch = static_cast<int>(ceil_div(packed.k, kScaleBlock));
+  const int span = key.group_span > 0 ? key.group_span : kScaleBlock;
+  return {.blocks = packed.block_scales,
+          .block_pitch = block_pitch,
+          .last_block = static_cast<int>((ceil_div(packed.n, kScaleBlock) * block_pitch) - 1),
+          .weight_rows = static_cast<int>(packed.n),
+          .k = static_cast<int>(packed.k),
+          .last_stored_row = static_cast<int>((fragments::row_blocks(packed.n, packed.gated) * fragments::kBlock) - 1),
+          .gated = packed.gated,
+          .row_max_scales = problem.weight_exceeds_input_type() ? packed.row_max_scales : nullptr,
+          .words_offset = sizes.b_bytes + sizes.a_bytes,
+          .groups_per_k_tile = sizes.groups_per_k_tile,
+          .changes_units = key.block_scaled || key.group_span > 0,
+          .k_tile_mask = ceil_div(span, sizes.tile_k) - 1};
+}
+
+MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key, const DerivedSizes& sizes) {
+  const bool swap_ab = sizes.tile.swap_ab();
   return {.type = key.type,
           .format = key.format,
           .a_transposed = swap_ab ? key.w_transposed : key.x_transposed,
           .b_transposed = swap_ab ? key.x_transposed : key.w_transposed,
-          .block_scales = {.data = problem.packed.block_scales,
-                           .pitch = static_cast<int>(ceil_div(problem.k, kScaleBlock)),
-                           .weight_rows = static_cast<int>(problem.n),
-                           .gated = problem.packed.gated}};
+          .packed = key.packed ? packed_scales(problem, key, sizes) : PackedScales{}};
+}
+
+BlockScaleOperand block_scale_operand(const MatrixRef& scales, int64_t rows, int rows_per_scale, bool gated) {
+  return {.data = static_cast<const float*>(scales.data),
+          .k_stride = scales.col_stride,
+          .row_stride = static_cast<int>(scales.row_stride),
+          .row_shift = std::countr_zero(static_cast<unsigned>(rows_per_scale)),
+          .rows = static_cast<int>(rows),
+          .gated = gated};
 }
 
 }  // namespace
@@ -100,7 +125,7 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
                 .scheduler = scheduler_params(config, key, sizes),
                 .cluster = config.cluster(),
                 .pipeline = {config.stages, sizes.stage_bytes, config.pdl_distance},
-                .mainloop = mainloop_params(problem, key, swap_ab),
+                .mainloop = mainloop_params(problem, key, sizes),
                 .tile_n = sizes.tile_n};
   LoaderParams& loaders = params.loaders;
   const TmaTiling a_tiling{
@@ -111,6 +136,14 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
   (swap_ab ? loaders.b : loaders.a) = activations_operand(problem, key, swap_ab ? b_tiling : a_tiling);
   weights = weights_operand(problem, key, swap_ab ? a_tiling : b_tiling, params.output.gated);
   loaders.a.offset = sizes.b_bytes;
+  if (key.group_span > 0) {
+    loaders.group_words = group_words_operand(problem.packed, a_tiling, params.mainloop.packed.words_offset);
+  }
+  if (sizes.tile.block_scaled()) {
+    (swap_ab ? loaders.b_scales : loaders.a_scales) = block_scale_operand(problem.a_block_scales, problem.m, 1, false);
+    (swap_ab ? loaders.a_scales : loaders.b_scales) =
+        block_scale_operand(problem.w_block_scales, problem.n, kScaleBlock, params.output.gated);
+  }
   loaders.im2col = im2col_params(problem, sizes.k_tiles_per_tap);
   if (config.evict_first == 1) {
     weights.policy = kEvictFirst;

@@ -39,11 +39,14 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
   }
   if (problem.is_packed) {
     key.format = problem.packed.format;
-    key.promotes = problem.packed.block_scales != nullptr;
+    key.block_scaled = problem.packed.block_scales != nullptr;
+    key.group_span = problem.packed.group_words != nullptr ? problem.packed.group_span : 0;
+    key.may_round_input = problem.may_quantize_input;
     key.needs_workspace = key.gated && !problem.packed.gated;
     key.allows_workspace = !problem.packed.gated;
   } else {
-    key.promotes = key.type == DType::e4m3 && problem.precision == Precision::full;
+    key.block_scaled = problem.a_block_scales.data != nullptr;
+    key.promotes = key.type == DType::e4m3 && (problem.precision == Precision::full || key.block_scaled);
     key.w_transposed = !tma_addresses(problem.w, problem.batch, problem.n);
     key.w_straddles = straddles(problem.w);
     const bool batched = problem.batch > 1 && problem.w.batch_stride != 0;

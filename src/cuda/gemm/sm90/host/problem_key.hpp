@@ -13,6 +13,9 @@ struct ProblemKey {
   bool packed = false;
   bool conv = false;
   bool promotes = false;
+  bool block_scaled = false;                        ///< Both operands have block scales, or a packed weight has.
+  bool may_round_input = false;                     ///< A packed FP8 weight may be multiplied on the FP8 tensor cores.
+  int group_span = 0;                               ///< Each word of a weight's affine groups covers this much k.
   bool x_transposed = false, w_transposed = false;  ///< Here x is the activations, and w the weights.
   bool x_straddles = false, w_straddles = false;    ///< Rows cross cache lines, which nearly doubles TMA's requests.
   bool gated = false;

@@ -2,9 +2,10 @@
 // picks one at run time for each tile. That keeps the kernels few, and the build short.
 #pragma once
 
-#include "cuda/gemm/sm90/mainloop/rs_dequant.cuh"
+#include "cuda/gemm/sm90/mainloop/fp8.cuh"
+#include "cuda/gemm/sm90/mainloop/rs_dequant_narrow.cuh"
+#include "cuda/gemm/sm90/mainloop/rs_dequant_wide.cuh"
 #include "cuda/gemm/sm90/mainloop/ss.cuh"
-#include "cuda/gemm/sm90/mainloop/ss_fp8.cuh"
 
 namespace tilewright::cuda::sm90 {
 
@@ -85,41 +86,45 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
 
 template <Tile T>
 struct Fp8Mainloop : MainloopBase<T, Fp8Mainloop<T>> {
-  static TW_DEVICE void multiply(const auto& /*params*/, const auto& context, Accumulators<T>& acc) {
-    if constexpr (T.m == 128 && T.n == 128) {
-      mainloop_fp8_2stage(context, acc);
+  static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
+    using A = std::conditional_t<T.packed(), PackedA, SharedA>;
+    if constexpr (T.swap_ab() && T.block_scaled()) {
+      // A packed weight may have row scales instead of blocks.
+      const BlockScaleOperand& weight_scales = params.loaders.a_scales;
+      if (T.packed() && weight_scales.data == nullptr) return mainloop_fp8<A, PlainPromotion>(context, acc);
+      weight_scales.gated ? mainloop_fp8<A, SwappedBlockPromotion<T, true>>(context, acc)
+                          : mainloop_fp8<A, SwappedBlockPromotion<T, false>>(context, acc);
     } else {
-      mainloop_fp8(context, acc);
+      using Promotion = std::conditional_t<T.block_scaled(), BlockPromotion<T>, PlainPromotion>;
+      if constexpr (T.m == 128 && T.n == 128) {
+        mainloop_fp8_2stage<Promotion>(context, acc);
+      } else {
+        mainloop_fp8<A, Promotion>(context, acc);
+      }
     }
   }
 };
 
 template <Tile T>
 struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
-  static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
-    params.mainloop.type == DType::bf16 ? dispatch_format<DType::bf16>(params.mainloop, context, acc)
-                                        : dispatch_format<DType::f16>(params.mainloop, context, acc);
+  template <class Hooks>
+  static TW_DEVICE void multiply(const auto& params, const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
+    const PackedScales& scales = params.mainloop.packed;
+    if constexpr (T.k_atoms() == 1) {
+      WideDequantLoop<T, Hooks>(context, params.mainloop, params.tile_n).run(acc);
+    } else {
+      visit_format_and_type(params.mainloop, [&]<class Format>(Format, auto type) {
+        if constexpr (Format::info().scaling == Scaling::affine_groups) {
+          if (scales.groups_per_k_tile > 1) return mainloop_rs_dequant_narrow<Format, type, 4>(context, scales, acc);
+        }
+        mainloop_rs_dequant_narrow<Format, type, 2>(context, scales, acc);
+      });
+    }
   }
 
   static TW_DEVICE float finalize(const auto& params, Accumulators<T>& /*acc*/) {
     return visit(params.mainloop.format,
                  []<class Format>(Format) { return Dequantizer<Format, DType::bf16>::kPrescale; });
-  }
-
- private:
-  template <DType Type>
-  static TW_DEVICE void dispatch_format(const MainloopParams& params, const auto& context, Accumulators<T>& acc) {
-    bool ran = false;
-    visit(params.format, [&]<class Format>(Format) {
-      constexpr FormatInfo kInfo = Format::info();
-      if constexpr ((Type == DType::bf16 || kInfo.fits_f16) &&
-                    (!T.promotes() || kInfo.scaling == Scaling::rows_or_blocks)) {
-        mainloop_rs_dequant<Format, Type>(context, params.block_scales, acc);
-        ran = true;
-      }
-    });
-    // The route's features rule out the combinations that have no loop.
-    if (!ran) __builtin_unreachable();
   }
 };
 

@@ -1,0 +1,108 @@
+// The mainloops for E4M3 operands. FP8 tensor cores keep only about 14 bits of a sum, so each k-tile is summed from
+// zero in a partial accumulator, which is then promoted: added to the real one in fp32, times any block scales.
+#pragma once
+
+#include "cuda/gemm/sm90/mainloop/fp8_operands.cuh"
+
+namespace tilewright::cuda::sm90 {
+
+template <Tile T, class Hooks>
+TW_DEVICE void issue_fp8_k_tile(const MainloopContext<T, Hooks>& context, const auto& a, int mma_tile,
+                                PartialAccumulators<T>& partial) {
+  ptx::fence_operand(partial);
+  ptx::wgmma_fence();
+  TW_UNROLL
+  for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
+    ptx::wgmma<DType::e4m3>(partial, a.operand(context, mma_tile, k_step), context.b_desc() + k_step_offset(k_step),
+                            k_step > 0);
+  }
+  ptx::wgmma_commit_group();
+}
+
+/// Another consumer keeps the tensor cores busy while this one promotes.
+template <class A, class Promotion, Tile T, class Hooks>
+TW_DEVICE void mainloop_fp8(const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
+  Pipeline& pipeline = context.pipeline;
+  clear(acc);
+  PartialAccumulators<T> partial;
+  A a;
+  Promotion promotion;
+  int k_tile = 0;
+  TW_NO_UNROLL
+  do {
+    pipeline.consumer_wait();
+    a.load(context, 0);
+    TW_UNROLL
+    for (int mma_tile = 0; mma_tile < T.mma_tiles_m(); ++mma_tile) {
+      const bool last = mma_tile == T.mma_tiles_m() - 1;
+      issue_fp8_k_tile(context, a, mma_tile, partial);
+      promotion.read(context, mma_tile);
+      ptx::wgmma_wait_group<0>();
+      if (!last) a.load(context, mma_tile + 1);
+      if (last && !Promotion::kReadsLate) pipeline.consumer_release(pipeline.index());
+      ptx::fence_operand(partial);
+      promotion.add(acc[mma_tile], partial);
+    }
+    if constexpr (Promotion::kReadsLate) {
+      // One lane releases the stage for the whole warp, and no wgmma has made it wait for the others' last reads.
+      __syncwarp();
+      pipeline.consumer_release(pipeline.index());
+    }
+    pipeline.advance();
+  } while (++k_tile < context.work.k_tiles);
+  context.hooks.on_overlap_point();
+}
+
+/// With registers for two partial accumulators, one is promoted while the other is being summed.
+template <class Promotion, Tile T, class Hooks>
+TW_DEVICE void mainloop_fp8_2stage(const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
+  static_assert(T.mma_tiles_m() == 1 && !Promotion::kReadsLate);
+  struct Buffer {
+    PartialAccumulators<T> partial;
+    Promotion promotion;
+  };
+  Pipeline& pipeline = context.pipeline;
+  clear(acc);
+  Buffer even;
+  Buffer odd;
+  int latest = 0;
+  const auto issue = [&](Buffer& buffer) {
+    pipeline.consumer_wait();
+    issue_fp8_k_tile(context, SharedA{}, 0, buffer.partial);
+    buffer.promotion.read(context, 0);
+    latest = pipeline.index();
+    pipeline.advance();
+  };
+  const auto promote = [&](Buffer& buffer, int finished) {
+    pipeline.consumer_release(finished);
+    ptx::fence_operand(buffer.partial);
+    buffer.promotion.add(acc[0], buffer.partial);
+  };
+  const auto issue_and_promote = [&](Buffer& next, Buffer& last) {
+    const int finished = latest;
+    issue(next);
+    ptx::wgmma_wait_group<1>();
+    promote(last, finished);
+  };
+  const auto drain = [&](Buffer& last) {
+    ptx::wgmma_wait_group<0>();
+    promote(last, latest);
+  };
+  int left = context.work.k_tiles;
+  TW_NO_UNROLL
+  for (; left >= 4; left -= 4) {
+    issue(even);
+    issue_and_promote(odd, even);
+    issue_and_promote(even, odd);
+    issue_and_promote(odd, even);
+    drain(odd);
+  }
+  TW_NO_UNROLL
+  for (; left > 0; --left) {
+    issue(even);
+    drain(even);
+  }
+  context.hooks.on_overlap_point();
+}
+
+}  // namespace tilewright::cuda::sm90
