@@ -107,24 +107,31 @@ struct Fp8Mainloop : MainloopBase<T, Fp8Mainloop<T>> {
 
 template <Tile T>
 struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
-  template <class Hooks>
-  static TW_DEVICE void multiply(const auto& params, const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
-    const PackedScales& scales = params.mainloop.packed;
-    if constexpr (T.k_atoms() == 1) {
-      WideDequantLoop<T, Hooks>(context, params.mainloop, params.tile_n).run(acc);
-    } else {
-      visit_format_and_type(params.mainloop, [&]<class Format>(Format, auto type) {
-        if constexpr (Format::info().scaling == Scaling::affine_groups) {
-          if (scales.groups_per_k_tile > 1) return mainloop_rs_dequant_narrow<Format, type, 4>(context, scales, acc);
-        }
-        mainloop_rs_dequant_narrow<Format, type, 2>(context, scales, acc);
-      });
-    }
+  static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
+    params.mainloop.type == DType::bf16 ? multiply_as<DType::bf16>(params, context, acc)
+                                        : multiply_as<DType::f16>(params, context, acc);
   }
 
   static TW_DEVICE float finalize(const auto& params, Accumulators<T>& /*acc*/) {
     return visit(params.mainloop.format,
                  []<class Format>(Format) { return Dequantizer<Format, DType::bf16>::kPrescale; });
+  }
+
+ private:
+  template <DType Type, class Hooks>
+  static TW_DEVICE void multiply_as(const auto& params, const MainloopContext<T, Hooks>& context,
+                                    Accumulators<T>& acc) {
+    const PackedScales& scales = params.mainloop.packed;
+    if constexpr (T.k_atoms() == 1) {
+      WideDequantLoop<Type, T, Hooks>(context, params.mainloop, params.tile_n).run(acc);
+    } else {
+      visit_valid(params.mainloop.format, [&]<class Format>(Format) {
+        if constexpr (Format::info().scaling == Scaling::affine_groups) {
+          if (scales.groups_per_k_tile > 1) return mainloop_rs_dequant_narrow<Format, Type, 4>(context, scales, acc);
+        }
+        mainloop_rs_dequant_narrow<Format, Type, 2>(context, scales, acc);
+      });
+    }
   }
 };
 

@@ -21,16 +21,14 @@ TW_DEVICE uint32_t group_words_offset(const PackedScales& scales, int mma_tile, 
   return scales.words_offset + (((mma_tile * scales.groups_per_k_tile) + group) * kMmaM * 4);
 }
 
-/// Calls `action(format, type)` with both as types. It must run, so a format that is no enumerator cannot occur.
-template <class Action>
-TW_DEVICE void visit_format_and_type(const MainloopParams& params, Action action) {
-  bool ran = false;
-  visit(params.format, [&](auto format) {
-    params.type == DType::bf16 ? action(format, std::integral_constant<DType, DType::bf16>{})
-                               : action(format, std::integral_constant<DType, DType::f16>{});
-    ran = true;
+/// Validation has refused a format that is no enumerator. Saying so spares the registers of a path that does nothing.
+template <class Visitor>
+TW_DEVICE void visit_valid(WeightFormat format, Visitor visitor) {
+  const bool visited = visit(format, [&](auto definition) {
+    visitor(definition);
+    return true;
   });
-  if (!ran) __builtin_unreachable();
+  if (!visited) __builtin_unreachable();
 }
 
 }  // namespace tilewright::cuda::sm90

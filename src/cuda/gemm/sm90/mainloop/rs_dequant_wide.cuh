@@ -1,5 +1,5 @@
-// The mainloop for packed weights and many tokens. The tensor cores limit it, so branches are cheap: one loop chooses
-// the format and the width anew for each k-tile, and its code grows with their sum instead of their product.
+// The mainloop for packed weights and many tokens. The tensor cores limit it, so branches are cheap: each width has one
+// loop, which chooses the format anew for each k-tile.
 #pragma once
 
 #include "cuda/gemm/sm90/mainloop/packed_stage.cuh"
@@ -8,52 +8,24 @@ namespace tilewright::cuda::sm90 {
 
 /// A k-tile of 64 is decoded while the one before it multiplies. Another consumer keeps the tensor cores busy while
 /// this one waits for its last MMA and changes units.
-template <Tile T, class Hooks>
+template <DType Type, Tile T, class Hooks>
 class WideDequantLoop {
  public:
   TW_DEVICE WideDequantLoop(const MainloopContext<T, Hooks>& context, const MainloopParams& params, int tile_n)
-      : context_(context), params_(params), scales_(params.packed), tile_n_(tile_n) {}
+      : context_(context), format_(params.format), scales_(params.packed), tile_n_(tile_n) {}
 
   TW_DEVICE void run(Accumulators<T>& acc) {
-    const WorkTile& work = context_.work;
-    Pipeline& pipeline = context_.pipeline;
+    const int first_k_tile = context_.work.k_tile_begin;
     TW_UNROLL
-    for (int i = 0; i < kMmaTiles; ++i)
-      scale_[i].begin(scales_, context_.first_row() + (i * kMmaM), work.k_tile_begin * 64);
-    // The loop starts one k-tile early, so that it needs no second copy of the decoders.
-    Fragments current = {};
-    TW_NO_UNROLL
-    for (int k_tile = -1; k_tile < work.k_tiles; ++k_tile) {
-      const int finished = pipeline.index();
-      if (k_tile >= 0) {
-        params_.type == DType::bf16 ? multiply<DType::bf16>(acc, current, k_tile > 0)
-                                    : multiply<DType::f16>(acc, current, k_tile > 0);
-        pipeline.advance();
-      }
-      Fragments next;
-      const bool more = k_tile + 1 < work.k_tiles;
-      const bool new_unit = more && (k_tile < 0 || ((work.k_tile_begin + k_tile + 1) & scales_.k_tile_mask) == 0);
-      if (more) {
-        pipeline.consumer_wait();
-        visit_format_and_type(params_, [&](auto format, auto type) {
-          decode<decltype(format), type>(next, work.k_tile_begin + k_tile + 1, new_unit);
-        });
-      }
-      ptx::wgmma_wait_group<0>();
-      fence_accumulators(acc);
-      pipeline.consumer_release(finished, k_tile >= 0);
-      if (new_unit && scales_.changes_units) {
-        TW_UNROLL
-        for (int i = 0; i < kMmaTiles; ++i) first_half_[i].convert(acc[i]);
-      }
-      TW_UNROLL
-      for (int i = 0; i < kMmaTiles * kStepsPerAtom; ++i) {
-        TW_UNROLL
-        for (int reg = 0; reg < 4; ++reg) current[i][reg] = next[i][reg];
-        ptx::fence_operand(current[i]);
-      }
-      fence_accumulators(acc);
-      context_.overlap_at(k_tile);
+    for (int i = 0; i < kMmaTiles; ++i) scale_[i].begin(scales_, context_.first_row() + (i * kMmaM), first_k_tile * 64);
+    Fragments fragments;
+    if (scales_.groups_per_k_tile == 2) {
+      // These are rare, so they have a loop only at the tile's whole width.
+      decode<2>(fragments, first_k_tile, true);
+      loop<T.n, 2>(acc, fragments);
+    } else {
+      decode<1>(fragments, first_k_tile, true);
+      dispatch_n(acc, fragments);
     }
     if (scales_.changes_units || scales_.row_max_scales != nullptr) {
       TW_UNROLL
@@ -68,8 +40,83 @@ class WideDequantLoop {
   /// Entry `k_step * kMmaTiles + mma_tile` is one wgmma's operand.
   using Fragments = uint32_t[kStepsPerAtom * kMmaTiles][4];
 
-  template <class Format, DType Type>
+  template <int Least = T.min_n(), int Most = T.n>
+  TW_DEVICE void dispatch_n(Accumulators<T>& acc, Fragments& fragments) {
+    if constexpr (Least == Most) {
+      loop<Most, 1>(acc, fragments);
+    } else {
+      constexpr int kMiddle = (Least + Most) / 2 / kPackedNStep * kPackedNStep;
+      tile_n_ > kMiddle ? dispatch_n<kMiddle + kPackedNStep, Most>(acc, fragments)
+                        : dispatch_n<Least, kMiddle>(acc, fragments);
+    }
+  }
+
+  /// A k-tile holds `Groups` affine groups, or is part of one. `current` holds the first k-tile.
+  template <int N, int Groups>
+  TW_DEVICE void loop(Accumulators<T>& acc, Fragments& current) {
+    const WorkTile& work = context_.work;
+    Pipeline& pipeline = context_.pipeline;
+    const auto used = [&](int mma_tile) -> auto& { return reinterpret_cast<uint32_t (&)[N / 2]>(acc[mma_tile]); };
+    const auto drain_and_convert = [&](bool converts, const AccumulatorScale(&scale)[kMmaTiles], auto in_between) {
+      ptx::wgmma_wait_group<0>();
+      TW_UNROLL
+      for (int i = 0; i < kMmaTiles; ++i) ptx::fence_operand(used(i));
+      in_between();
+      if (converts) {
+        TW_UNROLL
+        for (int i = 0; i < kMmaTiles; ++i) scale[i].convert(used(i));
+      }
+      TW_UNROLL
+      for (int i = 0; i < kMmaTiles; ++i) ptx::fence_operand(used(i));
+    };
+    int k_tile = 0;
+    TW_NO_UNROLL
+    do {
+      TW_UNROLL
+      for (auto& fragment : current) ptx::fence_operand(fragment);
+      TW_UNROLL
+      for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
+        if (Groups == 2 && k_step == 2) {
+          ptx::wgmma_commit_group();
+          drain_and_convert(true, scale_, [] {});
+        }
+        if (k_step % (kStepsPerAtom / Groups) == 0) ptx::wgmma_fence();
+        TW_UNROLL
+        for (int i = 0; i < kMmaTiles; ++i) {
+          ptx::wgmma<Type>(used(i), current[(k_step * kMmaTiles) + i], context_.b_desc() + k_step_offset(k_step),
+                           k_tile > 0 || k_step > 0);
+        }
+      }
+      ptx::wgmma_commit_group();
+      const int finished = pipeline.index();
+      pipeline.advance();
+
+      Fragments next;
+      const bool more = k_tile + 1 < work.k_tiles;
+      const int next_k_tile = work.k_tile_begin + k_tile + 1;
+      const bool new_unit = more && scales_.changes_units && (next_k_tile & scales_.k_tile_mask) == 0;
+      if (more) decode<Groups>(next, next_k_tile, new_unit);
+      drain_and_convert(new_unit, Groups == 2 ? first_group_ : scale_, [&] { pipeline.consumer_release(finished); });
+      TW_UNROLL
+      for (int i = 0; i < kMmaTiles * kStepsPerAtom * 4; ++i) current[i / 4][i % 4] = next[i / 4][i % 4];
+      context_.overlap_at(k_tile);
+    } while (++k_tile < work.k_tiles);
+  }
+
+  template <int Groups>
   TW_DEVICE void decode(Fragments& fragments, int k_tile, bool new_unit) {
+    context_.pipeline.consumer_wait();
+    visit_valid(format_, [&]<class Format>(Format) {
+      if constexpr (Groups == 1 || Format::info().scaling == Scaling::affine_groups) {
+        decode_as<Format, Groups>(fragments, k_tile, new_unit);
+      } else {
+        __builtin_unreachable();
+      }
+    });
+  }
+
+  template <class Format, int Groups>
+  TW_DEVICE void decode_as(Fragments& fragments, int k_tile, bool new_unit) {
     using Block = Dequantizer<Format, Type>;
     constexpr Scaling kScaling = Format::info().scaling;
     const uint32_t stage = context_.pipeline.stage().data;
@@ -83,11 +130,11 @@ class WideDequantLoop {
       } else if constexpr (kScaling == Scaling::rows_or_blocks) {
         if (new_unit && scales_.changes_units) scale_[i].enter_block(scales_);
       }
-      first_half_[i] = scale_[i];
       TW_UNROLL
       for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
-        if constexpr (kScaling == Scaling::affine_groups) {
-          if (k_step == 2 && has_two_groups()) {
+        if constexpr (Groups == 2) {
+          if (k_step == 2) {
+            first_group_[i] = scale_[i];
             (k_tile * 64) + 32 < scales_.k
                 ? scale_[i].template enter_group<Block>(stage + group_words_offset(scales_, mma_tile, 1))
                 : scale_[i].skip_group();
@@ -98,46 +145,12 @@ class WideDequantLoop {
     }
   }
 
-  [[nodiscard]] TW_DEVICE bool has_two_groups() const { return scales_.groups_per_k_tile == 2; }
-
-  template <DType Type, int Least = T.min_n(), int Most = T.n>
-  TW_DEVICE void multiply(Accumulators<T>& acc, const Fragments& fragments, bool accumulate) const {
-    if constexpr (Least < Most) {
-      constexpr int kMiddle = (Least + Most) / 2 / kPackedNStep * kPackedNStep;
-      tile_n_ > kMiddle ? multiply<Type, kMiddle + kPackedNStep, Most>(acc, fragments, accumulate)
-                        : multiply<Type, Least, kMiddle>(acc, fragments, accumulate);
-    } else {
-      const auto used = [&](int mma_tile) -> auto& { return reinterpret_cast<uint32_t (&)[Most / 2]>(acc[mma_tile]); };
-      ptx::wgmma_fence();
-      TW_UNROLL
-      for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
-        if (k_step == 2 && has_two_groups()) {
-          ptx::wgmma_commit_group();
-          ptx::wgmma_wait_group<0>();
-          TW_UNROLL
-          for (int i = 0; i < kMmaTiles; ++i) {
-            ptx::fence_operand(used(i));
-            scale_[i].convert(used(i));
-            ptx::fence_operand(used(i));
-          }
-          ptx::wgmma_fence();
-        }
-        TW_UNROLL
-        for (int i = 0; i < kMmaTiles; ++i) {
-          ptx::wgmma<Type>(used(i), fragments[(k_step * kMmaTiles) + i], context_.b_desc() + k_step_offset(k_step),
-                           accumulate || k_step > 0);
-        }
-      }
-      ptx::wgmma_commit_group();
-    }
-  }
-
   const MainloopContext<T, Hooks>& context_;
-  const MainloopParams& params_;
+  WeightFormat format_;
   const PackedScales& scales_;
   int tile_n_;
   AccumulatorScale scale_[kMmaTiles];
-  AccumulatorScale first_half_[kMmaTiles];  ///< This is `scale_` as it was for the k-tile's first group.
+  AccumulatorScale first_group_[kMmaTiles];  ///< With two groups in a k-tile, this is `scale_` as it was for the first.
 };
 
 }  // namespace tilewright::cuda::sm90
