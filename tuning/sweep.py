@@ -5,7 +5,6 @@ memory. Problems that are already in the file are timed again only if the model'
 file after a change to the kernel. PATTERN is a regular expression that picks problems.
 """
 
-import copy
 import functools
 import math
 import pathlib
@@ -43,6 +42,13 @@ class Pool:
         return (self.outputs if output else self.memory[dtype])[first : first + size].view(shape)
 
 
+def clone(weight: tw.PackedWeight) -> tw.PackedWeight:
+    """Copies the packed bytes, which is much quicker than packing again."""
+    other = object.__new__(tw.PackedWeight)
+    vars(other).update(vars(weight), _storage=weight._storage.clone())
+    return other
+
+
 def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[..., torch.Tensor]]]:
     """The bytes that the problem moves, and a function that makes one more copy of its call."""
     kind, *words = problem.split()
@@ -70,7 +76,7 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
     scales = [torch.rand(rows, device="cuda") / 40 for rows in (m, n)] if dtype != BF16 else []
 
     def product() -> Callable[..., torch.Tensor]:
-        weight = copy.copy(packed) if packed else pool.take(n, k, dtype=dtype)
+        weight = clone(packed) if packed else pool.take(n, k, dtype=dtype)
         return functools.partial(
             tw.scaled_linear if scales else tw.linear,
             *(pool.take(m, k, dtype=dtype), weight, *scales),

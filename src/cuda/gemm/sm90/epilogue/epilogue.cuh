@@ -1,8 +1,11 @@
 // The epilogue. Each warp finishes and stores its own 16 rows of each MMA tile, a subtile at a time, with no barrier.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/gemm/sm90/epilogue/scale_bias.cuh"
 #include "cuda/gemm/sm90/epilogue/store.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace tilewright::cuda::sm90 {
 
@@ -36,7 +39,12 @@ class WarpEpilogue {
 
   TW_DEVICE void finish(const WorkTile& work, Accumulators<T>& acc, float prescale) {
     scale_bias_.apply(acc, prescale);
-    transform<ElementOp>(acc);
+    if constexpr (!std::is_same_v<ElementOp, Identity>) {
+      transform<ElementOp>(acc);
+      // Left to itself, the compiler moves parts of the functor into the stores, and runs out of registers.
+      TW_UNROLL
+      for (auto& mma_tile : acc) ptx::fence_operand(mma_tile);
+    }
     const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile};
     if constexpr (Plain::kStoreStages > 0) {
       if (output_.fast_store) {
