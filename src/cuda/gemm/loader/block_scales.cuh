@@ -14,7 +14,8 @@ namespace tilewright::cuda {
 template <MmaOperand Operand, int Count, int Step, int Offset>
 class BlockScaleLoader {
  public:
-  static constexpr int kWarps = 1, kArrivals = 32, kRegisters = 24;
+  static constexpr int kWarps = 1, kArrivals = 32;
+  static constexpr int kRegisters = Count > 192 ? 32 : 24;
 
   static TW_DEVICE bool takes_part() { return true; }
   static TW_DEVICE void prefetch_descriptors(const auto& /*params*/) {}

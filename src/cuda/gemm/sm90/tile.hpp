@@ -171,7 +171,7 @@ inline constexpr std::array kTiles = {
     Tile{256, 128, kPacked},
     Tile{64, 32, kPacked | kPromote | kBlockScaled, 2},
     Tile{128, 128, kPacked | kPromote | kBlockScaled},
-    Tile{192, 128, kPacked | kPromote | kBlockScaled},
+    Tile{128, 192, kPacked | kPromote | kBlockScaled},
     Tile{256, 128, kPacked | kPromote | kBlockScaled},
 };
 

@@ -77,8 +77,8 @@ class WarpEpilogue {
   static constexpr int kSubtiles = T.mma_tiles_m() * kSubtilesAlongN;
 
   /// Where registers allow, subtiles that find no free store stage stay in them until the next tile is under way.
-  static constexpr bool kMayDefer =
-      T.reallocates_registers() && T.warpgroups_per_tile() == 2 && T.accumulator_registers() <= 128;
+  static constexpr bool kMayDefer = T.reallocates_registers() && T.warpgroups_per_tile() == 2 &&
+                                    T.accumulator_registers() <= 128 && !(T.dequantizes() && T.mma_tiles_m() == 2);
   static constexpr int kDeferred = kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0;
 
   /// Where the warp's first subtile lies.

@@ -23,8 +23,9 @@ class ScaleBias {
     for (Entry& entry : along_n_) entry = {};
     if (has_entries<kWeightsAlongM>()) {
       TW_UNROLL
-      for (int i = 0; i < 2 * T.mma_tiles_m(); ++i) {
-        const int row = first_m + (i / 2 * kMmaM) + (i % 2 * 8) + static_cast<int>(threadIdx.x % 32 / 4);
+      for (int i = 0; i < kEachAlongM; ++i) {
+        const int own = kLanesShareRows ? (2 * i) + static_cast<int>(threadIdx.x % 2) : i;
+        const int row = first_m + (own / 2 * kMmaM) + (own % 2 * 8) + static_cast<int>(threadIdx.x % 32 / 4);
         along_m_[i] = fetch_entry<kWeightsAlongM>(batch, row);
       }
     }
@@ -66,6 +67,10 @@ class ScaleBias {
   static constexpr bool kWeightsAlongM = T.swap_ab();
   static constexpr int kThreads = T.scale_bias_warpgroups() * kWarpgroupThreads;
   static constexpr int kEachAlongN = ceil_div(T.n, kThreads);
+
+  /// Decoding leaves no registers to spare, so there two lanes that have the same two rows keep one entry each.
+  static constexpr bool kLanesShareRows = T.dequantizes();
+  static constexpr int kEachAlongM = (kLanesShareRows ? 1 : 2) * T.mma_tiles_m();
 
   /// The bias stays as it was loaded, because widening it would wait for it.
   struct Entry {
@@ -119,8 +124,10 @@ class ScaleBias {
     if (!has_entries<kWeightsAlongM>()) return;
     TW_UNROLL
     for (int row = 0; row < 2 * T.mma_tiles_m(); ++row) {
-      const float scale = along_m_[row].scale * prescale;
-      const float bias = bias_of(along_m_[row]);
+      const Entry entry = along_m_[kLanesShareRows ? row / 2 : row];
+      const auto of_row = [&](float own) { return kLanesShareRows ? __shfl_sync(0xFFFFFFFFU, own, row % 2, 2) : own; };
+      const float scale = of_row(entry.scale * prescale);
+      const float bias = of_row(bias_of(entry));
       TW_UNROLL
       for (int i = 0; i < T.n / 4; ++i) {
         apply_entry<kWeightsAlongM>(acc[row / 2][(i / 2 * 4) + (row % 2 * 2) + (i % 2)], scale, bias);
@@ -145,7 +152,7 @@ class ScaleBias {
   const OutputParams& output_;
   const EpilogueParams& epilogue_;
   uint32_t shared_;
-  Entry along_m_[2 * T.mma_tiles_m()] = {};
+  Entry along_m_[kEachAlongM] = {};
   Entry along_n_[kEachAlongN] = {};
 };
 
