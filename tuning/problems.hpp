@@ -1,7 +1,9 @@
 // Turns a line of problems.txt into what the Hopper planner sees, by the library's own staging and key_of.
 //
-// A line is "KIND M N K [gelu|swiglu|residual]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, int8
-// or fp8, or a weight format's name followed by _weights or _blocks. Operands are contiguous, and images channels-last.
+// A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, int8, fp8 or
+// fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu, swiglu,
+// residual, rounded (quantize_input), or g32 (int4 in groups of 32, not 128). Operands are contiguous, and images
+// channels-last.
 #pragma once
 
 #include <sstream>
@@ -52,10 +54,10 @@ inline GemmCall convolution(std::istream& words) {
 inline GemmCall product(const std::string& kind, std::istream& words) {
   GemmCall call;
   GemmProblem& problem = call.problem;
-  std::string finish;
-  words >> problem.m >> problem.n >> problem.k >> finish;
-  if (finish == "gelu") problem.epilogue.activation = Activation::gelu_tanh;
-  if (finish == "swiglu") problem.epilogue.activation = Activation::swiglu;
+  std::string extra;
+  words >> problem.m >> problem.n >> problem.k >> extra;
+  if (extra == "gelu") problem.epilogue.activation = Activation::gelu_tanh;
+  if (extra == "swiglu") problem.epilogue.activation = Activation::swiglu;
 #define TW_MATCH(name, Definition)                                                                        \
   if (kind == #name "_weights" || kind == #name "_blocks") {                                              \
     problem.is_packed = true;                                                                             \
@@ -66,12 +68,19 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
 #undef TW_MATCH
   problem.packed.gated = problem.is_packed && problem.gated();
   if (kind.ends_with("_blocks")) problem.packed.block_scales = any_address();
-  require(problem.is_packed || kind == "bf16" || kind == "int8" || kind == "fp8", "there is no kind ", kind);
-  const DType dtype = kind == "int8" ? DType::i8 : (kind == "fp8" ? DType::e4m3 : DType::bf16);
+  if (problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups) {
+    problem.packed.group_words = reinterpret_cast<const uint32_t*>(any_address());
+    problem.packed.group_span = extra == "g32" ? 32 : 128;
+  }
+  problem.may_quantize_input = extra == "rounded";
+  if (kind == "fp8_scaled") problem.a_block_scales = problem.w_block_scales = {.data = any_address()};
+  const bool e4m3 = kind == "fp8" || kind == "fp8_scaled";
+  require(problem.is_packed || e4m3 || kind == "bf16" || kind == "int8", "there is no kind ", kind);
+  const DType dtype = kind == "int8" ? DType::i8 : (e4m3 ? DType::e4m3 : DType::bf16);
   call.operands[kA] = matrix(dtype, problem.m, problem.k);
   if (!problem.is_packed) call.operands[kWeight] = matrix(dtype, problem.n, problem.k);
   call.operands[kOut] = matrix(DType::bf16, problem.m, problem.out_cols());
-  if (finish == "residual") call.operands[kResidual] = call.operands[kOut];
+  if (extra == "residual") call.operands[kResidual] = call.operands[kOut];
   return call;
 }
 

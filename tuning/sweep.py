@@ -65,15 +65,19 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
     m, n, k = map(int, words[:3])
     activation = {"gelu": "gelu_tanh", "swiglu": "swiglu"}.get(words[-1])
     cols = n // 2 if activation == "swiglu" else n
-    dtype = {"int8": torch.int8, "fp8": FP8}.get(kind, BF16)
+    dtype = {"int8": torch.int8, "fp8": FP8, "fp8_scaled": FP8}.get(kind, BF16)
     format, _, scaling = kind.partition("_")
-    packed = None
+    packed, gated = None, activation == "swiglu"
+    blocks = torch.rand(-(-n // 128), -(-k // 128), device="cuda") + 0.5
     if scaling == "weights":
-        packed = tw.quantize_weight(pool.take(n, k), format, gated=activation == "swiglu")
+        group_size = 32 if words[-1] == "g32" else None
+        packed = tw.quantize_weight(pool.take(n, k), format, gated=gated, group_size=group_size)
     elif scaling == "blocks":
-        scales = torch.rand(-(-n // 128), -(-k // 128), device="cuda") + 0.5
-        packed = tw.pack_weight(pool.take(n, k, dtype=FP8), scales, format, gated=activation == "swiglu")
+        packed = tw.pack_weight(pool.take(n, k, dtype=FP8), blocks, format, gated=gated)
     scales = [torch.rand(rows, device="cuda") / 40 for rows in (m, n)] if dtype != BF16 else []
+    if scaling == "scaled":
+        scales = [torch.rand(blocks.shape[1], m, device="cuda").T / 40, blocks]
+    options = {"quantize_input": "fp8"} if words[-1] == "rounded" else {}
 
     def product() -> Callable[..., torch.Tensor]:
         weight = clone(packed) if packed else pool.take(n, k, dtype=dtype)
@@ -83,6 +87,7 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
             activation=activation,
             residual=pool.take(m, n) if words[-1] == "residual" else None,
             out=pool.take(m, cols, output=True),
+            **options,
         )
 
     return (packed.nbytes if packed else n * k * dtype.itemsize) + m * k * dtype.itemsize + 2 * m * cols, product
