@@ -118,7 +118,7 @@ inline void conv1d_along_tokens(const Conv1dParams& params, int64_t batch, int64
   float taps[kMaxConv1dWidth] = {};
   for (int tap = 0; tap <= history; ++tap) {
     inputs[tap] = scratch.acc + tap;
-    taps[tap] = conv1d::load_tap(params, channel, tap);
+    taps[tap] = conv1d::tap_at(params, channel, tap).load();
   }
   const float bias = conv1d::load_bias(params, channel);
   const bool pairs = has_pairs(params, &MatrixRef::col_stride) && params.tokens - history >= kBundleLanes;

@@ -1,4 +1,4 @@
-// The taps or the state entries of the channels in one chunk of x.
+// Loads and stores the taps or the state entries of all the channels in one 16-byte chunk of x.
 #pragma once
 
 #include "cuda/conv1d/channel.cuh"
@@ -7,16 +7,15 @@
 
 namespace tilewright::conv1d {
 
-/// How they lie in memory.
 enum class Packing : unsigned char {
   scattered,
-  vectors,      ///< a chunk for each column
-  interleaved,  ///< the columns of one channel side by side, in as many chunks
+  vectors,      ///< Each column is one chunk.
+  interleaved,  ///< The columns of one channel lie side by side.
 };
 
 inline Packing packing_of(const MatrixRef& matrix, int columns, DType dtype) {
-  if (matrix.dtype != dtype || grain_of(matrix, 0) < kChunkBytes) return Packing::scattered;
-  if (matrix.row_stride == 1 && (columns == 1 || grain_of(matrix, matrix.col_stride) == kChunkBytes))
+  if (matrix.dtype != dtype || alignment_of(matrix, 0) < kChunkBytes) return Packing::scattered;
+  if (matrix.row_stride == 1 && (columns == 1 || alignment_of(matrix, matrix.col_stride) == kChunkBytes))
     return Packing::vectors;
   return matrix.row_stride == columns && matrix.col_stride == 1 ? Packing::interleaved : Packing::scattered;
 }
@@ -51,9 +50,9 @@ struct Columns {
         columns[i][c] = decode<Type, kChannels>(chunks[at / kChannels])[at % kChannels];
       });
     } else {
-      for_each_strip(offset, [&](const StridedFloats& strip, int c) {
+      for_each_channel(offset, [&](const ChannelCursor& cursor, int c) {
         float values[kPlaces];
-        strip.load(values, kPlaces - count);
+        load_values(cursor, values, kPlaces - count);
         TW_UNROLL
         for (int i = 0; i < kPlaces; ++i) columns[i][c] = values[i];
       });
@@ -62,9 +61,9 @@ struct Columns {
 
   TW_DEVICE void store(int64_t offset, const Values (&columns)[kPlaces]) const {
     if (packing == Packing::scattered) {
-      return for_each_strip(offset, [&](const StridedFloats& strip, int c) {
+      return for_each_channel(offset, [&](const ChannelCursor& cursor, int c) {
         const float values[kPlaces] = {columns[0][c], columns[1][c], columns[2][c], columns[3][c]};
-        strip.store(values, kPlaces - count);
+        store_values(cursor, values, kPlaces - count);
       });
     }
     Values packed[kPlaces] = {columns[0], columns[1], columns[2], columns[3]};
@@ -75,8 +74,8 @@ struct Columns {
 
  private:
   template <class Visit>
-  TW_DEVICE void for_each_strip(int64_t offset, Visit visit) const {
-    const StridedFloats first = StridedFloats::of(matrix, channel, count - kPlaces).moved(offset);
+  TW_DEVICE void for_each_channel(int64_t offset, Visit visit) const {
+    const ChannelCursor first = cursor_at(matrix, 0, channel, count - kPlaces).moved(offset);
     const int64_t pitch = ptx::opaque(matrix.row_stride) * float_bytes(matrix.dtype);
     TW_UNROLL
     for (int c = 0; c < kChannels; ++c) visit(first.moved(c * pitch), c);
@@ -84,7 +83,7 @@ struct Columns {
 
   template <class Visit>
   TW_DEVICE void for_each_chunk(int64_t offset, Visit visit) const {
-    char* address = static_cast<char*>(matrix.data) + offset + (channel * matrix.row_stride * size_of(Type));
+    char* address = reinterpret_cast<char*>(element_at<Bits<size_of(Type)>>(matrix, 0, channel, 0)) + offset;
     const int64_t step = packing == Packing::vectors ? matrix.col_stride * size_of(Type) : kChunkBytes;
     TW_UNROLL
     for (int i = 0; i < kPlaces; ++i) {

@@ -1,5 +1,5 @@
-// The routes for decoding. "step" moves whole vectors, for one token of the usual layouts; "short" takes any few
-// tokens.
+// The routes for decoding. "step" moves whole vectors, for one token of the usual layouts.
+// "short" takes a few tokens in any layout.
 #include "cuda/conv1d/channel.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/cp_async.cuh"
@@ -38,24 +38,22 @@ __global__ void __launch_bounds__(kThreads) conv1d_short(const __grid_constant__
   __syncthreads();
   if (index != thread_across()) return;
   const bool live = segment.status == Status::live;
-  Channel<Taps> channel(params, index, filter.get());
+  SlidingWindow<Taps> channel(params, index, filter.get());
   if (live) channel.resume(segment, sequence);
-  StridedFloats x =
-      StridedFloats::of(params.x, index, 0).moved(sequence * params.x.batch_stride * size_of(params.x.dtype));
-  StridedFloats out =
-      StridedFloats::of(params.out, index, 0).moved(sequence * params.out.batch_stride * size_of(params.out.dtype));
+  ChannelCursor x = cursor_at(params.x, sequence, index, 0);
+  ChannelCursor out = cursor_at(params.out, sequence, index, 0);
   TW_NO_UNROLL
   for (int64_t time = 0; time < params.tokens; ++time, x.data += x.step, out.data += out.step) {
     float value[1];
-    x.load(value, 0);
+    load_values(x, value, 0);
     channel.filter(value);
     if (!live) value[0] = dead_output(segment.status);
-    out.store(value, 0);
+    out.store(value[0]);
   }
   if (live) channel.write_state(segment, sequence);
 }
 
-/// Bypasses L1, so a value that was read too early does not linger there.
+/// The load bypasses L1, so a value that was read too early does not linger there.
 TW_DEVICE int64_t slot_of(const IndexRef& slots, int64_t index) {
   if (slots.data == nullptr) return index;
   return slots.dtype == DType::i32 ? static_cast<const volatile int32_t*>(slots.data)[index * slots.stride]
@@ -71,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) conv1d_step(const __grid_constant__ 
   const int64_t channel = thread_across() * kCount;
   const int64_t index = block_sequence();
   const auto chunks_at = [&](const MatrixRef& matrix, int64_t batch) {
-    return reinterpret_cast<Chunk*>(static_cast<Bits<kBytes>*>(matrix.data) + offset_of(matrix, batch, channel, 0));
+    return reinterpret_cast<Chunk*>(element_at<Bits<kBytes>>(matrix, batch, channel, 0));
   };
   const int64_t pitch = ChannelLast ? params.states.col_stride / kCount : 1;
   const auto load_state = [&](int64_t slot) {
@@ -101,9 +99,8 @@ __global__ void __launch_bounds__(kThreads) conv1d_step(const __grid_constant__ 
   const int64_t slot = slot_of(params.read_slots, index);
   Array<float, kCount> acc = decode<Type, kCount>(bias);
 
-  const bool padding = is_padding(params, params.read_slots, slot);
-  if (padding || slot >= params.slots) {
-    for (float& sum : acc.items) sum = dead_output(padding ? Status::padding : Status::invalid);
+  if (const Status status = status_of_slots(params, slot, slot); status != Status::live) {
+    for (float& value : acc.items) value = dead_output(status);
   } else {
     Chunk* const state = chunks_at(params.states, slot);
     const auto place = [](int c, int entry) { return ChannelLast ? (entry * kCount) + c : (c * Entries) + entry; };
@@ -115,11 +112,14 @@ __global__ void __launch_bounds__(kThreads) conv1d_step(const __grid_constant__ 
     Array<Bits<kBytes>, Entries * kCount> new_state;
     TW_UNROLL
     for (int c = 0; c < kCount; ++c) {
+      Filter<Width> filter{.bias = acc[c]};
+      float window[Width];
       TW_UNROLL
       for (int tap = 0; tap < Width; ++tap) {
-        acc[c] = fmaf(taps[(c * Width) + tap],
-                      tap < Width - 1 ? history[place(c, Entries + 1 - Width + tap)] : input[c], acc[c]);
+        filter.taps[tap] = taps[(c * Width) + tap];
+        window[tap] = tap < Width - 1 ? history[place(c, Entries + 1 - Width + tap)] : input[c];
       }
+      acc[c] = filter.apply(window, 0);
       if (params.activation == Activation::silu) acc[c] = silu(acc[c]);
       TW_UNROLL
       for (int entry = 0; entry < Entries; ++entry) {

@@ -1,51 +1,51 @@
 // The route "rows", for channel-first prefill. A block brings half a kilobyte of each of 32 rows to shared memory, and
-// a lane has one row. Warps filter their quarters in place as if there were no sequences, and then mend what that got
-// wrong: each sequence's first tokens (its head).
+// a lane has one row. Warps filter their quarters in place as if there were no sequences, and then fix the
+// boundaries: they recompute each sequence's prefix, the first three tokens, from its state.
 #include <bit>
 
-#include "cuda/conv1d/lines.cuh"
 #include "cuda/conv1d/sequences.cuh"
+#include "cuda/conv1d/tile_copy.cuh"
 #include "kernels/common/visit_type.hpp"
 
 namespace tilewright::conv1d {
 namespace {
 
 constexpr int kTaps = kShortFilter;
-constexpr int kHead = kTaps - 1;
+constexpr int kPrefix = kTaps - 1;
 constexpr int kTileRows = kWarpLanes;
-constexpr int kUsualRow = 512;  // bytes
+constexpr int kUsualRow = 512;  // This is in bytes.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-constexpr int kResidents = 6;  // shared memory holds no more
+constexpr int kBlocksPerSm = 6;  // Shared memory holds no more.
 #else
-constexpr int kResidents = 8;
+constexpr int kBlocksPerSm = 8;
 #endif
 
-/// How many heads a warp can keep in registers.
+/// A warp can keep this many prefixes in registers.
 constexpr TW_FN int batch_of(DType dtype) { return dtype == DType::f32 ? 2 : 4; }
 
-struct RowsParams {
+struct ChannelFirstParams {
   Conv1dParams conv;
   Grid grid;
   const void* x_end;
-  char* newest_entry;               ///< of the first state
-  int64_t state_pitch, entry_step;  ///< in bytes
-  int entries;                      ///< of a state; 0 if there are none
-  int slack;                        ///< the bytes by which a row's first chunk may begin before it
-  uint32_t alike;    ///< all ones if each row of out starts at the same place within a chunk as its row of x
-  int shared_pitch;  ///< in bytes
-  int key_shift;     ///< how many bits of a row's number the swizzle drops
+  char* newest_entry;               ///< This belongs to the first state.
+  int64_t state_pitch, entry_step;  ///< These are in bytes.
+  int entries;                      ///< This is a state's length, or 0 without states.
+  int slack;                        ///< A row's first chunk may begin this many bytes before the row.
+  uint32_t same_alignment;  ///< This is all ones if the rows of out and x start at the same place within a chunk.
+  int shared_pitch;         ///< This is in bytes.
+  int swizzle_shift;        ///< The swizzle drops this many bits of a row's number.
 };
 
-struct RowsShared {
+struct ChannelFirstShared {
   SequenceTable table;
   Filter<kTaps> filters[kTileRows];
 };
 
 /// Positions count tokens from the tile's first.
 template <DType Type, bool FullWidthSilu>
-class RowsJob {
+class ChannelFirstBlock {
  public:
-  TW_DEVICE RowsJob(const RowsParams& params, uint32_t memory, RowsShared& shared)
+  TW_DEVICE ChannelFirstBlock(const ChannelFirstParams& params, uint32_t memory, ChannelFirstShared& shared)
       : params_(params),
         conv_(params.conv),
         filters_(shared.filters),
@@ -54,17 +54,17 @@ class RowsJob {
         sequences_(conv_, params.grid, tile_, shared.table, warp() == kListingWarp),
         memory_(memory),
         corner_(tile_.at<Element>(conv_.x, 0)),
-        mine_(place_of(lane(), 0)) {}
+        thread_smem_(place_of(lane(), 0)) {}
 
   TW_DEVICE void run() const {
     load();
-    const int heads = table_.count - table_.first_head;
-    if ((table_.dead | table_.disordered | table_.more) != 0 || heads > kBatch * kTileWarps) {
-      walk_parts();
+    const int prefixes = table_.count - table_.first_prefix;
+    if ((table_.dead | table_.disordered | table_.more) != 0 || prefixes > kBatch * kTileWarps) {
+      process_segments();
     } else {
-      filter_and_fix_boundaries(heads);
+      filter_and_fix_boundaries(prefixes);
     }
-    lines(tile_.at<Element>(conv_.out, 0), conv_.out.row_stride, table_.begin, table_.end)
+    tile_copy(tile_.at<Element>(conv_.out, 0), conv_.out.row_stride, table_.begin, table_.end)
         .store({.front = rounds(table_.continues_from_left), .back = rounds(table_.continues_to_right)});
   }
 
@@ -77,12 +77,13 @@ class RowsJob {
 
   /// What one sequence needs of a row: its old state, and its first and last inputs.
   struct SeqPrefix {
-    uint32_t old[kHead];
+    uint32_t old[kPrefix];
     Vec<Type, kTaps> first, last;
   };
 
-  /// Single elements are dear to store. So at a smooth edge, tiles meet where each row starts a chunk.
-  [[nodiscard]] TW_DEVICE bool rounds(uint32_t smooth) const { return (smooth & params_.alike) != 0; }
+  /// Storing single elements is slow. So where a sequence runs over a tile's edge, the edge moves back in each row to
+  /// the start of a chunk.
+  [[nodiscard]] TW_DEVICE bool rounds(uint32_t continues) const { return (continues & params_.same_alignment) != 0; }
 
   /// Lanes past the last row repeat it.
   [[nodiscard]] TW_DEVICE uint32_t my_channel() const { return tile_.channel + lesser(lane(), tile_.channels - 1); }
@@ -94,25 +95,26 @@ class RowsJob {
 
   /// A cache line of x must land in one line of shared memory, or cp.async asks for it twice. So rows cannot be padded,
   /// and are swizzled. Each has a chunk before position 0.
-  [[nodiscard]] TW_DEVICE SharedLine place_of(uint32_t row, int position) const {
+  [[nodiscard]] TW_DEVICE SharedRow place_of(uint32_t row, int position) const {
     const uint32_t lead = (address_of(corner_ + (row * conv_.x.row_stride)) - kChunkBytes) % kCacheLine;
     return {memory_ + (row * params_.shared_pitch) + kChunkBytes + lead + (position * kBytes),
-            (row % 8 >> params_.key_shift) * kChunkBytes};
+            (row % 8 >> params_.swizzle_shift) * kChunkBytes};
   }
 
-  [[nodiscard]] TW_DEVICE auto lines(Element* corner, int64_t pitch, int from, int to) const {
-    return lines_at<kTileRows>(corner + from, pitch, tile_.channels, to - from,
-                               [this, from](uint32_t row) { return place_of(row, from); });
+  [[nodiscard]] TW_DEVICE auto tile_copy(Element* corner, int64_t pitch, int from, int to) const {
+    return make_tile_copy<kTileRows>(corner + from, pitch, tile_.channels, to - from,
+                                     [this, from](uint32_t row) { return place_of(row, from); });
   }
 
   TW_DEVICE void load() const {
-    params_.grid.await_turn([&] {
+    params_.grid.wait_and_stagger([&] {
       sequences_.prefetch();
       if (warp() == kFilterWarp) PendingFilter<kTaps>(conv_, my_channel()).prefetch();
-      if (blockIdx.x < params_.grid.wave / 2) lines(corner_, conv_.x.row_stride, 0, tile_.tokens).prefetch();
+      if (blockIdx.x < params_.grid.wave / 2) tile_copy(corner_, conv_.x.row_stride, 0, tile_.tokens).prefetch();
     });
-    sequences_.list(
-        [&] { lines(corner_, conv_.x.row_stride, tile_.token == 0 ? 0 : -kCount, tile_.tokens).load(params_.x_end); });
+    sequences_.list([&] {
+      tile_copy(corner_, conv_.x.row_stride, tile_.token == 0 ? 0 : -kCount, tile_.tokens).load(params_.x_end);
+    });
     if (warp() == kFilterWarp) {
       PendingFilter<kTaps> filter(conv_, my_channel());
       filter.request();
@@ -122,18 +124,18 @@ class RowsJob {
     __syncthreads();
   }
 
-  /// Warps take the heads in turn. Old states arrive while the rows are filtered, so nothing may touch their registers
-  /// before `mend`: a move or a spill would wait for them.
+  /// Warps take the prefixes in turn. Old states arrive while the rows are filtered, so nothing may touch their
+  /// registers before `fix_boundary`: a move or a spill would wait for them.
   TW_DEVICE void filter_and_fix_boundaries(int all) const {
-    Channel<kTaps> channel(conv_, 0, filters_[lane()]);
+    SlidingWindow<kTaps> channel(conv_, 0, filters_[lane()]);
     const int count = all - warp();
-    const auto mine = [&](int k) { return table_.segments[table_.first_head + warp() + (k * kTileWarps)]; };
+    const auto mine = [&](int k) { return table_.segments[table_.first_prefix + warp() + (k * kTileWarps)]; };
     const auto has_tail = [&] { return warp() == kTileWarps - 1 && table_.outlasting >= 0; };
-    SeqPrefix heads[kBatch];
+    SeqPrefix prefixes[kBatch];
     if (count > 0) {
       char* const state = my_state();
       TW_UNROLL
-      for (int k = 0; k < kBatch && k * kTileWarps < count; ++k) heads[k] = open(mine(k), state);
+      for (int k = 0; k < kBatch && k * kTileWarps < count; ++k) prefixes[k] = load_prefix(mine(k), state);
     }
     uint32_t tail[kTaps];
     if (has_tail()) fetch_tail(tail);
@@ -141,23 +143,23 @@ class RowsJob {
     __syncthreads();
     if (all == 0) return;
     char* const state = my_state();
-    // One copy of the code serves all heads, which move up in turn.
+    // One copy of the code serves all prefixes, which move up in turn.
     TW_NO_UNROLL
     for (int k = 0; k * kTileWarps < count; ++k) {
-      fix_boundary(heads[0], mine(k), state, channel);
+      fix_boundary(prefixes[0], mine(k), state, channel);
       TW_UNROLL
-      for (int i = 1; i < kBatch; ++i) heads[i - 1] = heads[i];
+      for (int i = 1; i < kBatch; ++i) prefixes[i - 1] = prefixes[i];
     }
     __syncthreads();
     if (has_tail()) write_state(tail, state + table_.segments[table_.outlasting].write_offset);
   }
 
-  TW_DEVICE void filter_quarter(Channel<kTaps>& channel) const {
+  TW_DEVICE void filter_quarter(SlidingWindow<kTaps>& channel) const {
     const uint32_t bytes = (tile_.tokens * kBytes) + (rounds(table_.continues_to_right) ? 0 : params_.slack);
     const uint32_t chunks = (bytes + kChunkBytes - 1) / kChunkBytes;
     const uint32_t first = warp() * chunks / kTileWarps;
     int left = static_cast<int>(((warp() + 1) * chunks / kTileWarps) - first);
-    SharedLine next{(mine_.start / kChunkBytes * kChunkBytes) + (first * kChunkBytes), mine_.key};
+    SharedRow next{(thread_smem_.start / kChunkBytes * kChunkBytes) + (first * kChunkBytes), thread_smem_.swizzle};
     // All that is needed of other warps' quarters is read before any is overwritten.
     const Chunk before = ptx::shared_at<Chunk>(next.address(-kChunkBytes));
     __syncthreads();
@@ -185,38 +187,38 @@ class RowsJob {
                           [&](Element& entry, int i) { entry = static_cast<Element>(entries[i]); });
   }
 
-  /// Starts to load a head's old state. A short sequence reads some of its neighbours' tokens, which go unused.
-  [[nodiscard]] TW_DEVICE SeqPrefix open(const SeqSegment& segment, char* state) const {
-    SeqPrefix head{};
-    for_each_entry<kHead>(state + segment.read_offset, segment.resumes ? params_.entries : 0,
-                          [&](Element& entry, int i) { head.old[i] = entry; });
+  /// Starts to load a prefix's old state. A short sequence reads some of its neighbours' tokens, which go unused.
+  [[nodiscard]] TW_DEVICE SeqPrefix load_prefix(const SeqSegment& segment, char* state) const {
+    SeqPrefix prefix{};
+    for_each_entry<kPrefix>(state + segment.read_offset, segment.resumes ? params_.entries : 0,
+                            [&](Element& entry, int i) { prefix.old[i] = entry; });
     TW_UNROLL
     for (int i = 0; i < kTaps; ++i) {
-      if (i < kHead) set_element<kBytes>(head.first, i, mine_.at<Element>(segment.from + i));
-      set_element<kBytes>(head.last, i, mine_.at<Element>(segment.to - kTaps + i));
+      if (i < kPrefix) set_element<kBytes>(prefix.first, i, thread_smem_.at<Element>(segment.from + i));
+      set_element<kBytes>(prefix.last, i, thread_smem_.at<Element>(segment.to - kTaps + i));
     }
-    return head;
+    return prefix;
   }
 
   /// The new state is written only now, since L2 stalls on a store to a line that it is still fetching.
-  TW_DEVICE void fix_boundary(const SeqPrefix& head, const SeqSegment segment, char* state,
-                              Channel<kTaps>& channel) const {
+  TW_DEVICE void fix_boundary(const SeqPrefix& prefix, const SeqSegment segment, char* state,
+                              SlidingWindow<kTaps>& channel) const {
     const int length = segment.to - segment.from;
-    float values[kHead];
+    float values[kPrefix];
     TW_UNROLL
-    for (int i = 0; i < kHead; ++i) {
-      channel.push(decode_one<Type>(head.old[i]));
-      values[i] = decode<Type, kTaps>(head.first)[i];
+    for (int i = 0; i < kPrefix; ++i) {
+      channel.push(decode_one<Type>(prefix.old[i]));
+      values[i] = decode<Type, kTaps>(prefix.first)[i];
     }
     channel.template filter<FullWidthSilu>(values);
     uint32_t last[kTaps];
     TW_UNROLL
     for (int i = 0; i < kTaps; ++i) {
-      if (i == 0 || (i < kHead && i < length))
-        mine_.at<Element>(segment.from + i) = encode_one<Type>(values[i % kHead]);
-      last[i] = element_of<kBytes>(head.last, i);
+      if (i == 0 || (i < kPrefix && i < length))
+        thread_smem_.at<Element>(segment.from + i) = encode_one<Type>(values[i % kPrefix]);
+      last[i] = element_of<kBytes>(prefix.last, i);
     }
-    if (length < kTaps) keep_history(last, head.old[0], head.old[1], head.old[2], length);
+    if (length < kTaps) keep_history(last, prefix.old[0], prefix.old[1], prefix.old[2], length);
     if (segment.ends) write_state(last, state + segment.write_offset);
   }
 
@@ -236,36 +238,38 @@ class RowsJob {
     for (int i = 0; i < kTaps; ++i) tail[i] = mine[i - kTaps];
   }
 
-  /// For a tile with padding, or with more heads than registers hold: each warp takes whole parts, token by token.
-  TW_DEVICE void walk_parts() const {
-    Channel<kTaps> channel(conv_, my_channel(), filters_[lane()]);
+  /// For a tile with padding, or with more prefixes than registers hold, each warp takes whole segments, token by
+  /// token.
+  TW_DEVICE void process_segments() const {
+    SlidingWindow<kTaps> channel(conv_, my_channel(), filters_[lane()]);
     sequences_.for_each(my_channel(), warp(), kTileWarps, [&](SeqSegment segment, int sequence) {
       if (lane() >= tile_.channels) return;
-      if (rounds(table_.continues_from_left) && !segment.starts) segment.from -= mine_.start % kChunkBytes / kBytes;
-      channel.template take_part<Type>(
-          segment, sequence, [&](int position) -> Element& { return mine_.at<Element>(position); },
+      if (rounds(table_.continues_from_left) && !segment.starts)
+        segment.from -= thread_smem_.start % kChunkBytes / kBytes;
+      channel.template process_segment<Type>(
+          segment, sequence, [&](int position) -> Element& { return thread_smem_.at<Element>(position); },
           [](int& /*position*/) {});
     });
     __syncthreads();
   }
 
-  const RowsParams& params_;
+  const ChannelFirstParams& params_;
   const Conv1dParams& conv_;
   Filter<kTaps>* filters_;
   const SequenceTable& table_;
   BlockTile tile_;
   Sequences<kTaps> sequences_;
   uint32_t memory_;
-  Element* corner_;  ///< of the tile in x
-  SharedLine mine_;
+  Element* corner_;  ///< This is the tile's first element in x.
+  SharedRow thread_smem_;
 };
 
 template <DType Type, bool FullWidthSilu>
-__global__ void __launch_bounds__(kTileThreads, kResidents)
-    conv1d_fwd_channel_first(const __grid_constant__ RowsParams params) {
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
+    conv1d_fwd_channel_first(const __grid_constant__ ChannelFirstParams params) {
   extern __shared__ __align__(kCacheLine) unsigned char memory[];
-  __shared__ RowsShared shared;
-  RowsJob<Type, FullWidthSilu>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory)), shared).run();
+  __shared__ ChannelFirstShared shared;
+  ChannelFirstBlock<Type, FullWidthSilu>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory)), shared).run();
 }
 
 template <bool FullWidthSilu>
@@ -274,15 +278,15 @@ auto kernel_for(DType dtype) {
                           [](auto type) { return &conv1d_fwd_channel_first<decltype(type)::value, FullWidthSilu>; });
 }
 
-bool are_alike(const Conv1dParams& conv) {
+bool have_same_alignment(const Conv1dParams& conv) {
   const int64_t strides = (conv.x.row_stride - conv.out.row_stride) | (conv.x.batch_stride - conv.out.batch_stride);
   return (address_of(conv.x.data) - address_of(conv.out.data)) % kChunkBytes == 0 &&
          strides * size_of(conv.x.dtype) % kChunkBytes == 0;
 }
 
 /// Eight lanes read eight rows at once, from different banks if their chunks differ. The pitch makes the high bits of
-/// that difference, and the key must make the rest.
-int key_shift_of(const Conv1dParams& conv) {
+/// that difference, and the swizzle must make the rest.
+int swizzle_shift_of(const Conv1dParams& conv) {
   const auto pitch = static_cast<uint64_t>(conv.x.row_stride * size_of(conv.x.dtype));
   return 3 - std::countr_zero(((pitch + (kChunkBytes / 2)) / kChunkBytes) | 8);
 }
@@ -310,23 +314,23 @@ class RowsRoute final : public TileRoute {
   void launch(const Conv1dParams& conv, const Plan& plan, const LaunchContext& context) const override {
     const DType dtype = conv.x.dtype;
     const int bytes = size_of(dtype);
-    const int slack = grain_of(conv.x, conv.x.row_stride) == kChunkBytes ? 0 : kChunkBytes;
+    const int slack = alignment_of(conv.x, conv.x.row_stride) == kChunkBytes ? 0 : kChunkBytes;
     const MatrixRef& states = conv.states;
     const int entries = states.data != nullptr ? conv.state_length : 0;
     const int shared_pitch = round_up((plan.settings<int>() * bytes) + slack, kCacheLine) + kCacheLine;
-    const int shared_bytes = (kTileRows * shared_pitch) + kCacheLine;  // a head may read a little past its row
-    const RowsParams params{
+    const int shared_bytes = (kTileRows * shared_pitch) + kCacheLine;  // A prefix may read past its row.
+    const ChannelFirstParams params{
         .conv = conv,
-        .grid = grid(conv, plan.settings<int>()).on(context.device, kResidents, shared_bytes, bytes),
+        .grid = grid(conv, plan.settings<int>()).on(context.device, kBlocksPerSm, shared_bytes, bytes),
         .x_end = ragged_end_of_x(conv),
-        .newest_entry = static_cast<char*>(states.data) + (offset_of(states, 0, 0, entries - 1) * bytes),
+        .newest_entry = state_at(conv, 0, 0, entries - 1).data,
         .state_pitch = states.row_stride * bytes,
         .entry_step = states.col_stride * bytes,
         .entries = entries,
         .slack = slack,
-        .alike = are_alike(conv) ? ~0U : 0,
+        .same_alignment = have_same_alignment(conv) ? ~0U : 0,
         .shared_pitch = shared_pitch,
-        .key_shift = key_shift_of(conv)};
+        .swizzle_shift = swizzle_shift_of(conv)};
     const auto kernel = is_full_width_silu<kTaps>(conv) ? kernel_for<true>(dtype) : kernel_for<false>(dtype);
     cuda::launch(kernel, params.grid.launch_shape(), params, context);
   }
@@ -335,13 +339,13 @@ class RowsRoute final : public TileRoute {
   [[nodiscard]] int enough_tiles() const override { return 1; }
   [[nodiscard]] int longest(const Conv1dParams& conv) const override { return 2 * kUsualRow / size_of(conv.x.dtype); }
 
-  /// Equal tiles, short enough that few are crowded.
+  /// The tiles are equal, and short enough that few have more prefixes than registers hold.
   [[nodiscard]] int usual_length(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
     const int usual = kUsualRow / size_of(conv.x.dtype);
     const int64_t tokens = greater<int64_t>(conv.tokens, 1);
-    const int64_t heads = int64_t{batch_of(conv.x.dtype)} * kTileWarps * 2 / 3;
+    const int64_t prefixes = int64_t{batch_of(conv.x.dtype)} * kTileWarps * 2 / 3;
     const int64_t sequences = conv.offsets.data != nullptr ? greater<int64_t>(conv.sequences, 1) : 1;
-    const int64_t most = std::clamp<int64_t>(tokens * heads / sequences, usual / 4, usual);
+    const int64_t most = std::clamp<int64_t>(tokens * prefixes / sequences, usual / 4, usual);
     return static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), kShortest));
   }
 

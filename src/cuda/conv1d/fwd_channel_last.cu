@@ -1,5 +1,5 @@
 // The route "vectors", for channel-last prefill. A thread takes 16 bytes of channels along a range of tokens.
-// They wait in shared memory, so that all are in flight at once and any may be read next.
+// The tokens are staged in shared memory, so that all loads are in flight at once and any token may be read next.
 #include "cuda/conv1d/columns.cuh"
 #include "cuda/conv1d/sequences.cuh"
 #include "cuda/ptx/opaque.cuh"
@@ -13,34 +13,34 @@ namespace {
 constexpr int kTaps = kShortFilter;
 constexpr int kResidentWarps = 16;
 constexpr int kHalo = kTaps - 1;
-constexpr int kTokenBytes = kWarpLanes * kChunkBytes;  // of one warp
+constexpr int kTokenBytes = kWarpLanes * kChunkBytes;  // A warp holds this much of each token.
 
 /// The tokens that a warp keeps in shared memory: a tile, its halo, and the tail of a sequence that outlasts it.
 TW_FN int places_for(int tile_tokens) { return kHalo + tile_tokens + kTaps; }
 
-struct VectorParams {
+struct ChannelLastParams {
   Conv1dParams conv;
   Grid grid;
-  Packing filters, states;  ///< filters count as scattered if their bias is
-  int grain;                ///< the bytes to which x is aligned: 16, 8 or 4
-  uint32_t ahead;           ///< how many tokens on lies the tile that a block brings to L2; 0 for none
+  Packing filters, states;  ///< The filters count as scattered if their bias is.
+  int alignment;            ///< x is aligned to this many bytes: 16, 8 or 4.
+  uint32_t ahead;           ///< A block prefetches the tile this many tokens on, unless it is 0.
 };
 
 template <DType Type>
-class VectorJob {
+class ChannelLastBlock {
  public:
-  TW_DEVICE VectorJob(const VectorParams& params, uint32_t shared)
+  TW_DEVICE ChannelLastBlock(const ChannelLastParams& params, uint32_t shared)
       : params_(params),
         conv_(params.conv),
         tile_(conv_, params.grid, true),
         active_(static_cast<int>(threadIdx.x) * kCount < tile_.channels),
         row_(active_ ? threadIdx.x * kCount : 0),
-        mine_(shared + (((warp() * places_for(params.grid.tile_tokens)) + kHalo) * kTokenBytes) +
-              (lane() * kChunkBytes)) {}
+        thread_smem_(shared + (((warp() * places_for(params.grid.tile_tokens)) + kHalo) * kTokenBytes) +
+                     (lane() * kChunkBytes)) {}
 
   TW_DEVICE void run(SequenceTable& table) {
     const Sequences<kTaps> sequences(conv_, params_.grid, tile_, table, warp() == 0);
-    params_.grid.await_turn([&] {
+    params_.grid.wait_and_stagger([&] {
       sequences.prefetch();
       PendingFilter<kTaps>(conv_, channel()).prefetch();
       prefetch(0);
@@ -56,7 +56,7 @@ class VectorJob {
     ptx::cp_async_wait_group<0>();
     if (params_.ahead != 0) prefetch(params_.ahead);
     sequences.for_each(channel(), 0, 1, [&](const SeqSegment& segment, int /*sequence*/) {
-      if (active_) segment.status == Status::live ? take_part(segment) : fill(segment);
+      if (active_) segment.status == Status::live ? process_segment(segment) : fill(segment);
     });
   }
 
@@ -68,8 +68,7 @@ class VectorJob {
   [[nodiscard]] TW_DEVICE uint32_t channel() const { return tile_.channel + ptx::opaque(row_); }
 
   [[nodiscard]] TW_DEVICE Bits<kBytes>* at(const MatrixRef& matrix, int position) const {
-    return static_cast<Bits<kBytes>*>(matrix.data) + offset_of(matrix, tile_.batch, 0, tile_.token + position) +
-           channel();
+    return element_at<Bits<kBytes>>(matrix, tile_.batch, 0, tile_.token + position) + channel();
   }
 
   [[nodiscard]] TW_DEVICE const Bits<kBytes>* at_sequence_end(const SeqSegment& segment) const {
@@ -86,21 +85,21 @@ class VectorJob {
   }
 
   TW_DEVICE void load(const Bits<kBytes>* source, int position, int end) const {
-    if (params_.grain == kChunkBytes) {
+    if (params_.alignment == kChunkBytes) {
       load_chunks(source, position, end);
     } else {
-      params_.grain == 8 ? load_pieces<8>(source, position, end) : load_pieces<4>(source, position, end);
+      params_.alignment == 8 ? load_pieces<8>(source, position, end) : load_pieces<4>(source, position, end);
     }
     ptx::cp_async_commit_group();
   }
 
-  template <int Grain>
+  template <int Alignment>
   TW_DEVICE void load_pieces(const Bits<kBytes>* source, int position, int end) const {
     TW_NO_UNROLL
     for (; position < end; ++position, source += conv_.x.col_stride) {
       TW_UNROLL
-      for (int at = 0; at < kChunkBytes; at += Grain)
-        ptx::cp_async<Grain>(mine_ + (position * kTokenBytes) + at, source + (at / kBytes), true);
+      for (int at = 0; at < kChunkBytes; at += Alignment)
+        ptx::cp_async<Alignment>(thread_smem_ + (position * kTokenBytes) + at, source + (at / kBytes), true);
     }
   }
 
@@ -110,7 +109,8 @@ class VectorJob {
     for (; position < end; position += kUnrolled) {
       TW_UNROLL
       for (int i = 0; i < kUnrolled; ++i, source = ptx::opaque(source + conv_.x.col_stride)) {
-        if (i == 0 || position + i < end) ptx::cp_async_16(mine_ + ((position + i) * kTokenBytes), source, kChunkBytes);
+        if (i == 0 || position + i < end)
+          ptx::cp_async_16(thread_smem_ + ((position + i) * kTokenBytes), source, kChunkBytes);
       }
     }
   }
@@ -127,7 +127,7 @@ class VectorJob {
   TW_DEVICE void push(Values (&window)[kTaps], int position) const {
     TW_UNROLL
     for (int i = 1; i < kTaps; ++i) window[i - 1] = window[i];
-    window[kTaps - 1] = decode<Type, kCount>(ptx::shared_at<Chunk>(mine_ + (position * kTokenBytes)));
+    window[kTaps - 1] = decode<Type, kCount>(ptx::shared_at<Chunk>(thread_smem_ + (position * kTokenBytes)));
   }
 
   [[nodiscard]] TW_DEVICE Columns<Type> weights() const {
@@ -155,7 +155,7 @@ class VectorJob {
                                                   : decode<Type, kCount>(filters.bias);
   }
 
-  TW_DEVICE void take_part(const SeqSegment& segment) {
+  TW_DEVICE void process_segment(const SeqSegment& segment) {
     const bool writes = segment.starts && conv_.states.data != nullptr;
     // The last tokens of a sequence that outlasts the tile land behind the tile's.
     const int tail = writes && !segment.ends ? params_.grid.tile_tokens : 0;
@@ -167,7 +167,7 @@ class VectorJob {
     } else if (segment.resumes) {
       states().finish(segment.read_offset, states().request(segment.read_offset), window);
     }
-    walk(window, segment.from, segment.to);
+    filter_range(window, segment.from, segment.to);
     if (tail != 0) {
       ptx::cp_async_wait_group<0>();
       TW_UNROLL
@@ -176,7 +176,7 @@ class VectorJob {
     if (writes) states().store(segment.write_offset, window);
   }
 
-  TW_DEVICE void walk(Values (&window)[kTaps], int from, int to) const {
+  TW_DEVICE void filter_range(Values (&window)[kTaps], int from, int to) const {
     Bits<kBytes>* target = at(conv_.out, from);
     if (is_full_width_silu<kTaps>(conv_)) {
       TW_NO_UNROLL
@@ -193,47 +193,47 @@ class VectorJob {
   template <bool FullWidthSilu>
   TW_DEVICE Chunk filter(Values (&window)[kTaps], int position) const {
     push(window, position);
-    Values acc = bias_;
+    Values acc;
     TW_UNROLL
-    for (int i = 0; i < kTaps * kCount; ++i) {
-      const int tap = i / kCount;
-      if (FullWidthSilu || tap == kHalo || tap >= kTaps - conv_.width)
-        acc[i % kCount] = fmaf(taps_[tap][i % kCount], window[tap][i % kCount], acc[i % kCount]);
+    for (int c = 0; c < kCount; ++c) {
+      const Filter<kTaps> filter{{taps_[0][c], taps_[1][c], taps_[2][c], taps_[3][c]}, bias_[c]};
+      const float inputs[kTaps] = {window[0][c], window[1][c], window[2][c], window[3][c]};
+      acc[c] = filter.apply(inputs, FullWidthSilu ? 0 : kTaps - conv_.width);
     }
     if (FullWidthSilu || conv_.activation == Activation::silu) {
       TW_UNROLL
-      for (float& sum : acc.items) sum = silu(sum);
+      for (float& value : acc.items) value = silu(value);
     }
     return encode<Type>(acc);
   }
 
-  const VectorParams& params_;
+  const ChannelLastParams& params_;
   const Conv1dParams& conv_;
   BlockTile tile_;
   bool active_;
-  uint32_t row_;   ///< this thread's first, in the tile
-  uint32_t mine_;  ///< this thread's chunk of position 0
+  uint32_t row_;          ///< This is the thread's first channel within the tile.
+  uint32_t thread_smem_;  ///< This is the shared address of the thread's chunk at position 0.
   Values taps_[kTaps] = {}, bias_ = {};
 };
 
 template <DType Type>
 __global__ void __launch_bounds__(kTileThreads, kResidentWarps / kTileWarps)
-    conv1d_fwd_channel_last(const __grid_constant__ VectorParams params) {
+    conv1d_fwd_channel_last(const __grid_constant__ ChannelLastParams params) {
   extern __shared__ __align__(128) unsigned char memory[];
   __shared__ SequenceTable table;
-  VectorJob<Type>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory))).run(table);
+  ChannelLastBlock<Type>(params, static_cast<uint32_t>(__cvta_generic_to_shared(memory))).run(table);
 }
 
 int chunk_channels(const Conv1dParams& conv) { return kChunkBytes / size_of(conv.x.dtype); }
 
-/// Equal blocks, as wide as may be.
+/// The channels are split into equal blocks that are as wide as possible.
 int warps_for(const Conv1dParams& conv) {
   const int64_t warps = greater<int64_t>(ceil_div(conv.channels, kWarpLanes * chunk_channels(conv)), 1);
   return static_cast<int>(ceil_div(warps, ceil_div(warps, kTileWarps)));
 }
 
-bool is_channel_last(const MatrixRef& matrix, int least_grain) {
-  return matrix.row_stride == 1 && grain_of(matrix, matrix.col_stride) >= least_grain;
+bool is_channel_last(const MatrixRef& matrix, int least_alignment) {
+  return matrix.row_stride == 1 && alignment_of(matrix, matrix.col_stride) >= least_alignment;
 }
 
 class VectorsRoute final : public TileRoute {
@@ -262,12 +262,13 @@ class VectorsRoute final : public TileRoute {
         grid(conv, plan.settings<int>()).on(context.device, kResidentWarps / warps, shared_bytes, size_of(dtype));
     // Blocks with the shortest tiles have too few bytes in flight. A whole wave more would not stay in L2.
     const bool looks_ahead = tiles.tile_tokens == kShortest;
-    const VectorParams params{.conv = conv,
-                              .grid = tiles,
-                              .filters = vector_bias ? packing_of(conv.weight, conv.width, dtype) : Packing::scattered,
-                              .states = packing_of(conv.states, conv.state_length, dtype),
-                              .grain = grain_of(conv.x, conv.x.col_stride),
-                              .ahead = looks_ahead ? tiles.wave * 3 / 4 / tiles.inner.value * kShortest : 0};
+    const ChannelLastParams params{
+        .conv = conv,
+        .grid = tiles,
+        .filters = vector_bias ? packing_of(conv.weight, conv.width, dtype) : Packing::scattered,
+        .states = packing_of(conv.states, conv.state_length, dtype),
+        .alignment = alignment_of(conv.x, conv.x.col_stride),
+        .ahead = looks_ahead ? tiles.wave * 3 / 4 / tiles.inner.value * kShortest : 0};
     const auto kernel =
         visit_float_type(dtype, [&](auto type) { return &conv1d_fwd_channel_last<decltype(type)::value>; });
     cuda::launch(kernel, params.grid.launch_shape(warps * kWarpLanes), params, context);

@@ -12,6 +12,7 @@
 #include "cuda/routes.hpp"
 #include "kernels/common/fast_divmod.hpp"
 #include "kernels/common/registers.hpp"
+#include "kernels/conv1d/accessor.hpp"
 
 namespace tilewright::conv1d {
 
@@ -19,18 +20,18 @@ inline constexpr int kTileThreads = 128;
 inline constexpr int kShortFilter = 4;
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kTileWarps = kTileThreads / kWarpLanes;
-inline constexpr int kCacheLine = 128;  // bytes
+inline constexpr int kCacheLine = 128;  // This is in bytes.
 
 TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarpLanes); }
 
-/// The bytes, up to a chunk's, to which all lines of a matrix are aligned if they are `pitch` elements apart.
-inline int grain_of(const MatrixRef& matrix, int64_t pitch) {
+/// The bytes, up to a chunk's, to which all rows of a matrix are aligned if they are `pitch` elements apart.
+inline int alignment_of(const MatrixRef& matrix, int64_t pitch) {
   const auto strides = static_cast<uint64_t>((matrix.batch_stride | pitch) * size_of(matrix.dtype));
   return 1 << std::countr_zero(address_of(matrix.data) | strides | kChunkBytes);
 }
 
-/// For the kernels that keep a channel's whole filter and state in registers.
+/// This is the limit of the kernels that keep a channel's whole filter and state in registers.
 inline std::string_view filter_refusal(const Conv1dParams& conv) {
   const bool fits = conv.width <= kShortFilter && conv.state_length <= kShortFilter;
   return fits ? "" : "it takes filters and states of at most 4 entries";
@@ -45,8 +46,8 @@ struct Grid {
   float sequences_per_token;
   IndexColumn offsets, read_slots, write_slots, resumes;
   int shared_bytes = 0;
-  unsigned wave = 0;  ///< blocks that run at once
-  float delay = 0;    ///< cycles between those of the first wave
+  unsigned wave = 0;  ///< This many blocks run at once.
+  float delay = 0;    ///< The blocks of the first wave start this many cycles apart.
 
   Grid(const Conv1dParams& conv, int tile_channels, int tile_tokens, bool channel_last)
       : tile_channels(tile_channels),
@@ -64,14 +65,14 @@ struct Grid {
     outer = FastDivmod::of(channel_last ? token_tiles : channel_tiles);
   }
 
-  /// For a kernel whose registers allow this many blocks on each multiprocessor, and whose blocks have `shared_bytes`.
-  /// Before Hopper no kernel starts early, so there is no such wave.
-  [[nodiscard]] Grid on(const DeviceFacts& device, int residents, int shared_bytes, int element_bytes) const {
-    constexpr float kBytesPerCycle = 24;  // what a multiprocessor takes in while all are loading
+  /// Sizes the first wave of a kernel whose registers allow `blocks_per_sm` blocks, each with `shared_bytes`.
+  /// Before Hopper no kernel starts early, so the wave stays empty.
+  [[nodiscard]] Grid on(const DeviceFacts& device, int blocks_per_sm, int shared_bytes, int element_bytes) const {
+    constexpr float kBytesPerCycle = 24;  // A multiprocessor takes in this much while all are loading.
     Grid grid = *this;
     grid.shared_bytes = shared_bytes;
     if (device.architecture >= 90)
-      grid.wave = lesser(residents, device.shared_bytes / shared_bytes) * device.processors;
+      grid.wave = lesser(blocks_per_sm, device.shared_bytes / shared_bytes) * device.processors;
     grid.delay = static_cast<float>(tile_channels * tile_tokens * element_bytes) /
                  (kBytesPerCycle * static_cast<float>(device.processors));
     return grid;
@@ -80,7 +81,7 @@ struct Grid {
   /// Waits for the previous kernel. Blocks of the first wave may start long before it ends, so they call `prefetch`,
   /// which is safe because L2 is coherent. They then set off one by one: together, all would load and then all filter.
   template <class Prefetch>
-  TW_DEVICE void await_turn(Prefetch prefetch) const {
+  TW_DEVICE void wait_and_stagger(Prefetch prefetch) const {
     const bool early = blockIdx.x < wave;
     if (early) prefetch();
     ptx::pdl_wait();
@@ -89,7 +90,7 @@ struct Grid {
   }
 
   [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv) const {
-    constexpr int64_t kMost = INT32_MAX - UINT16_MAX;  // tiles overhang
+    constexpr int64_t kMost = INT32_MAX - UINT16_MAX;  // The last tile may overhang.
     return std::max({blocks, conv.tokens, conv.channels, conv.sequences}) <= kMost ? "" : "its counts are 32-bit";
   }
 
@@ -117,7 +118,7 @@ struct BlockTile {
   /// The tile's first channel in x or out, at this position. Unsigned coordinates multiply in fewer instructions.
   template <class Element>
   [[nodiscard]] TW_DEVICE Element* at(const MatrixRef& matrix, int position) const {
-    return static_cast<Element*>(matrix.data) + offset_of(matrix, batch, channel, token + position);
+    return element_at<Element>(matrix, batch, channel, token + position);
   }
 };
 

@@ -1,4 +1,4 @@
-// Loading offsets, slots and flags, whatever their types.
+// Loads offsets, slots and flags, whatever their types.
 #pragma once
 
 #include "kernels/common/numeric.hpp"
@@ -9,7 +9,7 @@ namespace tilewright::conv1d {
 /// One of the caller's index arrays, in the form that is cheapest to load.
 struct IndexColumn {
   const char* data;
-  int bytes;  ///< of an element; 0 if the array is absent
+  int bytes;  ///< This is the size of an element, or 0 if the array is absent.
   int64_t step;
 
   explicit IndexColumn(const IndexRef& indices)

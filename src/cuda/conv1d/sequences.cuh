@@ -1,4 +1,4 @@
-// Finding the sequences of a tile. One warp does it for the block, with a lane for each. Loads return in order, so each
+// Finds the sequences of a tile. One warp does it for the block, with a lane for each. Loads return in order, so each
 // one that depends on another waits behind whole tiles of x. The warp therefore guesses where its sequences are, and
 // asks for all their indices before anything else.
 #pragma once
@@ -9,21 +9,21 @@
 
 namespace tilewright::conv1d {
 
-/// The parts of sequences that a tile has, in order, as many as one warp can list.
+/// A tile's segments in order, up to as many as one warp can list.
 struct SequenceTable {
   SeqSegment segments[kWarpLanes];
-  int sequences[kWarpLanes];  ///< whose they are
+  int sequences[kWarpLanes];  ///< Each segment belongs to this sequence.
   alignas(16) int count;
-  int first_head;  ///< 1 if the first part continues a sequence, and otherwise 0
-  int outlasting;  ///< the place of a part that starts its sequence and does not end it, or -1
+  int first_prefix;  ///< This is 1 if the first segment continues a sequence, and otherwise 0.
+  int outlasting;    ///< This segment starts its sequence and does not end it. It is -1 if none does.
   // These are nonzero if true: whole words are the cheapest to test.
-  uint32_t dead;                 ///< some part is not live
-  uint32_t disordered;           ///< offsets decrease, so parts may overlap
-  uint32_t more;                 ///< another list follows
-  uint32_t continues_from_left;  ///< a sequence runs over the tile's first edge, well past its head
+  uint32_t dead;                 ///< Some segment is not live.
+  uint32_t disordered;           ///< The offsets decrease, so segments may overlap.
+  uint32_t more;                 ///< Another list follows.
+  uint32_t continues_from_left;  ///< A sequence runs over the tile's first edge, well past its prefix.
   uint32_t continues_to_right;
-  int next;        ///< the first sequence of the next list
-  int begin, end;  ///< the tile's outputs; final once all are listed
+  int next;        ///< The next list starts with this sequence.
+  int begin, end;  ///< These bound the tile's outputs, and are final once all segments are listed.
 };
 
 /// Fills a tile's table. The tokens before the first packed sequence and after the last count as padding, with the
@@ -67,13 +67,13 @@ class Sequences {
     fill(first, pending, true);
   }
 
-  /// Calls visit(part, index of its sequence) for every `step`th part from `first`. Before that it brings to L2 the
-  /// history that they have for `channel`. Parts that may overlap all go to those that start from 0. Every thread takes
-  /// part.
+  /// Calls visit(segment, its sequence) for every `step`th segment from `first`. Before that it brings to L2 the
+  /// history that they have for `channel`. Segments that may overlap all go to the callers that start from 0.
+  /// Every thread must call it.
   template <class Visit>
   TW_DEVICE void for_each(uint32_t channel, int first, int step, Visit visit) const {
     do {
-      if (table_.count > table_.first_head) prefetch_states(channel, first, step);
+      if (table_.count > table_.first_prefix) prefetch_states(channel, first, step);
       if (table_.disordered != 0 && first != 0) continue;
       TW_NO_UNROLL
       for (int place = first; place < table_.count; place += table_.disordered != 0 ? 1 : step)
@@ -85,8 +85,8 @@ class Sequences {
   /// A list that starts this many places early still has room for a tile's usual sequences.
   static constexpr int kNearEnough = 20;
 
-  /// A sequence has begun this long before an edge that is smooth: room for a chunk, and for its history.
-  static constexpr int kSmooth = 8 + Taps;
+  /// A tile's edge may move only if the sequence began this long before it, which leaves room for a chunk and a window.
+  static constexpr int kEdgeMargin = 8 + Taps;
 
   struct Pending {
     PendingIndex start, stop, read_slot, write_slot, resumes;
@@ -102,7 +102,7 @@ class Sequences {
   }
 
   TW_DEVICE void prefetch_states(uint32_t channel, int first, int step) const {
-    const StridedFloats newest = StridedFloats::of(conv_.states, channel, conv_.state_length - 1);
+    const ChannelCursor newest = state_at(conv_, 0, channel, conv_.state_length - 1);
     TW_NO_UNROLL
     for (int place = first; place < table_.count; place += step) {
       const SeqSegment& segment = table_.segments[place];
@@ -199,25 +199,25 @@ class Sequences {
     segment.to = static_cast<int16_t>(lesser(stop, tile_.tokens));
 
     const bool listed = meets && !leaves;
-    const uint32_t parts = ballot(listed);
+    const uint32_t listed_lanes = ballot(listed);
     if (listed) {
-      const int place = __popc(parts & ((1U << lane()) - 1));
+      const int place = __popc(listed_lanes & ((1U << lane()) - 1));
       table_.segments[place] = segment;
       table_.sequences[place] = index;
     }
-    const uint32_t continuing = ballot(!segment.starts) & parts;
-    const uint32_t outlasting = ballot(segment.starts && !segment.ends) & parts;
+    const uint32_t continuing = ballot(!segment.starts) & listed_lanes;
+    const uint32_t outlasting = ballot(segment.starts && !segment.ends) & listed_lanes;
     const uint32_t dead = ballot(listed && segment.status != Status::live);
     const uint32_t disordered = ballot(indices.end < indices.start);
-    const uint32_t continues_from_left = ballot(listed && start <= -kSmooth);
-    const uint32_t continues_to_right = ballot(listed && !segment.ends && start <= tile_.tokens - kSmooth);
+    const uint32_t continues_from_left = ballot(listed && start <= -kEdgeMargin);
+    const uint32_t continues_to_right = ballot(listed && !segment.ends && start <= tile_.tokens - kEdgeMargin);
     const bool more = has_more(index, indices);
     const int begin = __reduce_min_sync(kAllLanes, listed ? from : 0);
     const int end = __reduce_min_sync(kAllLanes, leaves ? start : tile_.tokens);
     if (lane() != 0) return;
-    table_.count = __popc(parts);
-    table_.first_head = continuing != 0 ? 1 : 0;
-    table_.outlasting = outlasting != 0 ? __popc(parts & ~outlasting & (outlasting - 1)) : -1;
+    table_.count = __popc(listed_lanes);
+    table_.first_prefix = continuing != 0 ? 1 : 0;
+    table_.outlasting = outlasting != 0 ? __popc(listed_lanes & ~outlasting & (outlasting - 1)) : -1;
     table_.dead = dead;
     table_.disordered = disordered;
     table_.more = more;
@@ -235,7 +235,7 @@ class Sequences {
   const Grid& grid_;
   BlockTile tile_;
   SequenceTable& table_;
-  bool lists_;  ///< this warp does
+  bool lists_;  ///< This is true in the warp that fills the table.
 };
 
 }  // namespace tilewright::conv1d

@@ -1,4 +1,4 @@
-// Causal conv1d's view of memory, in logical coordinates, and the rules for slots and offsets that all routes share.
+// The accessor through which every causal conv1d kernel finds its operands, with the rules for slots and offsets.
 #pragma once
 
 #include "kernels/common/numeric.hpp"
@@ -8,17 +8,20 @@ namespace tilewright::conv1d {
 
 enum class Status : unsigned char {
   live,
-  padding,  ///< outputs are zero, and no state is touched
-  invalid,  ///< a slot or an offset is out of range: outputs are NaN, and no state is touched
+  padding,  ///< The outputs are zero, and no state is touched.
+  invalid,  ///< A slot or an offset is out of range. The outputs are NaN, and no state is touched.
 };
+
+/// The value of every output of a sequence that is not live.
+TW_FN float dead_output(Status status) { return status == Status::invalid ? quiet_nan() : 0.0F; }
 
 /// Whatever the caller's indices hold, tokens [start, start + length) exist, and so do a live sequence's slots.
 struct Sequence {
   int64_t index = 0;
   int64_t start = 0, length = 0;
   int64_t read_slot = 0, write_slot = 0;
-  int32_t ring_start = 0;  ///< the state's oldest entry; 0 unless states are circular
-  bool resumes = false;    ///< history comes from the read slot, and is otherwise zeros
+  int32_t ring_start = 0;  ///< This is the state's oldest entry, which is 0 unless states are circular.
+  bool resumes = false;    ///< If true, the history comes from the read slot. Otherwise it is zeros.
   Status status = Status::live;
 };
 
@@ -26,7 +29,16 @@ TW_FN bool is_padding(const TW_THREAD Conv1dParams& params, IndexRef slots, int6
   return slots.data != nullptr && (slot < 0 || slot == params.pad_slot);
 }
 
-/// What the caller's indices say of one sequence, unchecked.
+/// Padding takes precedence, because a pad slot may lie outside the pool.
+TW_FN Status status_of_slots(const TW_THREAD Conv1dParams& params, int64_t read_slot, int64_t write_slot) {
+  if (is_padding(params, params.read_slots, read_slot) || is_padding(params, params.write_slots, write_slot)) {
+    return Status::padding;
+  }
+  const bool outside_pool = params.states.data != nullptr && greater(read_slot, write_slot) >= params.slots;
+  return outside_pool ? Status::invalid : Status::live;
+}
+
+/// What the caller's indices say of one sequence, before they are checked.
 struct Indices {
   int64_t start, end;
   int64_t read_slot, write_slot;
@@ -42,20 +54,13 @@ TW_FN Sequence checked_sequence(const TW_THREAD Conv1dParams& params, int64_t in
   sequence.length = lesser(greater(end, sequence.start), params.tokens) - sequence.start;
   sequence.read_slot = indices.read_slot;
   sequence.write_slot = indices.write_slot;
-  const bool has_states = params.states.data != nullptr;
-  sequence.resumes = has_states && indices.resumes;
+  sequence.resumes = params.states.data != nullptr && indices.resumes;
   if (params.ring_positions.data != nullptr && params.state_length > 0) {
     const auto position = static_cast<int32_t>(index_or(params.ring_positions, index, 0) % params.state_length);
     sequence.ring_start = position < 0 ? position + params.state_length : position;
   }
-  const bool padding = is_padding(params, params.read_slots, sequence.read_slot) ||
-                       is_padding(params, params.write_slots, sequence.write_slot);
-  const bool outside_pool = has_states && greater(sequence.read_slot, sequence.write_slot) >= params.slots;
-  if (start < 0 || end < start || end > params.tokens || (outside_pool && !padding)) {
-    sequence.status = Status::invalid;
-  } else if (padding) {
-    sequence.status = Status::padding;
-  }
+  sequence.status = status_of_slots(params, sequence.read_slot, sequence.write_slot);
+  if (start < 0 || end < start || end > params.tokens) sequence.status = Status::invalid;
   return sequence;
 }
 
@@ -84,39 +89,65 @@ TW_FN int64_t sequence_of_token(const TW_THREAD Conv1dParams& params, int64_t to
   return low - 1;
 }
 
-TW_FN float load_tap(const TW_THREAD Conv1dParams& params, int64_t channel, int tap) {
-  return load_float(params.weight.data, params.weight.dtype, offset_of(params.weight, 0, channel, tap));
+/// The address of an element, for a kernel that knows its size.
+template <class Element>
+TW_FN TW_GLOBAL Element* element_at(const TW_THREAD MatrixRef& matrix, int64_t batch, int64_t channel, int64_t column) {
+  return static_cast<TW_GLOBAL Element*>(matrix.data) + offset_of(matrix, batch, channel, column);
+}
+
+/// This equals size_of() for a float type, but needs no branch.
+TW_FN int float_bytes(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
+
+/// A cursor over one channel's tokens, taps or state entries, of any float type. It counts in bytes because the tuned
+/// kernels are limited by instructions: they work an address out once and then only add to it.
+struct ChannelCursor {
+  TW_GLOBAL char* data;
+  int64_t step;
+  DType dtype;
+
+  [[nodiscard]] TW_FN ChannelCursor moved(int64_t bytes) const { return {data + bytes, step, dtype}; }
+  [[nodiscard]] TW_FN float load() const { return load_float(data, dtype, 0); }
+  TW_FN void store(float value) const { store_float(data, dtype, 0, value); }
+};
+
+TW_FN ChannelCursor cursor_at(const TW_THREAD MatrixRef& matrix, int64_t batch, int64_t channel, int64_t column) {
+  const int shift = matrix.dtype == DType::f32 ? 2 : 1;
+  return {static_cast<TW_GLOBAL char*>(matrix.data) + (offset_of(matrix, batch, channel, column) << shift),
+          matrix.col_stride << shift, matrix.dtype};
+}
+
+TW_FN ChannelCursor tap_at(const TW_THREAD Conv1dParams& params, int64_t channel, int tap) {
+  return cursor_at(params.weight, 0, channel, tap);
+}
+
+TW_FN ChannelCursor bias_at(const TW_THREAD Conv1dParams& params, int64_t channel) {
+  MatrixRef bias;
+  bias.data = const_cast<TW_GLOBAL void*>(params.bias.data);
+  bias.row_stride = params.bias.stride;
+  bias.dtype = params.bias.dtype;
+  return cursor_at(bias, 0, channel, 0);
+}
+
+TW_FN ChannelCursor state_at(const TW_THREAD Conv1dParams& params, int64_t slot, int64_t channel, int64_t entry) {
+  return cursor_at(params.states, slot, channel, entry);
 }
 
 TW_FN float load_bias(const TW_THREAD Conv1dParams& params, int64_t channel) {
-  if (params.bias.data == nullptr) return 0.0F;
-  return load_float(params.bias.data, params.bias.dtype, channel * params.bias.stride);
+  return params.bias.data == nullptr ? 0.0F : bias_at(params, channel).load();
 }
 
 /// The input at `time`, counted from the sequence's first token. Times from -state_length to -1 are its history.
 TW_FN float load_input(const TW_THREAD Conv1dParams& params, const TW_THREAD Sequence& sequence, int64_t channel,
                        int64_t time) {
-  if (time >= 0) {
-    return load_float(params.x.data, params.x.dtype,
-                      offset_of(params.x, sequence.index, channel, sequence.start + time));
-  }
+  if (time >= 0) return cursor_at(params.x, sequence.index, channel, sequence.start + time).load();
   if (!sequence.resumes) return 0.0F;
   const int64_t entry = sequence.ring_start + time;
-  return load_float(
-      params.states.data, params.states.dtype,
-      offset_of(params.states, sequence.read_slot, channel, entry < 0 ? entry + params.state_length : entry));
+  return state_at(params, sequence.read_slot, channel, entry < 0 ? entry + params.state_length : entry).load();
 }
 
 TW_FN void store_output(const TW_THREAD Conv1dParams& params, const TW_THREAD Sequence& sequence, int64_t channel,
                         int64_t time, float value) {
-  store_float(params.out.data, params.out.dtype, offset_of(params.out, sequence.index, channel, sequence.start + time),
-              value);
-}
-
-TW_FN void store_state(const TW_THREAD Conv1dParams& params, const TW_THREAD Sequence& sequence, int64_t channel,
-                       int64_t entry, float value) {
-  store_float(params.states.data, params.states.dtype, offset_of(params.states, sequence.write_slot, channel, entry),
-              value);
+  cursor_at(params.out, sequence.index, channel, sequence.start + time).store(value);
 }
 
 /// Writes one channel's new state. Whatever else reads that channel's history must already have done so.
@@ -126,7 +157,7 @@ TW_FN void advance_state(const TW_THREAD Conv1dParams& params, const TW_THREAD S
   const bool circular = params.ring_positions.data != nullptr;
   for (int64_t time = circular ? greater<int64_t>(first, 0) : first; time < sequence.length; ++time) {
     const int64_t entry = circular ? (sequence.ring_start + time) % params.state_length : time - first;
-    store_state(params, sequence, channel, entry, load_input(params, sequence, channel, time));
+    state_at(params, sequence.write_slot, channel, entry).store(load_input(params, sequence, channel, time));
   }
 }
 

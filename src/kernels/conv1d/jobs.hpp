@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/conv1d/accessor.hpp"
+#include "kernels/conv1d/filter.hpp"
 #include "kernels/epilogue/params.hpp"
 
 namespace tilewright {
@@ -25,13 +26,19 @@ struct Conv1dOutputs {
     }
     const conv1d::Sequence sequence = conv1d::sequence_at(params, owner);
     const int64_t time = token - sequence.start;
-    float value = sequence.status == conv1d::Status::invalid ? quiet_nan() : 0.0F;
+    float value = conv1d::dead_output(sequence.status);
     if (sequence.status == conv1d::Status::live) {
-      value = conv1d::load_bias(params, channel);
-      for (int tap = 0; tap < params.width; ++tap) {
-        value = fused_multiply_add(conv1d::load_tap(params, channel, tap),
-                                   conv1d::load_input(params, sequence, channel, time + tap + 1 - params.width), value);
+      const int unused = kMaxConv1dWidth - params.width;
+      conv1d::Filter<kMaxConv1dWidth> filter{};
+      float window[kMaxConv1dWidth] = {};
+      filter.bias = conv1d::load_bias(params, channel);
+      TW_UNROLL
+      for (int i = 0; i < kMaxConv1dWidth; ++i) {
+        if (i < unused) continue;
+        filter.taps[i] = conv1d::tap_at(params, channel, i - unused).load();
+        window[i] = conv1d::load_input(params, sequence, channel, time + i + 1 - kMaxConv1dWidth);
       }
+      value = filter.apply(window, unused);
       if (params.activation == Activation::silu) value = silu(value);
     }
     conv1d::store_output(params, sequence, channel, time, value);
@@ -65,9 +72,9 @@ struct Conv1dLastTokens {
     float value = quiet_nan();
     if (start >= 0 && start <= end && end <= params.tokens) {
       const int64_t token = end - params.length + entry;
-      value = token < start ? 0.0F : load_float(params.x.data, params.x.dtype, offset_of(params.x, 0, channel, token));
+      value = token < start ? 0.0F : conv1d::cursor_at(params.x, 0, channel, token).load();
     }
-    store_float(params.out.data, params.out.dtype, offset_of(params.out, sequence, channel, entry), value);
+    conv1d::cursor_at(params.out, sequence, channel, entry).store(value);
   }
 };
 

@@ -7,7 +7,7 @@ namespace tilewright {
 
 TW_CONSTANT int kMaxConv1dWidth = 8;
 
-/// One integer for each sequence: i32, i64, or a one-byte flag. Absent when `data` is null.
+/// One integer for each sequence: i32, i64, or a one-byte flag. It is absent when `data` is null.
 struct IndexRef {
   const TW_GLOBAL void* data = nullptr;
   int64_t stride = 0;
@@ -23,15 +23,15 @@ TW_FN int64_t index_or(IndexRef indices, int64_t at, int64_t absent) {
 
 /// Every matrix has channels for rows. Each of them and the bias has a float type of its own.
 struct Conv1dParams {
-  MatrixRef x, out;  ///< (sequence, channel, token); the batch stride is 0 when `offsets` is present
-  MatrixRef weight;  ///< (-, channel, tap)
-  MatrixRef states;  ///< (slot, channel, entry); absent when its data is null
+  MatrixRef x, out;  ///< These are (sequence, channel, token). The batch stride is 0 if there are offsets.
+  MatrixRef weight;  ///< This is (-, channel, tap).
+  MatrixRef states;  ///< This is (slot, channel, entry), and is absent when its data is null.
   VectorRef bias;
-  IndexRef offsets;            ///< sequences + 1 token positions; absent: every sequence has `tokens` tokens
-  IndexRef read_slots;         ///< absent: sequence b uses slot b
-  IndexRef write_slots;        ///< absent: the read slot
-  IndexRef has_initial_state;  ///< absent: `resumes`
-  IndexRef ring_positions;     ///< present: the states are circular, and this counts each sequence's earlier tokens
+  IndexRef offsets;            ///< There are sequences + 1. Without them, each sequence has `tokens` tokens.
+  IndexRef read_slots;         ///< Without these, sequence b uses slot b.
+  IndexRef write_slots;        ///< Without these, the read slots are written.
+  IndexRef has_initial_state;  ///< Without these, `resumes` holds for every sequence.
+  IndexRef ring_positions;     ///< These count each sequence's earlier tokens, and make the states circular.
   int64_t sequences = 0, channels = 0, tokens = 0;
   int64_t slots = 0, pad_slot = -1;
   int32_t width = 0, state_length = 0;
@@ -41,8 +41,8 @@ struct Conv1dParams {
 
 /// The last `length` tokens of each packed sequence, right-aligned over zeros.
 struct Conv1dStatesParams {
-  MatrixRef x;    ///< (-, channel, token)
-  MatrixRef out;  ///< (sequence, channel, entry)
+  MatrixRef x;    ///< This is (-, channel, token).
+  MatrixRef out;  ///< This is (sequence, channel, entry).
   IndexRef offsets;
   int64_t sequences = 0, channels = 0, tokens = 0, length = 0;
 };
