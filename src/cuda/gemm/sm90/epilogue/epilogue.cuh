@@ -1,8 +1,11 @@
 // The epilogue. Each warp finishes and stores its own 16 rows of each MMA tile, a subtile at a time, with no barrier.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/gemm/sm90/epilogue/scale_bias.cuh"
 #include "cuda/gemm/sm90/epilogue/store.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace tilewright::cuda::sm90 {
 
@@ -36,12 +39,17 @@ class WarpEpilogue {
 
   TW_DEVICE void finish(const WorkTile& work, Accumulators<T>& acc, float prescale) {
     scale_bias_.apply(acc, prescale);
-    transform<ElementOp>(acc);
+    if constexpr (!std::is_same_v<ElementOp, Identity>) {
+      transform<ElementOp>(acc);
+      // Left to itself, the compiler moves parts of the functor into the stores, and runs out of registers.
+      TW_UNROLL
+      for (auto& mma_tile : acc) ptx::fence_operand(mma_tile);
+    }
     const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile};
     if constexpr (Plain::kStoreStages > 0) {
       if (output_.fast_store) {
         // Packed tiles lack the registers for an unrolled activation, so they have none on this path.
-        if constexpr (!T.dequantizes()) apply_cheap_activation(acc);
+        if constexpr (!T.packed()) apply_cheap_activation(acc);
         output_.epilogue.out.dtype == DType::bf16 ? store_fast<DType::bf16>(origin, acc)
                                                   : store_fast<DType::f16>(origin, acc);
         return;
@@ -69,8 +77,8 @@ class WarpEpilogue {
   static constexpr int kSubtiles = T.mma_tiles_m() * kSubtilesAlongN;
 
   /// Where registers allow, subtiles that find no free store stage stay in them until the next tile is under way.
-  static constexpr bool kMayDefer =
-      T.reallocates_registers() && T.warpgroups_per_tile() == 2 && T.accumulator_registers() <= 128;
+  static constexpr bool kMayDefer = T.reallocates_registers() && T.warpgroups_per_tile() == 2 &&
+                                    T.accumulator_registers() <= 128 && !(T.dequantizes() && T.mma_tiles_m() == 2);
   static constexpr int kDeferred = kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0;
 
   /// Where the warp's first subtile lies.
