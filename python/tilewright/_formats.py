@@ -1,4 +1,7 @@
-"""All that Python knows of each weight format. Layers, saving and loading read it from here."""
+"""The definition of each weight format, which packing, layers, saving and loading read.
+
+The references in `ops/_formats.py` check these, and so share nothing with them.
+"""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from helpers import BF16, F32, FORMATS, FP8, assert_matches, bits, normal, power
 from safetensors.torch import load_file, save_file
 
 import tilewright as tw
-from tilewright import reference
+from tilewright import _formats, reference
 
 
 def through_a_file(tensors, folder, device):
@@ -78,6 +78,10 @@ def test_files_that_compressed_tensors_writes(tmp_path, scheme):
     assert torch.equal(with_config.dequantize(), packed.dequantize())
     torch.testing.assert_close(packed.dequantize(F32), expected.float(), rtol=2**-7, atol=0)
     assert (packed.dequantize(F32) - dense).norm() < 0.15 * dense.float().norm()
+
+
+def test_every_format_has_a_reference():
+    assert {format.codes for format in _formats.FORMATS.values()} == set(FORMATS)
 
 
 def fp8_layer(n, k, device="cpu", **others):
