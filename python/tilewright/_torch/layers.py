@@ -58,8 +58,9 @@ def _quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -
     if x.is_nested:
         return _over_nested(lambda rows: _quantized_linear(rows, weight, bias), x)
     dtype = _dtype_of_call(x)
-    needs_gradient = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    if torch.compiler.is_compiling() or (needs_gradient and torch.is_grad_enabled()):
+    if torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False))
+    ):
         return quantized_linear(x, weight, bias, dtype)
     if x.is_cuda:
         stores.note_capture(weight.store)
@@ -113,9 +114,11 @@ class Quantized(nn.Module):
         return self.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        parameters: dict[str, Any] = self._parameters  # Attribute access is slow on a module.
+        weight = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401
         if isinstance(weight, QuantizedWeight):
-            return _quantized_linear(input, weight, self.bias)
+            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+            return _quantized_linear(input, weight, bias)
         return _dense_linear(input, weight.T if is_transposed(self) else weight, self.bias)
 
     def extra_repr(self) -> str:

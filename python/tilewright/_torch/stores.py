@@ -166,7 +166,7 @@ def product(x: Tensor, store: Store, format: str, bias: Tensor | None, dtype: to
         x = x if x.dtype == narrow else x.to(narrow)
         return tw.linear(x, store, bias, out_dtype=dtype, **FORMATS[format].options)
     if isinstance(store, RowScaledInt8):
-        codes, scale = tw.quantize_rows(x, torch.int8)
+        codes, scale = tw.quantize_rows(x, "int8")
         return tw.scaled_linear(codes, store.data, scale, store.scale, bias, out_dtype=dtype)
     if not x.is_meta:
         raise ValueError(f"weight is on the meta device but x is on {x.device}: load a state dict with assign=True")
