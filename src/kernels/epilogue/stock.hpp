@@ -51,6 +51,9 @@ TW_FN void add_residual(MatrixRef residual, int64_t offset, int count, TW_THREAD
 /// columns, and then `finish` for each row of them.
 template <class ElementOp>
 struct VecEpilogue {
+  /// Epilogues written for version 0.1.0 derive from the stock one, and call their base by this name.
+  using StockEpilogue = VecEpilogue<Identity>;
+
   template <int N>
   struct Columns {
     Array<float, N> scale, bias, up_scale, up_bias;
