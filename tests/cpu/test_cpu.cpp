@@ -116,7 +116,7 @@ void expect_tiles_to_fit(const GemmProblem& problem, const Kernels& kernels, int
   const int broadcast = round_up(tiling.packs_weights ? tiling.rows : weight_lines, kMaxStripLines);
   ASSERT_LE(packed, kMaxPackedLines);
   ASSERT_LE(broadcast, kMaxLines);
-  ASSERT_LE(packed * broadcast, kSumWords);
+  ASSERT_LE(packed * broadcast, kAccumulatorWords);
   const Tile last = tiling.tile(problem, tiling.count(problem) - 1);
   ASSERT_EQ(last.row + last.rows, problem.m);
   ASSERT_EQ(last.col + last.cols, problem.out_cols());
