@@ -1,6 +1,7 @@
 // The kernels of the HIP back end as gfx942 and gfx950 run them.
 #include <gtest/gtest.h>
 
+#include "cpu/routes.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "model/amd.hpp"
 #include "model/backend.hpp"
@@ -31,9 +32,7 @@ RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({multiply, run_reduce});
   RouteTable routes;
   routes.add(pingpong);
-  for (const GemmRoute* route : cpu::backend().routes().of<GemmProblem>()) {
-    if (route->name().starts_with("direct")) routes.add(*route);
-  }
+  cpu::add_direct_routes(routes);
   return routes;
 }
 
