@@ -15,9 +15,9 @@ namespace tilewright {
 inline constexpr size_t kWorkspaceAlignment = 256;
 
 struct Explanation {
-  std::string algo;                 ///< the name that forces this very plan; "none" if there is nothing to compute
-  std::vector<std::string> algos;   ///< every name that can run the call
-  std::vector<std::string> staged;  ///< the operands that pass through the workspace
+  std::string algo;                 ///< This name forces the same plan. It is "none" if there is nothing to compute.
+  std::vector<std::string> algos;   ///< Each of these names can run the call.
+  std::vector<std::string> staged;  ///< These operands pass through the workspace.
   size_t workspace_bytes = 0;
 };
 
@@ -43,15 +43,15 @@ class [[nodiscard]] Call {
 struct DeviceInfo {
   Device device;
   std::string name;
-  int architecture = 0;  ///< 90 for sm_90
+  int architecture = 0;  ///< This is 90 for sm_90.
   int processors = 0;
 };
 
 struct BackendInfo {
   std::string name;
-  std::vector<std::string> routes;  ///< of matrix products and conv2d, in order of preference
+  std::vector<std::string> routes;  ///< These serve matrix products and conv2d, in order of preference.
   std::vector<DeviceInfo> devices;
-  std::string why_no_devices;  ///< empty if there are some, or if the driver gives no reason
+  std::string why_no_devices;  ///< This is empty if there are devices, or if the driver gives no reason.
 };
 
 /// The back ends that were compiled in, with the devices that each finds.

@@ -12,15 +12,16 @@ namespace tilewright {
 struct Epilogue {
   OptionalView bias;
   Activation activation = Activation::none;
-  OptionalView residual;  ///< of the output's shape; may be the output itself
+  OptionalView residual;  ///< It has the output's shape, and may be the output itself.
 };
 
 struct Options {
-  std::optional<DType> out_dtype;  ///< by default the output view's, else the input's (bf16 for scaled_linear)
-  std::string_view algo;           ///< forces one of the names that Call::explain lists
+  /// The default is the output view's, or the input's (bf16 for scaled_linear).
+  std::optional<DType> out_dtype;
+  std::string_view algo;  ///< This forces one of the names that Call::explain lists.
   Precision precision = Precision::full;
-  bool batch_invariant = false;         ///< a row's bits do not depend on how many rows there are
-  std::optional<DType> quantize_input;  ///< e4m3 permits rounding x to it, for a packed fp8 weight
+  bool batch_invariant = false;         ///< If true, a row's bits do not depend on how many rows there are.
+  std::optional<DType> quantize_input;  ///< With a packed fp8 weight, e4m3 permits rounding x to that type.
 };
 
 /// (..., M, K) @ (K, N), or equal batch axes on both.
@@ -45,7 +46,7 @@ Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Outp
 
 struct Conv2dGeometry {
   std::array<int64_t, 2> stride{1, 1};
-  std::array<int64_t, 4> padding{};  ///< top, bottom, left, right
+  std::array<int64_t, 4> padding{};  ///< The order is top, bottom, left, right.
   std::array<int64_t, 2> dilation{1, 1};
   int64_t groups = 1;
 };
@@ -56,19 +57,19 @@ Call conv2d(const TensorView& x, const TensorView& weight, const Output& out, co
 
 /// A depthwise causal filter, and the pool of states that carries its history between calls.
 struct Conv1d {
-  TensorView weight;  ///< (D, W), with W from 1 to 8
+  TensorView weight;  ///< This is (D, W), with W from 1 to 8.
   OptionalView bias;
-  Activation activation = Activation::none;  ///< or silu
-  OptionalView states;                       ///< (slots, D, Z) with Z >= W - 1, updated in place
-  OptionalView slots;                        ///< one for each sequence; absent: sequence b uses slot b
-  int64_t pad_slot = -1;                     ///< this slot, or a negative one, gives zeros and touches no state
-  std::optional<DType> out_dtype;            ///< by default the output view's, else x's
+  Activation activation = Activation::none;  ///< It is none or silu.
+  OptionalView states;                       ///< These are (slots, D, Z) with Z >= W - 1, and are updated in place.
+  OptionalView slots;                        ///< There is one for each sequence. Without them, sequence b uses slot b.
+  int64_t pad_slot = -1;                     ///< This slot, or a negative one, gives zeros and touches no state.
+  std::optional<DType> out_dtype;            ///< The default is the output view's, or else x's.
 };
 
 struct PackedSequences {
-  TensorView offsets;              ///< (B + 1): sequence b is tokens [offsets[b], offsets[b + 1])
-  OptionalView has_initial_state;  ///< absent: every history is zeros
-  OptionalView write_slots;        ///< absent: states go back to the slots that were read
+  TensorView offsets;              ///< There are B + 1. Sequence b is tokens [offsets[b], offsets[b + 1]).
+  OptionalView has_initial_state;  ///< Without these flags, every history is zeros.
+  OptionalView write_slots;        ///< Without these, states go back to the slots that were read.
 };
 
 /// x is (D, T). Tokens that belong to no sequence give zeros.

@@ -5,30 +5,26 @@
 
 namespace tilewright {
 
-/// | format    | data                | scale                                                       |
-/// | fp8, int8 | e4m3 or i8 (N, K)   | any float type: one value, (N), (N, 1) or 128 x 128 blocks  |
-/// | nvfp4     | u8 (N, K / 2)       | e4m3 (N, K / 16)                                            |
-/// | mxfp4     | u8 (N, K / 2)       | u8 (N, K / 32)                                              |
-/// | int4      | u8 (N, K / 2)       | any float type (N, G), where 32 divides K / G or G is 1     |
+/// A weight as a checkpoint holds it. docs/formats.md gives each format's types and shapes.
 struct QuantizedWeight {
   WeightFormat format = WeightFormat::fp8;
   TensorView data;
   TensorView scale;
-  OptionalView global_scale;  ///< multiplies: one value, or one for each row
-  OptionalView zero_point;    ///< for int4: u8 (N, G), at most 15; absent: 8
-  OptionalView group_index;   ///< for int4: i32 or i64 (K), each k's group; every group has K / G members
+  OptionalView global_scale;  ///< It multiplies, and has one value or one for each row.
+  OptionalView zero_point;    ///< For int4 this is u8 (N, G), at most 15. Without it, all are 8.
+  OptionalView group_index;   ///< For int4, this i32 or i64 (K) gives each k's group. Groups are equal in size.
 };
 
 /// Describes a packed weight, whose bytes the caller owns. They suit one kind of device and one version of the library.
 struct PackedWeight {
-  void* storage = nullptr;  ///< bytes() bytes, aligned to 128 on a GPU and to 16 on a CPU
+  void* storage = nullptr;  ///< It has bytes() bytes, aligned to 128 on a GPU and to 16 on a CPU.
   Device device;
   int64_t n = 0, k = 0;
   WeightFormat format = WeightFormat::fp8;
-  bool gated = false;  ///< arranged for swiglu; either arrangement gives every activation's right result
+  bool gated = false;  ///< If true, it is arranged for swiglu. Any activation is right either way.
   bool block_scaled = false;
-  int64_t groups = 0;             ///< for int4: G
-  DType scale_type = DType::f32;  ///< for int4
+  int64_t groups = 0;             ///< For int4, this is the number of groups in a row.
+  DType scale_type = DType::f32;  ///< For int4, this is the type of the scales.
   bool has_group_index = false;
 
   /// What `source` packs into. The caller then sets `storage`.

@@ -38,7 +38,7 @@ struct Tensor {
   uint8_t bits;
   uint16_t lanes;
   const int64_t* shape;
-  const int64_t* strides;  ///< null for a row-major tensor
+  const int64_t* strides;  ///< These are null for a row-major tensor.
   uint64_t byte_offset;
 };
 
@@ -69,7 +69,7 @@ struct ExchangeApi {
   void* allocate;
   void* export_owned;
   void* import_owned;
-  int (*borrow)(void* object, Tensor* tensor);  ///< may be null
+  int (*borrow)(void* object, Tensor* tensor);  ///< This may be null.
   int (*current_stream)(DeviceType type, int32_t index, void** stream);
 };
 

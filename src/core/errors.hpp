@@ -15,7 +15,7 @@ std::string text(WeightFormat format);
 std::string text(Activation activation);
 std::string text(DeviceKind kind);
 std::string text(Device device);
-std::string text(const TensorView& view);  ///< its shape
+std::string text(const TensorView& view);  ///< This describes the view's shape.
 
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {

@@ -45,7 +45,7 @@ struct Planner {
         try {
           return {.route = route, .form = *form, .plan = route->plan(forms[*form], device, variant)};
         } catch (const std::invalid_argument& error) {
-          reason = error.what();  // another route of this name may know the variant
+          reason = error.what();  // Another route of this name may know the variant.
         }
       }
     }

@@ -13,22 +13,22 @@ namespace tilewright {
 
 /// out[b, i, j] = epilogue(sum over l of a[b, i, l] * w[b, j, l]). Every matrix product and conv2d is one of these.
 struct GemmProblem {
-  int64_t batch = 1, m = 0, n = 0, k = 0;  ///< n counts weight rows; k may be 0
-  MatrixRef a;                             ///< (m, k); for a convolution only data, dtype and batch_stride are set
-  MatrixRef w;                             ///< (n, k), of a's type; for a convolution its col_stride is 1
-  PackedRef packed;                        ///< replaces `w` when `is_packed`; batch is then 1
+  int64_t batch = 1, m = 0, n = 0, k = 0;  ///< Here n counts weight rows, and k may be 0.
+  MatrixRef a;       ///< This is (m, k). A convolution sets only its data, dtype and batch_stride.
+  MatrixRef w;       ///< This is (n, k), of a's type. A convolution's has a col_stride of 1.
+  PackedRef packed;  ///< This replaces `w` when `is_packed`, and batch is then 1.
   /// Both or neither are present, and only for E4M3. They are fp32, with any strides, 0 among them. Batch is then 1,
   /// and the epilogue has no scales.
-  MatrixRef a_block_scales;  ///< (m, ceil(k / 128))
-  MatrixRef w_block_scales;  ///< (ceil(n / 128), ceil(k / 128))
+  MatrixRef a_block_scales;  ///< This is (m, ceil(k / 128)).
+  MatrixRef w_block_scales;  ///< This is (ceil(n / 128), ceil(k / 128)).
   ConvGeometry conv;
   EpilogueParams epilogue;
   Precision precision = Precision::full;
   bool is_packed = false;
   bool is_conv = false;
-  bool batch_invariant = false;     ///< nothing that affects a row's bits may depend on m
-  bool may_quantize_input = false;  ///< a route may round `a` to E4M3; only with packed FP8 weights
-  int64_t staged_bytes = 0;         ///< copied to or from scratch to give the route these strides: a cost to weigh
+  bool batch_invariant = false;     ///< If true, nothing that affects a row's bits may depend on m.
+  bool may_quantize_input = false;  ///< A route may round `a` to E4M3 if the weight is packed FP8.
+  int64_t staged_bytes = 0;         ///< Staging copies this much for the route, which the planner counts as a cost.
 
   [[nodiscard]] bool gated() const { return is_gated(epilogue.activation); }
   [[nodiscard]] int64_t out_cols() const { return gated() ? n / 2 : n; }

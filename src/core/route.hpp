@@ -55,9 +55,9 @@ class Plan {
 };
 
 struct LaunchContext {
-  const DeviceFacts& device;  ///< already current
+  const DeviceFacts& device;  ///< It is already the current device.
   void* stream;
-  std::byte* workspace;  ///< uninitialised, and aligned to kWorkspaceAlignment
+  std::byte* workspace;  ///< It is uninitialised, and aligned to kWorkspaceAlignment.
 };
 
 /// All members but `launch` are pure functions of shapes, strides, alignment and device facts.

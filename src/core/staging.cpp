@@ -130,7 +130,7 @@ Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* worksp
     }
     if (role == kResidual && staging.has(kOut) && view.dtype == scratch.views[kOut].dtype &&
         same_shape(view, scratch.views[kOut])) {
-      view.data = scratch.views[kOut].data;  // routes allow a residual that is the output itself
+      view.data = scratch.views[kOut].data;  // Routes allow a residual that is the output itself.
       continue;
     }
     view.data = reinterpret_cast<void*>(base + scratch.bytes);  // NOLINT(performance-no-int-to-ptr)

@@ -31,8 +31,8 @@ struct GemmCall {
 
 /// Which operands are replaced by dense copies whose rows are padded to a multiple of 16 bytes.
 struct Staging {
-  unsigned roles = 0;            ///< a bit for each Role
-  bool widens_channels = false;  ///< the zeros that pad an image's pixels count as channels, in the filter too
+  unsigned roles = 0;            ///< This has a bit for each Role.
+  bool widens_channels = false;  ///< The zeros that pad an image's pixels count as channels, in the filter too.
 
   [[nodiscard]] bool has(int role) const { return ((roles >> role) & 1U) != 0; }
 };

@@ -30,7 +30,7 @@ struct LoneThread {
 
 void add_partials(const reduce::Params& shared_params, bool integer_acc, const LaunchContext& /*context*/) {
   reduce::Params params = shared_params;
-  params.team_bits = 0;  // so that no thread waits for another
+  params.log2_threads_per_vec = 0;  // No thread may wait for another.
   const auto body = integer_acc ? reduce::body<LoneThread, int32_t> : reduce::body<LoneThread, float>;
   const int64_t blocks = reduce::block_count(params);
   for (uint32_t block = 0; block < blocks; ++block) {

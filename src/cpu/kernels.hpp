@@ -15,12 +15,13 @@ struct Tile {
 
 /// Cache blocks, in 32-bit words. The blocked kernel packs one operand's lines across the lanes of vectors, and
 /// broadcasts the other's. The packed block stays in L2, and a strip of broadcast lines in L1.
-inline constexpr int kChunk = 256;  ///< of k. Each chunk is summed from zero, so no tiling changes a result's bits
+/// Each such chunk of k is summed from zero, so no tiling changes a result's bits.
+inline constexpr int kChunk = 256;
 inline constexpr int kMaxPackedLines = 256;
 inline constexpr int kPackedWords = kMaxPackedLines * kChunk;
 inline constexpr int kMaxLines = 2048;
 inline constexpr int kAccumulatorWords = 288 * 1024;
-inline constexpr int kMaxStripLines = 12;  ///< a multiple of every strip's height
+inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every strip's height.
 inline constexpr int kMaxStreamRows = 4;
 
 /// Room after a buffer's last element, for four vectors of the widest target.
@@ -42,14 +43,14 @@ struct alignas(64) Scratch {
 struct Conv1dTile {
   int64_t first, last, channel;
   int channels;
-  bool along_channels;  ///< vectors hold channels, or else tokens, and then the tile must have them all
+  bool along_channels;  ///< If this is false, vectors hold tokens, and the tile must have them all.
 };
 inline constexpr int kMaxConv1dChannels = 4096;
 
 struct Kernels {
   std::string_view target;
-  int lanes;          ///< floats in a vector
-  int panel_vectors;  ///< the microkernel's width
+  int lanes;          ///< A vector holds this many floats.
+  int panel_vectors;  ///< The microkernel is this many vectors wide.
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
   void (*depthwise)(const GemmProblem&, int64_t first_pixel, int64_t last_pixel, Scratch&);

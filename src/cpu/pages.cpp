@@ -10,7 +10,8 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
 #ifdef MADV_HUGEPAGE
   auto room = static_cast<size_t>(bytes);
   if (data == nullptr || std::align(kHugePageBytes, kHugePageBytes, data, room) == nullptr) return;
-  madvise(data, room / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);  // only a hint, so failure is harmless
+  // This is only a hint, so failure is harmless.
+  madvise(data, room / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
 #endif
 }
 

@@ -173,7 +173,7 @@ class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
   }
 
   static constexpr int64_t kChannelUnit = 64;
-  static constexpr int64_t kTokensToSplit = 1024;  ///< with fewer, tasks would spend their time loading taps
+  static constexpr int64_t kTokensToSplit = 1024;  ///< With fewer, tasks would spend their time loading taps.
 };
 
 class QuantizeLinesRoute final : public SimdRoute<QuantizeRowsProblem> {

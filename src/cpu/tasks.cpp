@@ -49,7 +49,7 @@ class Affinity {
 struct Batch {
   const std::function<void(int64_t)>& task;
   int64_t count;
-  std::atomic<int> seats;  ///< how many more threads may join
+  std::atomic<int> seats;  ///< This many more threads may join.
   std::atomic<int64_t> next = 0;
   std::atomic<int> helpers = 0;
   std::atomic<bool> failed = false;
@@ -99,7 +99,7 @@ class Pool {
     try {
       for (; workers_ < workers; ++workers_) std::thread([this] { serve(); }).detach();
     } catch (const std::system_error&) {
-      return;  // the threads that exist do the work
+      return;  // The threads that exist do the work.
     }
   }
 

@@ -8,7 +8,7 @@ namespace {
 /// One side of the output, and the cycles that it takes to fetch an element of its operand.
 struct Side {
   int64_t extent;
-  int lines_each;  ///< 2 where an output column has a gate row and an up row
+  int lines_each;  ///< This is 2 where an output column has a gate row and an up row.
   double to_pack, to_broadcast;
 };
 
@@ -74,7 +74,7 @@ Tiling blocked_tiling(const GemmProblem& problem, const Kernels& kernels, int th
   const Side a = side_of(problem.m, 1, problem.a, problem.is_conv);
   const Side w = side_of(problem.out_cols(), problem.gated() ? 2 : 1, problem.w, problem.is_packed);
   const Cut plain = best_cut(problem, w, a, kernels, threads, 0.5);
-  const Cut swapped = best_cut(problem, a, w, kernels, threads, 2.0);  // its sums must be transposed
+  const Cut swapped = best_cut(problem, a, w, kernels, threads, 2.0);  // Its accumulators must be transposed.
   if (swapped.cycles < plain.cycles) return {.rows = swapped.packed, .cols = swapped.broadcast, .packs_weights = false};
   return {.rows = plain.broadcast, .cols = plain.packed, .packs_weights = true};
 }

@@ -6,8 +6,8 @@
 namespace tilewright::cpu {
 
 struct Tiling {
-  int rows = 0, cols = 0;     ///< of the output, in a whole tile
-  bool packs_weights = true;  ///< otherwise A is packed, and weights are broadcast
+  int rows = 0, cols = 0;     ///< These are the output's extents in a whole tile.
+  bool packs_weights = true;  ///< If this is false, A is packed and the weights are broadcast.
 
   [[nodiscard]] int64_t count(const GemmProblem& problem) const;
   [[nodiscard]] Tile tile(const GemmProblem& problem, int64_t index) const;

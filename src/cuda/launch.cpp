@@ -55,7 +55,7 @@ int resident_clusters(const DeviceFacts& device, int size) {
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that the next call does not report it again
+  cudaGetLastError();  // Otherwise the next call would report the error again.
   throw std::runtime_error(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status));
 }
 

@@ -14,7 +14,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
-  int cluster = 1;  ///< blocks along x
+  int cluster = 1;  ///< A cluster has this many blocks along x.
   /// With programmatic dependent launch (PDL) the kernel may start before its predecessor ends, so it must run
   /// ptx::pdl_wait() before it touches global memory. This is ignored for a kernel that was built for less than sm_90.
   bool use_pdl = false;

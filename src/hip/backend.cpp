@@ -86,7 +86,7 @@ class HipBackend final : public Backend {
 
 void check(hipError_t status, const char* action) {
   if (status == hipSuccess) return;
-  std::ignore = hipGetLastError();  // so that the next call does not report it again
+  std::ignore = hipGetLastError();  // Otherwise the next call would report the error again.
   throw std::runtime_error(std::string("HIP failed while ") + action + ": " + hipGetErrorString(status));
 }
 

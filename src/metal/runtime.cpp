@@ -90,7 +90,7 @@ class Gpu {
                                "template [[host_name(\"tilewright\")]] [[kernel]] decltype(" + function + ") " +
                                function + ";\n";
     const auto options = NS::TransferPtr(MTL::CompileOptions::alloc()->init());
-    options->setFastMathEnabled(false);  // the kernels keep NaN, and round by adding constants
+    options->setFastMathEnabled(false);  // The kernels keep NaN, and round by adding constants.
     const bool tensors = facts_.front().architecture == kTensorArchitecture;
     options->setLanguageVersion(tensors ? MTL::LanguageVersion4_0 : MTL::LanguageVersion3_1);
     NS::Error* error = nullptr;
@@ -115,7 +115,7 @@ std::span<const DeviceFacts> devices() { return Gpu::instance().facts(); }
 struct Queue::State {
   NS::SharedPtr<MTL::CommandQueue> queue;
   NS::SharedPtr<MTL::CommandBuffer> open;
-  std::vector<NS::SharedPtr<MTL::CommandBuffer>> committed;  ///< and not known to have succeeded
+  std::vector<NS::SharedPtr<MTL::CommandBuffer>> committed;  ///< These are not yet known to have succeeded.
   std::map<MTL::Buffer*, NS::SharedPtr<MTL::Buffer>> buffers;
 };
 

@@ -20,7 +20,7 @@ std::span<const DeviceFacts> devices();
 const char* shader_source();
 
 struct Dispatch {
-  std::string kernel;  ///< a type of shaders/kernels.metal, as that source would spell it
+  std::string kernel;  ///< This names a type of shaders/kernels.metal, as that source would spell it.
   std::span<const std::byte> argument;
   int64_t blocks = 0;
   int threads = 0;

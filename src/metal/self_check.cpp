@@ -9,9 +9,9 @@
 namespace tilewright::metal {
 namespace {
 
-/// Ragged, and deeper than any op's strip.
+/// Ragged, and deeper than any op's k tile.
 constexpr int kRows = 69;
-constexpr int kLines = 45;
+constexpr int kCols = 45;
 constexpr int kDepth = 77;
 constexpr int kPitch = 80;
 
@@ -47,24 +47,24 @@ MatrixRef upload(Queue& queue, DType dtype, int rows, Values values) {
 
 void attempt(const Trial& trial, const gpu::DirectKind& kind, const DeviceFacts& device) {
   Queue queue(nullptr);
-  const SharedMemory out = queue.allocate(sizeof(float) * kRows * kLines);
+  const SharedMemory out = queue.allocate(sizeof(float) * kRows * kCols);
   const GemmProblem problem{.m = kRows,
-                            .n = kLines,
+                            .n = kCols,
                             .k = kDepth,
                             .a = upload(queue, kind.input, kRows, trial.a),
-                            .w = upload(queue, kind.input, kLines, trial.w),
-                            .epilogue = {.out = {.data = out.gpu, .row_stride = kLines, .col_stride = 1}}};
+                            .w = upload(queue, kind.input, kCols, trial.w),
+                            .epilogue = {.out = {.data = out.gpu, .row_stride = kCols, .col_stride = 1}}};
   const GemmParams params = gpu::gemm_params(problem, {.rows = direct::kTile, .lines = direct::kTile});
   dispatch_direct(queue, kernel_name(kind, device), params, 1U << (params.grid.row_bits + params.grid.col_bits));
   queue.wait();
-  for (int index = 0; index < kRows * kLines; ++index) {
+  for (int index = 0; index < kRows * kCols; ++index) {
     int expected = 0;
-    for (int k = 0; k < kDepth; ++k) expected += trial.a(index / kLines, k) * trial.w(index % kLines, k);
+    for (int k = 0; k < kDepth; ++k) expected += trial.a(index / kCols, k) * trial.w(index % kCols, k);
     const float got = load_float(out.host, DType::f32, index);
     if (got == static_cast<float>(expected)) continue;
     throw std::runtime_error("the Metal back end does not run, because " + op_name(kind, device) +
                              " failed its check of " + trial.name + " on " + device.name + ": element (" +
-                             std::to_string(index / kLines) + ", " + std::to_string(index % kLines) + ") is " +
+                             std::to_string(index / kCols) + ", " + std::to_string(index % kCols) + ") is " +
                              std::to_string(got) + ", not " + std::to_string(expected) +
                              ". On M5, TILEWRIGHT_METAL_TENSOR_OPS=0 selects the kernels of M1 to M4");
   }

@@ -52,8 +52,8 @@ class GemvRoute final : public PlainRoute<GemmProblem> {
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
-    const int lines = (problem.gated() ? 2 : 1) * gemv::kColumns;
-    gpu::launch_gemm({.multiply = multiply}, problem, {.rows = gemv::kMostRows, .lines = lines}, context);
+    const int cols = (problem.gated() ? 2 : 1) * gemv::kColumns;
+    gpu::launch_gemm({.multiply = multiply}, problem, {.rows = gemv::kMostRows, .lines = cols}, context);
   }
 
  private:
@@ -138,7 +138,8 @@ class ExpandedRoute final : public GemmRoute {
   }
 
   void launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const override {
-    const direct::ExpandWeight<DType::bf16> job{problem.packed, context.workspace};  // laid out alike for each type
+    // Every type has this layout.
+    const direct::ExpandWeight<DType::bf16> job{problem.packed, context.workspace};
     dispatch_job(queue_of(context), "direct::ExpandWeight<" + type_name(problem.a.dtype) + ">", bytes_of(job),
                  job.count());
     dense_.launch(expanded(problem, context.workspace), plan.settings<Plan>(), context);

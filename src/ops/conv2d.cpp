@@ -111,7 +111,7 @@ Call conv2d(const TensorView& x, const TensorView& weight, const Output& out, co
   const bool pointwise = weight.shape[2] * weight.shape[3] == 1 && geometry.stride[0] * geometry.stride[1] == 1 &&
                          std::ranges::count(geometry.padding, 0) == 4;
   TensorView filter = grouped(weight.permuted({0, 2, 3, 1}), 0, groups);
-  if (image.elements() == 0) filter.shape[4] = 0;  // only padding is left, so the sums are empty
+  if (image.elements() == 0) filter.shape[4] = 0;  // Only padding is left, so every output is its bias.
   problem.k = extent_of(filter, 2, 5);
   problem.is_conv = !pointwise && problem.k > 0;
   if (problem.is_conv) {

@@ -78,7 +78,7 @@ class GemmWork final : public Work {
     return {.routes = target().backend->routes().of<GemmProblem>(), .forms = forms_, .device = *target().facts};
   }
 
-  std::unique_ptr<const GemmCall> call_;  ///< only if something is staged
+  std::unique_ptr<const GemmCall> call_;  ///< This exists only if an operand is staged.
   std::vector<GemmProblem> forms_;
   Selection<GemmProblem> selection_;
   Staging staging_;

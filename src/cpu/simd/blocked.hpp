@@ -110,7 +110,7 @@ class BlockedTile {
       product.acc = acc + lane;
       product.lane_corrections = scratch_.corrections + (chunk * width_) + lane;
       multiply_panel<Op>(product, width_ - lane);
-      product.ahead = {.start = reinterpret_cast<uintptr_t>(scratch_.strip)};  // once is enough
+      product.ahead = {.start = reinterpret_cast<uintptr_t>(scratch_.strip)};  // One prefetch is enough.
     }
   }
 
@@ -127,10 +127,10 @@ class BlockedTile {
   }
 
   int64_t k_;
-  int depth_;  ///< of a chunk
+  int depth_;  ///< This is a chunk's extent along k.
   bool packs_weights_;
   Lines packed_, broadcast_;
-  int width_;  ///< packed lines, in whole vectors
+  int width_;  ///< This counts the packed rows, rounded up to whole vectors.
   TileEpilogue epilogue_;
   Scratch& scratch_;
 };

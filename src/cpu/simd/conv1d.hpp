@@ -12,7 +12,7 @@ namespace tilewright::cpu::HWY_NAMESPACE {
 /// The part of a tile that lies in one sequence, or between sequences, where outputs are zero.
 struct Segment {
   conv1d::Sequence sequence;
-  int64_t begin, end;  ///< counted from the sequence's first token
+  int64_t begin, end;  ///< These count from the sequence's first token.
 };
 
 inline Segment segment_at(const Conv1dParams& params, int64_t token, int64_t last) {
@@ -123,7 +123,7 @@ inline void conv1d_along_tokens(const Conv1dParams& params, int64_t batch, int64
   const float bias = conv1d::load_bias(params, channel);
   const bool pairs = has_pairs(params, &MatrixRef::col_stride) && params.tokens - history >= kBundleLanes;
   for (int64_t token = history; token < params.tokens;) {
-    if (pairs) token = lesser(token, params.tokens - kBundleLanes);  // the last bundle overlaps the one before
+    if (pairs) token = lesser(token, params.tokens - kBundleLanes);  // The last bundle overlaps the one before.
     auto count = static_cast<int>(lesser<int64_t>(kTokens, params.tokens - token));
     if (pairs) count -= count % kBundleLanes;
     const int64_t first = offset_of(x, batch, channel, token - history);

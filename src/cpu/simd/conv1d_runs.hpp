@@ -13,13 +13,13 @@ inline constexpr int kTapPitch = kMaxConv1dChannels + kSlack;
 
 /// `count` outputs that are neighbours along one axis.
 struct OutputRun {
-  const float* const* inputs;  ///< a line for each tap
+  const float* const* inputs;  ///< There is one row of inputs for each tap.
   const float* taps;
   const float* bias;
   int count;
-  int64_t offset, stride;  ///< in `out`
-  uintptr_t ahead;         ///< the next run's inputs, to prefetch
-  int64_t out_ahead;       ///< bytes to the next run's outputs
+  int64_t offset, stride;  ///< These locate the outputs in `out`.
+  uintptr_t ahead;         ///< The next inputs are prefetched from here.
+  int64_t out_ahead;       ///< The next outputs lie this many bytes on.
 };
 
 /// With PerLane, taps and biases are lines like the inputs. Separate passes are faster than one long chain of results.

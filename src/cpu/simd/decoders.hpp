@@ -20,7 +20,7 @@ struct PlainDecoder {
   using Op = std::conditional_t<Type == DType::i8, IntegerOp, FloatOp>;
   static constexpr int kBits = 8 * size_of(Type);
   static constexpr int kVectors = 2;
-  static constexpr int kLines = 4;  ///< weight rows read together
+  static constexpr int kLines = 4;  ///< This many weight rows are read together.
   static constexpr int kScaleGroup = ScaleGroup;
   static constexpr float kShortfall = 1.0F;
 

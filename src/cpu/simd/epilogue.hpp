@@ -104,7 +104,7 @@ class TileEpilogue {
   const Tile& tile_;
   Scratch& scratch_;
   bool gated_, integers_;
-  bool direct_;  ///< biased sums are the result, and go straight to memory
+  bool direct_;  ///< The biased accumulators are the result, and go straight to memory.
 };
 
 }  // namespace tilewright::cpu::HWY_NAMESPACE

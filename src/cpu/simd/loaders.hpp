@@ -257,7 +257,7 @@ class Lines {
     } else if (matrix_.col_stride == 1) {
       strip = {data + offset_of(matrix_, batch_, first_ + line, k), matrix_.row_stride};
     }
-    constexpr int kCacheWayWords = 1024;  // lines this far apart would evict each other from L1
+    constexpr int kCacheWayWords = 1024;  // Rows this far apart would evict each other from L1.
     return strip.pitch % kCacheWayWords != 0 ? strip : Strip{};
   }
 

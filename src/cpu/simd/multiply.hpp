@@ -94,10 +94,10 @@ struct IntegerOp {
 struct Product {
   Strip strip;
   const float* panel;
-  int words;  ///< a multiple of four
+  int words;  ///< This is a multiple of four.
   float* acc;
   int pitch;
-  bool first;  ///< the sums hold nothing yet
+  bool first;  ///< If true, the accumulators hold nothing yet.
   const float* line_corrections;
   const float* lane_corrections;
   Ahead ahead;
@@ -135,7 +135,7 @@ HWY_NOINLINE void multiply(const Product& product) {
       TW_UNROLL_ALL
       for (const float*& line : lines) {
         line += 4;
-        asm("" : "+r"(line));  // or GCC keeps an offset for each word of each line, on the stack
+        asm("" : "+r"(line));  // Otherwise GCC keeps an offset for each word of each row on the stack.
       }
       panel += 4 * Vectors * kLanes;
     } while (strip < pause);

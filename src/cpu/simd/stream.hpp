@@ -8,7 +8,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilewright::cpu::HWY_NAMESPACE {
 
-inline constexpr int kStreamWords = 4096;  ///< of each row of A at a time
+inline constexpr int kStreamWords = 4096;  ///< This many words of each row of A are taken at a time.
 
 template <class Decoder>
 class StreamTile {
@@ -46,7 +46,7 @@ class StreamTile {
   static constexpr int kStepWords = Decoder::kVectors * kLanes;
   static constexpr int kStep = kStepWords * Op::kPerWord;
   static constexpr int kDepth = kStreamWords * Op::kPerWord;
-  static constexpr int kPitch = kStreamWords + (3 * kSlack);  ///< so that rows fall in different cache sets
+  static constexpr int kPitch = kStreamWords + (3 * kSlack);  ///< The slack puts rows in different cache sets.
 
   [[nodiscard]] float* row_of_a(int i) const { return scratch_.packed + (i * kPitch); }
   [[nodiscard]] float* acc_of(int i) const { return scratch_.acc + (i * 2 * kMaxLines); }

@@ -12,8 +12,8 @@ constexpr int kOutputs = 4;
 constexpr int kMostLanes = 16;
 
 struct Depthwise {
-  Layer layer;  ///< as one group with a filter for each channel
-  int lanes;    ///< threads of a block along the channels
+  Layer layer;  ///< It is described as one group with a filter for each channel.
+  int lanes;    ///< A block has this many threads along the channels.
   unsigned runs_across, runs;
 
   [[nodiscard]] TW_DEVICE Tiling::Corner corner(unsigned run) const {

@@ -1,6 +1,6 @@
 // The route "few_channels". A block keeps up to 64 filters in shared memory, and brings in one patch at a time.
 // Channels are padded to quads, and a thread's share of an MMA's k is one quad, so taps need no alignment.
-// Filters take the MMA's rows, permuted so that a thread's sums at one pixel are neighbours.
+// Filters take the MMA's rows, permuted so that a thread's accumulators at one pixel are neighbours.
 #include "cuda/conv2d/thin.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kResidents = 4;
-constexpr int kTileHeight = 8, kTileWidth = 16;  // each warp takes two rows
+constexpr int kTileHeight = 8, kTileWidth = 16;  // Each warp takes two rows.
 constexpr int kMostChannels = 32;
 
 using Quad = Words<2>;
@@ -23,12 +23,12 @@ TW_FN constexpr int rows_at_once(bool quads) { return quads ? 5 : 11; }
 struct FewChannels {
   Layer layer;
   Tiling tiling;
-  int quads;        ///< of one pixel
-  int pixel_pitch;  ///< in quads
-  int steps;        ///< of four quads each
+  int quads;        ///< A pixel has this many groups of four channels.
+  int pixel_pitch;  ///< This is counted in quads.
+  int steps;        ///< Each step takes four quads.
   int patch_height, patch_width;
   int block_filters;
-  int filter_blocks;  ///< of one group
+  int filter_blocks;  ///< One group has this many blocks of filters.
   bool aligned_quads;
 
   // Shared memory holds the filters, their biases, the patch, and for each quad of k its offset from a pixel.
@@ -137,7 +137,7 @@ TW_DEVICE void multiply(const FewChannels& params, const Chunk* filters, const Q
     Quad pixels[4];
     TW_UNROLL
     for (int i = 0; i < 4; ++i) pixels[i] = firsts[i][greater(offset, 0)];
-    if (step == params.steps - 1) {  // zero weights would not hide an infinity
+    if (step == params.steps - 1) {  // Zero weights would not hide an infinity.
       TW_UNROLL
       for (Quad& quad : pixels) quad = offset < 0 ? Quad{} : quad;
     }
@@ -223,7 +223,7 @@ auto kernel_for(const FewChannels& params) {
 }
 
 FewChannels describe(const GemmProblem& problem) {
-  const auto clamped = [](int64_t extent) {  // too long for shared memory, yet short enough for 32-bit sizes
+  const auto clamped = [](int64_t extent) {  // The limit exceeds shared memory, yet keeps sizes within 32 bits.
     return static_cast<int>(lesser<int64_t>(extent, 4096));
   };
   const ConvGeometry& conv = problem.conv;
@@ -236,7 +236,8 @@ FewChannels describe(const GemmProblem& problem) {
   return {.layer = layer,
           .tiling = Tiling::of(conv, kTileHeight, kTileWidth),
           .quads = quads,
-          .pixel_pitch = quads % 8 == 0 ? quads + 4 : quads,  // spreads neighbouring pixels over the banks
+          // Padding spreads neighbouring pixels over the banks.
+          .pixel_pitch = quads % 8 == 0 ? quads + 4 : quads,
           .steps = clamped(ceil_div(int64_t{layer.taps()} * quads, 4)),
           .patch_height = clamped(reach(kTileHeight, conv.stride_h, conv.filter_height, conv.dilation_h)),
           .patch_width = clamped(reach(kTileWidth, conv.stride_w, conv.filter_width, conv.dilation_w)),

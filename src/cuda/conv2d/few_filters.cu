@@ -10,13 +10,13 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPatchWidth = 32;
-constexpr int kFewTiles = 4, kMostTiles = 10;  // of 8 columns; a column is one tap of one filter
+constexpr int kFewTiles = 4, kMostTiles = 10;  // A tile has 8 columns, and a column is one tap of one filter.
 
 struct FewFilters {
   Layer layer;
   Tiling tiling;
   int patch_height;
-  int steps;  ///< of 32 channels
+  int steps;  ///< Each step takes 32 channels.
   int tiles;
 
   // Shared memory holds the filters, in the order that lanes read them, and then each column's products.

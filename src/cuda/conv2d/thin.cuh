@@ -13,9 +13,9 @@ struct Layer {
   ConvGeometry conv;
   MatrixRef x, w;
   EpilogueParams epilogue;
-  int filters;  ///< of one group
+  int filters;  ///< One group has this many filters.
 
-  bool vectors = false;  ///< every run of the output is whole, aligned, and of the input's type
+  bool vectors = false;  ///< Every vector of the output is whole, aligned, and of the input's type.
 
   static Layer of(const GemmProblem& problem) {
     return {problem.conv, problem.a, problem.w, problem.epilogue, static_cast<int>(problem.n)};

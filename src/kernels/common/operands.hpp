@@ -30,7 +30,7 @@ struct VectorRef {
 struct ConvGeometry {
   int64_t image_stride = 0, row_stride = 0, pixel_stride = 0;
   int32_t images = 0, height = 0, width = 0;
-  int32_t channels = 0;  ///< of one group
+  int32_t channels = 0;  ///< This counts the channels of one group.
   int32_t filter_height = 0, filter_width = 0;
   int32_t out_height = 0, out_width = 0;
   int32_t pad_top = 0, pad_left = 0;

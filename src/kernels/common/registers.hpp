@@ -8,7 +8,7 @@ namespace tilewright {
 /// Where a thread stands in a one-dimensional launch.
 struct ThreadId {
   uint32_t block;
-  uint32_t local;  ///< within the block
+  uint32_t local;  ///< This is the thread's index within its block.
 };
 
 /// Index it with constants only, or compilers move it to memory.

@@ -5,10 +5,10 @@
 
 namespace tilewright::strided_copy {
 
-TW_CONSTANT int kMaxAxes = 10;  ///< a tensor's eight, one for the halves of 8-byte elements, and one of length 1
+TW_CONSTANT int kMaxAxes = 10;  ///< A tensor has eight. One more halves 8-byte elements, and one has length 1.
 TW_CONSTANT int kThreads = 128;
 TW_CONSTANT int kChunksPerThread = 2;
-TW_CONSTANT int kTileChunks = 8;  ///< a transposed tile is one 128-byte line wide on both sides
+TW_CONSTANT int kTileChunks = 8;  ///< A transposed tile is one 128-byte cache line wide on both sides.
 
 struct Axis {
   int64_t extent, source_extent, source_stride, target_stride;
@@ -18,8 +18,8 @@ struct Axis {
 struct Params {
   const TW_GLOBAL void* source;
   TW_GLOBAL void* target;
-  int64_t across;  ///< chunks (`rows`) or tiles (`transpose`) along axis 0
-  int64_t down;    ///< rows in all (`rows`), or tiles along axis 1 (`transpose`)
+  int64_t across;  ///< This counts chunks (`rows`) or tiles (`transpose`) along axis 0.
+  int64_t down;    ///< This counts all rows (`rows`), or the tiles along axis 1 (`transpose`).
   int32_t rank;
   Axis axes[kMaxAxes];
 };

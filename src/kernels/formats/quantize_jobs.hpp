@@ -75,7 +75,7 @@ struct QuantizeElements {
       scale[(row * scale_stride) + (group * scale_group_stride)] = finite ? largest / limit : quiet_nan();
     }
     if (groups.cols == 0) return;
-    const float lift = largest < 0x1p-100F ? 0x1p64F : 1.0F;  // keeps limit / largest finite
+    const float lift = largest < 0x1p-100F ? 0x1p64F : 1.0F;  // This keeps limit / largest finite.
     const float value = finite && largest > 0.0F ? load_element(x, row, col) * lift * (limit / (largest * lift)) : 0.0F;
     // The clamp also keeps the compiler from fusing the product with the rounding sum.
     constexpr float kRounder = 0x1.8p23F;

@@ -11,10 +11,10 @@ namespace tilewright {
 enum class GemmSource : unsigned char {
   dense,
   conv,
-  aligned_conv,  ///< no 16-byte run crosses a filter tap, and each is aligned
+  aligned_conv,  ///< Every 16-byte vector is aligned, and none crosses a filter tap.
   packed,
-  block_scaled,  ///< packed, with or without 128 x 128 scales
-  dense_blocks,  ///< dense, with block scales on both operands
+  block_scaled,  ///< The weight is packed, with or without 128 x 128 scales.
+  dense_blocks,  ///< Both operands are dense and have block scales.
 };
 
 struct GemmParams {
@@ -23,15 +23,15 @@ struct GemmParams {
   ConvGeometry conv;
   EpilogueParams epilogue;
   MortonGrid grid;
-  int64_t first_block = 0;  ///< of this launch, where one launch cannot hold all
+  int64_t first_block = 0;  ///< This is not 0 where the grid needs several launches.
   int64_t batch = 1, m = 0;
-  int64_t cols = 0;  ///< of the output
+  int64_t cols = 0;  ///< This counts the output's columns.
   int64_t k_begin = 0, k_end = 0, k_per_split = 0;
-  bool gated = false;    ///< a tile's second half of weight rows are the `up` partners of its first
-  bool raw = false;      ///< store the sums' bits in epilogue.out, with one batch entry for each split and batch entry
-  bool clamped = false;  ///< `direct`: the last tile of each axis slides back inside the matrix
-  bool resumes = false;  ///< `direct`: the sums start from epilogue.out
-  bool a_vectors = false;  ///< rows are dense and start on 16-byte boundaries
+  bool gated = false;      ///< A tile's second half of weight rows are the `up` partners of its first.
+  bool raw = false;        ///< The accumulators' bits go to epilogue.out, one batch entry for each slice.
+  bool clamped = false;    ///< In `direct`, the last tile of each axis slides back inside the matrix.
+  bool resumes = false;    ///< In `direct`, the accumulators start from epilogue.out.
+  bool a_vectors = false;  ///< The rows of A are dense and start on 16-byte boundaries.
   bool w_vectors = false;
   MatrixRef a_block_scales, w_block_scales;
 };
@@ -39,7 +39,7 @@ struct GemmParams {
 struct Assignment {
   TileIndex tile;
   int64_t batch;
-  int64_t slice;  ///< split * batches + batch
+  int64_t slice;  ///< This is split * batches + batch.
   int64_t k_begin, k_end;
   bool exists;
 };
@@ -59,9 +59,9 @@ TW_FN Assignment find_work(const TW_THREAD GemmParams& params, uint32_t block) {
           tile.row < params.grid.rows && tile.col < params.grid.cols};
 }
 
-/// How far the second half of a tile's weight rows lies from the first, which is `lines` long.
-TW_FN int64_t second_half_offset(const TW_THREAD GemmParams& params, int lines) {
-  return params.gated ? params.epilogue.up_offset : lines;
+/// How far the second half of a tile's weight rows lies from the first, which is `rows` long.
+TW_FN int64_t second_half_offset(const TW_THREAD GemmParams& params, int cols) {
+  return params.gated ? params.epilogue.up_offset : cols;
 }
 
 /// `amount`, kept within [0, limit].
@@ -69,7 +69,7 @@ TW_FN int at_most(int64_t amount, int limit) {
   return static_cast<int>(greater<int64_t>(0, lesser<int64_t>(amount, limit)));
 }
 
-/// Sends a run of sums through the epilogue, or stores it as it is.
+/// Sends a vector of accumulators through the epilogue, or stores it as it is.
 template <class Epilogue, class Acc, int N, class Columns>
 TW_DEVICE void deliver(const TW_THREAD GemmParams& params, const TW_THREAD Assignment& work,
                        const TW_THREAD Columns& columns, int64_t row, int64_t col, int count, Array<Acc, N> acc,

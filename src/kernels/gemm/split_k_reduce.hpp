@@ -6,27 +6,28 @@
 namespace tilewright::reduce {
 
 TW_CONSTANT int kThreads = 256;
-TW_CONSTANT int kVec = 4;       ///< columns of one thread
-TW_CONSTANT int kInFlight = 8;  ///< splits that a thread loads before it adds any
+TW_CONSTANT int kVec = 4;       ///< A thread takes this many columns.
+TW_CONSTANT int kInFlight = 8;  ///< A thread loads this many splits before it adds any.
 
 struct Params {
   EpilogueParams epilogue;
-  const TW_GLOBAL uint32_t* partials = nullptr;  ///< dense [split][batch][m][n], fp32 or int32
+  const TW_GLOBAL uint32_t* partials = nullptr;  ///< These are fp32 or int32, dense as [split][batch][m][n].
   int64_t batch = 0, m = 0, n = 0, out_cols = 0;
   int32_t splits = 0;
-  /// 2^team_bits threads share a run: member t adds splits t, t + team, ..., and the first adds the members in order.
-  int32_t team_bits = 0;
+  /// 2^log2_threads_per_vec threads share a vector: member t adds splits t, t + that many, ..., and the first adds the
+  /// members in order.
+  int32_t log2_threads_per_vec = 0;
 };
 
 /// It depends on nothing but `splits`, so neither does the order of addition.
-TW_FN constexpr int team_bits_for(int splits) {
+TW_FN constexpr int log2_threads_per_vec_for(int splits) {
   int bits = 0;
   while (bits < 5 && (kInFlight << bits) < splits) ++bits;
   return bits;
 }
 
 TW_FN int64_t block_count(const TW_THREAD Params& params) {
-  return ceil_div(params.batch * params.m * ceil_div(params.out_cols, kVec), kThreads >> params.team_bits);
+  return ceil_div(params.batch * params.m * ceil_div(params.out_cols, kVec), kThreads >> params.log2_threads_per_vec);
 }
 
 struct Scratch {
@@ -37,11 +38,11 @@ template <class Acc, bool Vectors>
 TW_FN Array<Acc, kVec> add_splits(const TW_THREAD Params& params, int64_t offset, int count, int member) {
   const int64_t split_stride = params.batch * params.m * params.n;
   Array<Acc, kVec> acc{};
-  for (int first = member; first < params.splits; first += kInFlight << params.team_bits) {
+  for (int first = member; first < params.splits; first += kInFlight << params.log2_threads_per_vec) {
     Array<Words<kVec>, kInFlight> loaded{};
     TW_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      const int split = first + (i << params.team_bits);
+      const int split = first + (i << params.log2_threads_per_vec);
       if (split >= params.splits) continue;
       const TW_GLOBAL uint32_t* source = params.partials + ((split * split_stride) + offset);
       loaded[i] = Vectors ? load_words<kVec>(source) : gather_words<4, kVec>(source, 1, 0, count);
@@ -52,12 +53,12 @@ TW_FN Array<Acc, kVec> add_splits(const TW_THREAD Params& params, int64_t offset
   return acc;
 }
 
-/// `Gpu::barrier()` is called only when team_bits is not zero.
+/// `Gpu::barrier()` is called only when log2_threads_per_vec is not zero.
 template <class Gpu, class Acc, class Epilogue = StockEpilogue>
 TW_DEVICE void body(const TW_THREAD Params& params, ThreadId id, TW_SHARED Scratch* scratch) {
-  const int teams = kThreads >> params.team_bits;
-  const int member = static_cast<int>(id.local) / teams;
-  const int64_t vec = (int64_t{id.block} * teams) + (id.local & (teams - 1));
+  const int vecs_per_block = kThreads >> params.log2_threads_per_vec;
+  const int member = static_cast<int>(id.local) / vecs_per_block;
+  const int64_t vec = (int64_t{id.block} * vecs_per_block) + (id.local & (vecs_per_block - 1));
   const int64_t vecs_per_row = ceil_div(params.out_cols, kVec);
   const int64_t flat_row = vec / vecs_per_row;
   const int64_t col = (vec - (flat_row * vecs_per_row)) * kVec;
@@ -77,12 +78,12 @@ TW_DEVICE void body(const TW_THREAD Params& params, ThreadId id, TW_SHARED Scrat
     acc[side] = vectors ? add_splits<Acc, true>(params, offset, count, member)
                         : add_splits<Acc, false>(params, offset, count, member);
   }
-  if (params.team_bits != 0) {
+  if (params.log2_threads_per_vec != 0) {
     TW_UNROLL
     for (int i = 0; i < 2 * kVec; ++i) scratch->acc[i][id.local] = bit_cast<uint32_t>(acc[i / kVec][i % kVec]);
     Gpu::barrier();
     if (member != 0) return;
-    for (int other = static_cast<int>(id.local) + teams; other < kThreads; other += teams) {
+    for (int other = static_cast<int>(id.local) + vecs_per_block; other < kThreads; other += vecs_per_block) {
       TW_UNROLL
       for (int i = 0; i < 2 * kVec; ++i) acc[i / kVec][i % kVec] += bit_cast<Acc>(uint32_t{scratch->acc[i][other]});
     }

@@ -7,13 +7,13 @@
 namespace tilewright::gemv {
 
 TW_CONSTANT int kLanes = 32;
-TW_CONSTANT int kColumns = 8;  ///< of a block
+TW_CONSTANT int kColumns = 8;  ///< A block takes this many columns.
 TW_CONSTANT int kThreads = kColumns * kLanes;
 TW_CONSTANT int kMostRows = 8;
 TW_CONSTANT int kVec = 8;
-TW_CONSTANT int kLaneDepth = 2 * kVec;  ///< the k that a lane takes in one turn: one nvfp4 scale's
+TW_CONSTANT int kLaneDepth = 2 * kVec;  ///< A lane takes this much k in one step, which one nvfp4 scale covers.
 
-/// A run of a 16-bit matrix, with zeros from the end of k on.
+/// A vector of a 16-bit matrix, with zeros from the end of k on.
 template <DType Input>
 TW_FN Array<float, kVec> vec_of(MatrixRef matrix, int64_t batch, int64_t row, int64_t k, int64_t k_end) {
   const TW_GLOBAL uint16_t* first =
@@ -22,24 +22,24 @@ TW_FN Array<float, kVec> vec_of(MatrixRef matrix, int64_t batch, int64_t row, in
 }
 
 template <DType Input, bool Packed>
-TW_FN Array<float, kVec> weights_of(const TW_THREAD GemmParams& params, int64_t batch, int64_t line, int64_t k) {
+TW_FN Array<float, kVec> weights_of(const TW_THREAD GemmParams& params, int64_t batch, int64_t w_row, int64_t k) {
   if constexpr (Packed) {
-    const WeightVec<kVec> codes = fetch_weight_vec<WeightLayout::rows, kVec>(params.packed, line, k);
-    return decode_weight_vec<WeightLayout::rows>(params.packed, line, k, codes);
+    const WeightVec<kVec> codes = fetch_weight_vec<WeightLayout::rows, kVec>(params.packed, w_row, k);
+    return decode_weight_vec<WeightLayout::rows>(params.packed, w_row, k, codes);
   } else {
-    return vec_of<Input>(params.w, batch, line, k, params.k_end);
+    return vec_of<Input>(params.w, batch, w_row, k, params.k_end);
   }
 }
 
 /// Lane i gets the product of row i with one weight row.
 template <class Gpu, DType Input, bool Packed>
-TW_DEVICE float multiply(const TW_THREAD GemmParams& params, int64_t batch, int64_t line, int lane) {
+TW_DEVICE float multiply(const TW_THREAD GemmParams& params, int64_t batch, int64_t w_row, int lane) {
   Array<float, kMostRows> acc{};
   for (int64_t turn = int64_t{lane} * kLaneDepth; turn < params.k_end; turn += int64_t{kLanes} * kLaneDepth) {
     const bool scaled = Packed && params.packed.block_scales != nullptr;
-    const float scale = scaled ? block_scale_at(params.packed, line, turn) : 1.0F;
+    const float scale = scaled ? block_scale_at(params.packed, w_row, turn) : 1.0F;
     for (int64_t k = turn; k < lesser(turn + kLaneDepth, params.k_end); k += kVec) {
-      const Array<float, kVec> weights = weights_of<Input, Packed>(params, batch, line, k);
+      const Array<float, kVec> weights = weights_of<Input, Packed>(params, batch, w_row, k);
       TW_UNROLL
       for (int row = 0; row < kMostRows; ++row) {
         if (row >= params.m) continue;

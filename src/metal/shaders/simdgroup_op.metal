@@ -37,10 +37,10 @@ struct SimdgroupOp {
     TW_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       TW_UNROLL
-      for (int i = 0; i < AFragmentLayout::kLines; ++i) {
+      for (int i = 0; i < AFragmentLayout::kRows; ++i) {
         const Matrix left = matrix_of(as_type<float>(a[i].word[step]), as_type<float>(a[i].word[kSteps + step]));
         TW_UNROLL
-        for (int j = 0; j < WFragmentLayout::kLines; j += 2) {
+        for (int j = 0; j < WFragmentLayout::kRows; j += 2) {
           const Matrix right = matrix_of(as_type<float>(w[j].word[step]), as_type<float>(w[j + 1].word[step]));
           Matrix sum = matrix_of(acc[i][j / 4][j % 4], acc[i][j / 4][(j % 4) + 1]);
           metal::simdgroup_multiply_accumulate(sum, left, right, sum);
@@ -51,13 +51,13 @@ struct SimdgroupOp {
     }
   }
 
-  /// There is no integer form, but one strip's int8 products are exact in fp32.
+  /// There is no integer form, but one k tile's int8 products are exact in fp32.
   static TW_FN void multiply(thread direct::Accumulators<int32_t>& acc, direct::Fragment<kOperand, AFragmentLayout> a,
                              direct::Fragment<kOperand, WFragmentLayout> w) {
-    direct::Accumulators<float> strip{};
-    multiply(strip, a, w);
+    direct::Accumulators<float> partial{};
+    multiply(partial, a, w);
     TW_UNROLL
-    for (int e = 0; e < 32; ++e) acc[e / 8][e / 4 % 2][e % 4] += static_cast<int32_t>(strip[e / 8][e / 4 % 2][e % 4]);
+    for (int e = 0; e < 32; ++e) acc[e / 8][e / 4 % 2][e % 4] += static_cast<int32_t>(partial[e / 8][e / 4 % 2][e % 4]);
   }
 };
 

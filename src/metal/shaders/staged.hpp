@@ -31,74 +31,74 @@ struct ExpandWeight {
   }
 };
 
-/// Where a word of a strip of kTile lines lies. The same run of neighbouring lines is spread over the banks.
+/// Where a word of a k tile of kTile rows lies. The same vector of neighbouring rows is spread over the banks.
 template <int Depth>
-TW_FN int staged_word(int line, int k) {
+TW_FN int staged_word(int w_row, int k) {
   constexpr int kVecs = Depth / kDecodedVec;
-  return (((line * kVecs) + ((k / kDecodedVec) ^ (line % kVecs))) * 4) + (k % kDecodedVec / 2);
+  return (((w_row * kVecs) + ((k / kDecodedVec) ^ (w_row % kVecs))) * 4) + (k % kDecodedVec / 2);
 }
 
-/// Reads one strip, from its start.
+/// Reads one k tile, from its start.
 template <class Op, DType Stored, int Depth>
 class StagedLoader {
   using FragmentLayout = typename Op::WFragmentLayout;
 
  public:
-  TW_FN StagedLoader(const TW_SHARED uint32_t* strip, int first_line, LaneCoord coord)
-      : strip_(strip), first_line_(first_line), k_(FragmentLayout::first_k(coord)), coord_(coord) {}
+  TW_FN StagedLoader(const TW_SHARED uint32_t* k_tile, int first_w_row, LaneCoord coord)
+      : k_tile_(k_tile), first_w_row_(first_w_row), k_(FragmentLayout::first_k(coord)), coord_(coord) {}
 
   template <bool Bounded>
   TW_FN Fragment<Op::kOperand, FragmentLayout> next(const TW_THREAD GemmParams& /*params*/, int /*depth*/) {
-    Fragment<Op::kOperand, FragmentLayout> strip;
+    Fragment<Op::kOperand, FragmentLayout> values;
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i) {
-      const TW_SHARED uint32_t* first = strip_ + staged_word<Depth>(first_line_ + FragmentLayout::line(coord_, i), k_);
+    for (int i = 0; i < FragmentLayout::kRows; ++i) {
+      const TW_SHARED uint32_t* first = k_tile_ + staged_word<Depth>(first_w_row_ + FragmentLayout::row(coord_, i), k_);
       Vec<Stored, FragmentLayout::kVec> vec;
       TW_UNROLL
       for (int word = 0; word < FragmentLayout::kVec / 2; ++word) vec.word[word] = first[word];
-      strip[i] = convert<Stored, Op::kOperand, FragmentLayout::kVec>(vec);
+      values[i] = convert<Stored, Op::kOperand, FragmentLayout::kVec>(vec);
     }
     k_ += Op::kDepth;
-    return strip;
+    return values;
   }
 
  private:
-  const TW_SHARED uint32_t* strip_;
-  int first_line_, k_;
+  const TW_SHARED uint32_t* k_tile_;
+  int first_w_row_, k_;
   LaneCoord coord_;
 };
 
 TW_FN constexpr int staged_threads(int rows) { return rows / kTile * kThreads; }
 TW_FN constexpr int staged_bytes(int depth) { return kTile * depth * 2; }
 
-/// One thread's share of the strip from `k` on. Absent lines and k are zeros.
+/// One thread's share of the k tile from `k` on. Absent rows and k are zeros.
 template <DType Type, int Threads, int Depth>
-TW_DEVICE void stage_strip(const TW_THREAD GemmParams& params, TW_SHARED uint32_t* strip, int64_t first_col, int64_t k,
-                           int local) {
+TW_DEVICE void stage_k_tile(const TW_THREAD GemmParams& params, TW_SHARED uint32_t* k_tile, int64_t first_col,
+                            int64_t k, int local) {
   constexpr int kVecs = Depth / kDecodedVec;
   for (int index = local; index < kTile * kVecs; index += Threads) {
-    const int line = index / kVecs;
+    const int w_row = index / kVecs;
     const int within = index % kVecs * kDecodedVec;
-    const int ahead = line / kBlock * (params.gated ? kHalfLines : kBlock);
+    const int ahead = w_row / kBlock * (params.gated ? kHalfCols : kBlock);
     const Block block{0, 0, first_col + ahead, k};
-    const OperandRow source = weight_at(params, block, line % kBlock);
+    const OperandRow source = weight_at(params, block, w_row % kBlock);
     const Chunk vec = source.present && k + within < params.k_end
                           ? decoded_vec<Type>(params.packed, block.col + source.index, k + within)
                           : Chunk{};
     TW_UNROLL
-    for (int word = 0; word < 4; ++word) strip[staged_word<Depth>(line, within) + word] = vec.word[word];
+    for (int word = 0; word < 4; ++word) k_tile[staged_word<Depth>(w_row, within) + word] = vec.word[word];
   }
 }
 
 /// A tile of `Rows` by kTile. Groups that lie outside the matrix still decode their share.
 template <class Gpu, class Op, DType Input, int Rows, int Depth>
-TW_DEVICE void staged_body(const TW_THREAD GemmParams& params, ThreadId id, TW_SHARED uint32_t* strip) {
+TW_DEVICE void staged_body(const TW_THREAD GemmParams& params, ThreadId id, TW_SHARED uint32_t* k_tile) {
   static_assert(Depth % Op::kDepth == 0, "a strip holds whole steps of the op");
   const Assignment work = find_work(params, id.block);
   if (!work.exists) return;
   const auto group = static_cast<int>(id.local / kLanes);
   const LaneCoord coord = Op::lane_coord(static_cast<int>(id.local % kLanes));
-  const int block_cols = params.gated ? kHalfLines : kBlock;
+  const int block_cols = params.gated ? kHalfCols : kBlock;
   Span rows = tile_span(work.tile.row, Rows, params.m, false);
   Span cols = tile_span(work.tile.col, 2 * block_cols, params.cols, false);
   const int64_t first_col = cols.first;
@@ -111,9 +111,9 @@ TW_DEVICE void staged_body(const TW_THREAD GemmParams& params, ThreadId id, TW_S
   Accumulators<float> acc{};
   TW_NO_UNROLL
   for (int64_t k = 0; k < params.k_end; k += Depth) {
-    stage_strip<Input, staged_threads(Rows), Depth>(params, strip, first_col, k, static_cast<int>(id.local));
+    stage_k_tile<Input, staged_threads(Rows), Depth>(params, k_tile, first_col, k, static_cast<int>(id.local));
     Gpu::barrier();
-    StagedLoader<Op, Input, Depth> w(strip, group % 2 * kBlock, coord);
+    StagedLoader<Op, Input, Depth> w(k_tile, group % 2 * kBlock, coord);
     if (present) accumulate<Op>(params, acc, a, w, at_most(params.k_end - k, Depth), rows.first + kBlock <= params.m);
     Gpu::barrier();
   }

@@ -59,7 +59,7 @@ struct TensorOp {
     TW_UNROLL
     for (int k = 0; k < kVec; k += 4) {
       TW_UNROLL
-      for (int i = 0; i < AFragmentLayout::kLines; i += 2) {
+      for (int i = 0; i < AFragmentLayout::kRows; i += 2) {
         auto left = matmul.template get_left_input_cooperative_tensor<Element, Element, Acc>();
         auto right = matmul.template get_right_input_cooperative_tensor<Element, Element, Acc>();
         auto sum = destination_for<Acc>(matmul, left, right);

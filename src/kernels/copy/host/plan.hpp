@@ -8,8 +8,8 @@ namespace tilewright::gpu {
 
 struct CopyPlan {
   strided_copy::Params params{};
-  int64_t blocks = 0;     ///< zero if there is nothing to write
-  int element_bytes = 0;  ///< 1, 2 or 4
+  int64_t blocks = 0;     ///< This is zero if there is nothing to write.
+  int element_bytes = 0;  ///< This is 1, 2 or 4.
   bool transposes = false;
 };
 

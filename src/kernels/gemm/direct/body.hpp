@@ -59,7 +59,7 @@ TW_FN Span tile_span(uint32_t tile, int length, int64_t extent, bool clamped) {
   return first >= last_first ? Span{last_first, extent} : Span{first, lesser(first + length, last_first)};
 }
 
-/// Multiplies the next `depth` of k. A block inside the matrix tests nothing until its last, partial strip.
+/// Multiplies the next `depth` of k. A block inside the matrix tests nothing until its last, partial k tile.
 template <class Op, class ALoader, class WLoader>
 TW_DEVICE void accumulate(const TW_THREAD GemmParams& params, TW_THREAD Accumulators<typename Op::Acc>& acc,
                           TW_THREAD ALoader& a, TW_THREAD WLoader& w, int64_t depth, bool inside) {
@@ -71,26 +71,26 @@ TW_DEVICE void accumulate(const TW_THREAD GemmParams& params, TW_THREAD Accumula
   }
   TW_NO_UNROLL
   for (; depth > 0; depth -= Op::kDepth) {
-    const int strip = at_most(depth, Op::kDepth);
-    Op::multiply(acc, a.template next<true>(params, strip), w.template next<true>(params, strip));
+    const int tile_k = at_most(depth, Op::kDepth);
+    Op::multiply(acc, a.template next<true>(params, tile_k), w.template next<true>(params, tile_k));
   }
 }
 
-/// A block scale is no number of the operand's type, so it multiplies the sums of its 128 k.
+/// A block scale is no number of the operand's type, so it multiplies the accumulators of its 128 k.
 TW_FN void add_scaled(const TW_THREAD GemmParams& params, TW_THREAD Accumulators<float>& acc, Accumulators<float> part,
                       Block block, LaneCoord coord, int64_t k) {
   TW_UNROLL
   for (int j = 0; j < 8; ++j) {
-    const OperandRow line = weight_at(params, block, ColumnFragmentLayout<1, 1>::line(coord, j));
-    const bool scaled = params.packed.block_scales != nullptr && line.present;
-    const float scale = scaled ? block_scale_at(params.packed, block.col + line.index, k) : 1.0F;
+    const OperandRow w_row = weight_at(params, block, ColumnFragmentLayout<1, 1>::row(coord, j));
+    const bool scaled = params.packed.block_scales != nullptr && w_row.present;
+    const float scale = scaled ? block_scale_at(params.packed, block.col + w_row.index, k) : 1.0F;
     TW_UNROLL
     for (int i = 0; i < 4; ++i)
       acc[i][j / 4][j % 4] = fused_multiply_add(part[i][j / 4][j % 4], scale, acc[i][j / 4][j % 4]);
   }
 }
 
-/// Only what is present is read. The sums of absent rows and lines are never stored.
+/// Only what is present is read. The accumulators of absent rows and columns are never stored.
 TW_FN float scale_in(MatrixRef scales, bool present, int64_t row, int64_t k) {
   return present ? static_cast<const TW_GLOBAL float*>(scales.data)[offset_of(scales, 0, row, k / kScaleBlock)] : 0.0F;
 }
@@ -101,20 +101,20 @@ TW_FN void add_scaled_by_both(const TW_THREAD GemmParams& params, TW_THREAD Accu
   Array<float, 4> row_scales;
   TW_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const OperandRow row = row_at(params, block, RowFragmentLayout<1, 1>::line(coord, i));
+    const OperandRow row = row_at(params, block, RowFragmentLayout<1, 1>::row(coord, i));
     row_scales[i] = scale_in(params.a_block_scales, row.present, block.row + row.index, k);
   }
   TW_UNROLL
   for (int j = 0; j < 8; ++j) {
-    const OperandRow line = weight_at(params, block, ColumnFragmentLayout<1, 1>::line(coord, j));
-    const float scale = scale_in(params.w_block_scales, line.present, (block.col + line.index) / kScaleBlock, k);
+    const OperandRow w_row = weight_at(params, block, ColumnFragmentLayout<1, 1>::row(coord, j));
+    const float scale = scale_in(params.w_block_scales, w_row.present, (block.col + w_row.index) / kScaleBlock, k);
     TW_UNROLL
     for (int i = 0; i < 4; ++i)
       acc[i][j / 4][j % 4] = fused_multiply_add(part[i][j / 4][j % 4] * row_scales[i], scale, acc[i][j / 4][j % 4]);
   }
 }
 
-/// The clamp chain's second pass starts from the first's sums. It reads only the cells that this tile writes.
+/// The clamp chain's second pass starts from the first's accumulators. It reads only the cells that this tile writes.
 template <class Acc>
 TW_FN Accumulators<Acc> resume(const TW_THREAD GemmParams& params, int64_t batch, Span rows, Span cols,
                                LaneCoord coord) {
@@ -122,8 +122,8 @@ TW_FN Accumulators<Acc> resume(const TW_THREAD GemmParams& params, int64_t batch
   Accumulators<Acc> acc;
   TW_UNROLL
   for (int vec = 0; vec < 8; ++vec) {
-    const int64_t row = rows.first + RowFragmentLayout<1, 1>::line(coord, vec / 2);
-    const int64_t col = cols.first + ColumnFragmentLayout<1, 1>::line(coord, vec % 2 * 4);
+    const int64_t row = rows.first + RowFragmentLayout<1, 1>::row(coord, vec / 2);
+    const int64_t col = cols.first + ColumnFragmentLayout<1, 1>::row(coord, vec % 2 * 4);
     const Words<4> bits =
         gather_words<4, 4>(static_cast<const TW_GLOBAL uint32_t*>(out.data) + offset_of(out, batch, row, col),
                            out.col_stride, 0, row < rows.end ? at_most(cols.end - col, 4) : 0);
@@ -133,18 +133,19 @@ TW_FN Accumulators<Acc> resume(const TW_THREAD GemmParams& params, int64_t batch
   return acc;
 }
 
-/// The sums rotate through the first run's registers, so that the epilogue is compiled once and not eight times.
+/// The accumulators rotate through the first vector's registers, so that the epilogue is compiled once and not eight
+/// times.
 template <class Epilogue, class Acc>
 TW_DEVICE void finish(const TW_THREAD GemmParams& params, const TW_THREAD Assignment& work, Accumulators<Acc> acc,
                       Span rows, Span cols, LaneCoord coord) {
   TW_NO_UNROLL
   for (int h = 0; h < (params.gated ? 1 : 2); ++h) {
-    const int64_t col = cols.first + ColumnFragmentLayout<1, 1>::line(coord, 4 * h);
+    const int64_t col = cols.first + ColumnFragmentLayout<1, 1>::row(coord, 4 * h);
     const int count = at_most(cols.end - col, 4);
     const auto columns = Epilogue::template columns<4>(params.epilogue, work.batch, col, count);
     TW_NO_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int64_t row = rows.first + RowFragmentLayout<1, 1>::line(coord, i);
+      const int64_t row = rows.first + RowFragmentLayout<1, 1>::row(coord, i);
       const Array<Acc, 4> second = acc[0][1];
       if (row < rows.end && count > 0) deliver<Epilogue>(params, work, columns, row, col, count, acc[0][0], second);
       TW_UNROLL
@@ -162,7 +163,7 @@ TW_DEVICE void body(const TW_THREAD GemmParams& params, ThreadId id) {
   if (!work.exists) return;
   const auto group = static_cast<int>(id.local / kLanes);
   const LaneCoord coord = Op::lane_coord(static_cast<int>(id.local % kLanes));
-  const int block_cols = params.gated ? kHalfLines : kBlock;
+  const int block_cols = params.gated ? kHalfCols : kBlock;
   Span rows = tile_span(work.tile.row, kTile, params.m, params.clamped);
   Span cols = tile_span(work.tile.col, 2 * block_cols, params.cols, params.clamped);
   rows.first += group / 2 * kBlock;

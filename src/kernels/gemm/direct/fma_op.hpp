@@ -18,9 +18,9 @@ struct FmaOp {
   static TW_FN void multiply(TW_THREAD Accumulators<Acc>& acc, Fragment<kOperand, AFragmentLayout> a,
                              Fragment<kOperand, WFragmentLayout> w) {
     TW_UNROLL
-    for (int i = 0; i < AFragmentLayout::kLines; ++i) {
+    for (int i = 0; i < AFragmentLayout::kRows; ++i) {
       TW_UNROLL
-      for (int j = 0; j < WFragmentLayout::kLines; ++j)
+      for (int j = 0; j < WFragmentLayout::kRows; ++j)
         acc[i][j / 4][j % 4] = add_products(acc[i][j / 4][j % 4], a[i], w[j]);
     }
   }
@@ -32,7 +32,7 @@ struct FmaOp {
     return sum;
   }
 
-  /// One strip's int8 products are exact in fp32.
+  /// One k tile's int8 products are exact in fp32.
   static TW_FN int32_t add_products(int32_t sum, Words<kDepth> a, Words<kDepth> w) {
     return sum + static_cast<int32_t>(add_products(0.0F, a, w));
   }

@@ -1,6 +1,6 @@
 // The `direct` body's loaders, which go from memory straight to registers.
 //
-// `next` returns the lane's part of the next strip, in the op's operand type. With Bounded, absent lines and k from
+// `next` returns the lane's part of the next k tile, in the op's operand type. With Bounded, absent rows and k from
 // `depth` on are zero and their addresses are not touched. Without it everything is known to be present.
 #pragma once
 
@@ -22,11 +22,11 @@ class MatrixLoader {
     base_ = static_cast<const TW_GLOBAL Bits<kBytes>*>(matrix.data) +
             offset_of(matrix, block.batch, IsWeight ? block.col : block.row, block.k + first_k_);
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i) {
-      const OperandRow line = IsWeight ? weight_at(params, block, FragmentLayout::line(coord, i))
-                                       : row_at(params, block, FragmentLayout::line(coord, i));
-      offsets_[i] = static_cast<Index>(line.index * matrix.row_stride);
-      present_ |= static_cast<uint32_t>(line.present) << i;
+    for (int i = 0; i < FragmentLayout::kRows; ++i) {
+      const OperandRow row = IsWeight ? weight_at(params, block, FragmentLayout::row(coord, i))
+                                      : row_at(params, block, FragmentLayout::row(coord, i));
+      offsets_[i] = static_cast<Index>(row.index * matrix.row_stride);
+      present_ |= static_cast<uint32_t>(row.present) << i;
     }
   }
 
@@ -37,31 +37,31 @@ class MatrixLoader {
     Fragment<Stored, FragmentLayout> stored{};
     if ((IsWeight ? params.w_vectors : params.a_vectors) && count >= FragmentLayout::kVec) {
       TW_UNROLL
-      for (int i = 0; i < FragmentLayout::kLines; ++i) {
+      for (int i = 0; i < FragmentLayout::kRows; ++i) {
         if (!Bounded || has(i)) stored[i] = load_words<kWords>(base_ + offsets_[i]);
       }
     } else {
       TW_UNROLL
-      for (int i = 0; i < FragmentLayout::kLines; ++i) {
+      for (int i = 0; i < FragmentLayout::kRows; ++i) {
         stored[i] = gather_words<kBytes, kWords>(base_ + offsets_[i], stride, 0, !Bounded || has(i) ? count : 0);
       }
     }
     base_ += stride * Op::kDepth;
-    Fragment<Op::kOperand, FragmentLayout> strip;
+    Fragment<Op::kOperand, FragmentLayout> values;
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i)
-      strip[i] = convert<Stored, Op::kOperand, FragmentLayout::kVec>(stored[i]);
-    return strip;
+    for (int i = 0; i < FragmentLayout::kRows; ++i)
+      values[i] = convert<Stored, Op::kOperand, FragmentLayout::kVec>(stored[i]);
+    return values;
   }
 
  private:
   TW_STATIC int kBytes = size_of(Stored);
   TW_STATIC int kWords = FragmentLayout::kVec * kBytes / 4;
 
-  [[nodiscard]] TW_FN bool has(int line) const { return ((present_ >> line) & 1U) != 0; }
+  [[nodiscard]] TW_FN bool has(int row) const { return ((present_ >> row) & 1U) != 0; }
 
   const TW_GLOBAL Bits<kBytes>* base_;
-  Array<Index, FragmentLayout::kLines> offsets_;
+  Array<Index, FragmentLayout::kRows> offsets_;
   uint32_t present_ = 0;
   int first_k_;
 };
@@ -76,8 +76,8 @@ class Im2colLoader {
       : image_(static_cast<const TW_GLOBAL Bits<kBytes>*>(params.a.data) + (block.batch * params.a.batch_stride)),
         tap_(im2col::tap_of(params.conv, block.k + FragmentLayout::first_k(coord))) {
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i)
-      anchors_[i] = im2col::anchor_of(params.conv, block.row + FragmentLayout::line(coord, i));
+    for (int i = 0; i < FragmentLayout::kRows; ++i)
+      anchors_[i] = im2col::anchor_of(params.conv, block.row + FragmentLayout::row(coord, i));
   }
 
   template <bool Bounded>
@@ -86,11 +86,11 @@ class Im2colLoader {
                                                         ? within_tap(params.conv)
                                                         : across_taps(params.conv);
     tap_ = im2col::advance(params.conv, tap_, Op::kDepth);
-    Fragment<Op::kOperand, FragmentLayout> strip;
+    Fragment<Op::kOperand, FragmentLayout> values;
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i)
-      strip[i] = convert<Stored, Op::kOperand, FragmentLayout::kVec>(stored[i]);
-    return strip;
+    for (int i = 0; i < FragmentLayout::kRows; ++i)
+      values[i] = convert<Stored, Op::kOperand, FragmentLayout::kVec>(stored[i]);
+    return values;
   }
 
  private:
@@ -101,7 +101,7 @@ class Im2colLoader {
     const TW_GLOBAL Bits<kBytes>* source = image_ + im2col::offset_of(conv, tap_);
     Fragment<Stored, FragmentLayout> stored{};
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i) {
+    for (int i = 0; i < FragmentLayout::kRows; ++i) {
       if (!im2col::in_image(conv, anchors_[i], tap_)) continue;
       stored[i] = Aligned ? load_words<kWords>(source + anchors_[i].offset)
                           : gather_words<kBytes, kWords>(source + anchors_[i].offset, 1, 0, FragmentLayout::kVec);
@@ -116,7 +116,7 @@ class Im2colLoader {
     for (int element = 0; element < FragmentLayout::kVec; ++element) {
       const TW_GLOBAL Bits<kBytes>* source = image_ + im2col::offset_of(conv, tap);
       TW_UNROLL
-      for (int i = 0; i < FragmentLayout::kLines; ++i) {
+      for (int i = 0; i < FragmentLayout::kRows; ++i) {
         if (im2col::in_image(conv, anchors_[i], tap))
           set_element<kBytes>(stored[i], element, source[anchors_[i].offset]);
       }
@@ -127,7 +127,7 @@ class Im2colLoader {
 
   const TW_GLOBAL Bits<kBytes>* image_;
   im2col::Tap tap_;
-  Array<im2col::Anchor, FragmentLayout::kLines> anchors_;
+  Array<im2col::Anchor, FragmentLayout::kRows> anchors_;
 };
 
 /// Packed weights, decoded in registers.
@@ -138,35 +138,35 @@ class PackedLoader {
  public:
   TW_STATIC bool kHasBlockScales = BlockScales;
 
-  /// An absent line repeats the block's first, whose sums in that place are never stored.
+  /// An absent row repeats the block's first, whose accumulators in that place are never stored.
   TW_FN PackedLoader(const TW_THREAD GemmParams& params, Block block, LaneCoord coord)
       : k_(block.k + FragmentLayout::first_k(coord)) {
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i) {
-      const OperandRow line = weight_at(params, block, FragmentLayout::line(coord, i));
-      rows_[i] = block.col + (line.present ? line.index : 0);
+    for (int i = 0; i < FragmentLayout::kRows; ++i) {
+      const OperandRow row = weight_at(params, block, FragmentLayout::row(coord, i));
+      rows_[i] = block.col + (row.present ? row.index : 0);
     }
   }
 
   template <bool Bounded>
   TW_FN Fragment<Op::kOperand, FragmentLayout> next(const TW_THREAD GemmParams& params, int /*depth*/) {
-    Array<WeightVec<FragmentLayout::kVec>, FragmentLayout::kLines> vecs{};
+    Array<WeightVec<FragmentLayout::kVec>, FragmentLayout::kRows> vecs{};
     if (!Bounded || k_ < params.packed.k) {
       TW_UNROLL
-      for (int i = 0; i < FragmentLayout::kLines; ++i)
+      for (int i = 0; i < FragmentLayout::kRows; ++i)
         vecs[i] = fetch_weight_vec<Layout, FragmentLayout::kVec>(params.packed, rows_[i], k_);
     }
-    Fragment<Op::kOperand, FragmentLayout> strip;
+    Fragment<Op::kOperand, FragmentLayout> values;
     TW_UNROLL
-    for (int i = 0; i < FragmentLayout::kLines; ++i) {
-      strip[i] = encode<Op::kOperand>(decode_weight_vec<Layout>(params.packed, rows_[i], k_, vecs[i]));
+    for (int i = 0; i < FragmentLayout::kRows; ++i) {
+      values[i] = encode<Op::kOperand>(decode_weight_vec<Layout>(params.packed, rows_[i], k_, vecs[i]));
     }
     k_ += Op::kDepth;
-    return strip;
+    return values;
   }
 
  private:
-  Array<int64_t, FragmentLayout::kLines> rows_;
+  Array<int64_t, FragmentLayout::kRows> rows_;
   int64_t k_;
 };
 

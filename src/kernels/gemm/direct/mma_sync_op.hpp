@@ -1,4 +1,4 @@
-// The MMA op over NVIDIA's mma.sync. `Mma::run` is the instruction: 16 rows, 8 lines, and 32 bytes of k.
+// The MMA op over NVIDIA's mma.sync. `Mma::run` is the instruction: 16 rows, 8 columns, and 32 bytes of k.
 #pragma once
 
 #include "kernels/gemm/direct/block.hpp"
@@ -13,11 +13,11 @@ struct MmaSyncOp {
   static constexpr int kDepth = 4 * kVec;
   using AFragmentLayout = RowFragmentLayout<kVec, kDepth>;
 
-  /// An instruction leaves a lane two adjacent columns. These lines make those of two instructions adjacent as well.
+  /// An instruction leaves a lane two adjacent columns. These rows make those of two instructions adjacent as well.
   struct WFragmentLayout {
-    static constexpr int kLines = 4, kVec = AFragmentLayout::kVec;
-    static TW_FN int line(LaneCoord coord, int i) {
-      return (i / 2 * kHalfLines) + (coord.g / 2 * 4) + (i % 2 * 2) + (coord.g % 2);
+    static constexpr int kRows = 4, kVec = AFragmentLayout::kVec;
+    static TW_FN int row(LaneCoord coord, int i) {
+      return (i / 2 * kHalfCols) + (coord.g / 2 * 4) + (i % 2 * 2) + (coord.g % 2);
     }
     static TW_FN int first_k(LaneCoord coord) { return AFragmentLayout::first_k(coord); }
   };

@@ -14,8 +14,8 @@ int64_t k_per_split(int64_t k, int64_t k_unit, int64_t splits) {
 
 }  // namespace
 
-int64_t tile_count(const GemmProblem& problem, int rows, int lines) {
-  return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, lines);
+int64_t tile_count(const GemmProblem& problem, int rows, int cols) {
+  return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, cols);
 }
 
 int split_count(int64_t k, int64_t k_unit, int64_t limit) {

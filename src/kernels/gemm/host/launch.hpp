@@ -17,12 +17,12 @@ struct GemmKernels {
 
 struct Tiling {
   int instance = 0;
-  int rows = 0, lines = 0;  ///< of A and of the weight
-  int64_t k_unit = 1;       ///< splits start at multiples of it
-  int splits = 0;           ///< 0: no partial sums
+  int rows = 0, lines = 0;  ///< These are the extents along M and N. Released programs spell them this way.
+  int64_t k_unit = 1;       ///< Splits start at multiples of this.
+  int splits = 0;           ///< With 0 there are no partial results.
 };
 
-[[nodiscard]] int64_t tile_count(const GemmProblem& problem, int rows, int lines);
+[[nodiscard]] int64_t tile_count(const GemmProblem& problem, int rows, int cols);
 
 /// At most `limit` splits, of which none is empty.
 [[nodiscard]] int split_count(int64_t k, int64_t k_unit, int64_t limit);

@@ -14,7 +14,7 @@ namespace tilewright::gpu {
           .n = problem.n,
           .out_cols = problem.out_cols(),
           .splits = splits,
-          .team_bits = reduce::team_bits_for(splits)};
+          .log2_threads_per_vec = reduce::log2_threads_per_vec_for(splits)};
 }
 
 }  // namespace tilewright::gpu

@@ -52,7 +52,7 @@ class Pipeline {
         block_(block),
         registers_(thread),
         a_(params, block, Tile::copied_by(thread)),
-        w_(params, block, {Registers::column_of(Tile::copied_by(thread).line), Tile::copied_by(thread).chunk}),
+        w_(params, block, {Registers::column_of(Tile::copied_by(thread).row), Tile::copied_by(thread).chunk}),
         own_chunk_(thread * kChunkBytes),
         group_(Gpu::uniform(thread / (kWavesPerGroup * Gpu::kLanes))) {}
 
@@ -70,7 +70,7 @@ class Pipeline {
     const auto depth = static_cast<int>(block_.k_end - block_.k_begin);
     if constexpr (Parts::kHasUnboundedPath) {
       const bool inside = block_.row + (2 * Tile::kHalfRows) <= params_.m &&
-                          block_.col + ((params_.gated ? 1 : 2) * Tile::kHalfLines) <= params_.cols;
+                          block_.col + ((params_.gated ? 1 : 2) * Tile::kHalfCols) <= params_.cols;
       multiply_until</*Bounded=*/false>(inside ? ((depth / kDepth) - kLead) * kDepth : 0, stage, k);
     }
     multiply_until</*Bounded=*/true>(depth, stage, k);
@@ -80,8 +80,8 @@ class Pipeline {
   }
 
  private:
-  static constexpr int kDepth = Tile::kLineBytes / size_of(Op::kOperand);
-  static constexpr int kLead = Parts::kCopiesAsynchronously ? 2 : 3;  ///< stages by which loads run ahead
+  static constexpr int kDepth = Tile::kRowBytes / size_of(Op::kOperand);
+  static constexpr int kLead = Parts::kCopiesAsynchronously ? 2 : 3;  ///< Loads run this many stages ahead.
 
   /// Where a wave passes its turn without waiting, its last reads may be under way, so their slot is left for a phase.
   static constexpr int kLag = Gpu::kPassesWithoutWaiting ? 1 : 0;
@@ -125,7 +125,7 @@ class Pipeline {
     if (Parts::kHasBlockScales && params_.packed.block_scales != nullptr) {
       TW_UNROLL
       for (int c = 0; c < Tile::kVec; ++c) {
-        const int64_t row = weight_row(params_, block_.col, Tile::kHalfLines, half, registers_.first_column() + c);
+        const int64_t row = weight_row(params_, block_.col, Tile::kHalfCols, half, registers_.first_column() + c);
         factors[c] = block_scale_at(params_.packed, row, block_.k_begin + k);
       }
     }
@@ -177,7 +177,7 @@ TW_DEVICE bool is_plain(const GemmParams& params, const Block& block) {
   const uint64_t offsets = address_of(out.data) | static_cast<uint64_t>(2 * (out.row_stride | out.batch_stride));
   return !params.raw && epilogue.activation == Activation::none && epilogue.residual.data == nullptr &&
          out.dtype != DType::f32 && out.col_stride == 1 && offsets % kChunkBytes == 0 &&
-         block.col + (2 * Tile::kHalfLines) <= params.cols;
+         block.col + (2 * Tile::kHalfCols) <= params.cols;
 }
 
 /// The stock epilogue without its branches, which nothing hides where a processor holds one block.
@@ -186,7 +186,7 @@ TW_DEVICE void finish_plainly(const EpilogueParams& params, int64_t m, const Blo
   constexpr int kVec = Tile::kVec;
   TW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int64_t col = block.col + (half * Tile::kHalfLines) + registers.first_column();
+    const int64_t col = block.col + (half * Tile::kHalfCols) + registers.first_column();
     const Array<float, kVec> scale = load_vec_or<kVec>(params.col_scale, block.batch, col, kVec, 1.0F);
     const Array<float, kVec> bias = load_vec_or<kVec>(params.bias, block.batch, col, kVec, 0.0F);
     const typename Registers::Vecs vecs = registers.vecs(half);
@@ -205,8 +205,8 @@ TW_DEVICE void finish_plainly(const EpilogueParams& params, int64_t m, const Blo
   }
 }
 
-/// The sums rotate through the first run's registers, so that the epilogue is compiled once. With two nested loops,
-/// compilers hoist each column's bounds test out of the inner one and run out of scalar registers.
+/// The accumulators rotate through the first vector's registers, so that the epilogue is compiled once. With two nested
+/// loops, compilers hoist each column's bounds test out of the inner one and run out of scalar registers.
 template <class Parts, class Registers>
 TW_DEVICE void finish(const GemmParams& params, const Assignment& work, const Block& block, Registers& registers) {
   using Tile = typename Parts::Tile;
@@ -221,7 +221,7 @@ TW_DEVICE void finish(const GemmParams& params, const Assignment& work, const Bl
   TW_NO_UNROLL
   for (int step = 0; step < (params.gated ? 1 : 2) * kRows; ++step) {
     const int64_t row = block.row + registers.row(step % kRows);
-    const int64_t col = block.col + (step / kRows * Tile::kHalfLines) + registers.first_column();
+    const int64_t col = block.col + (step / kRows * Tile::kHalfCols) + registers.first_column();
     const int count = at_most(params.cols - col, Tile::kVec);
     if (step == kRows) vecs = second;
     if (step % kRows == 0) columns = Epilogue::template columns<Tile::kVec>(params.epilogue, work.batch, col, count);
@@ -240,7 +240,7 @@ TW_DEVICE void body(const GemmParams& params, ThreadId id) {
   const Assignment work = find_work(params, id.block);
   if (!work.exists) return;
   const Block block{work.batch, int64_t{work.tile.row} * 2 * Tile::kHalfRows,
-                    int64_t{work.tile.col} * (params.gated ? 1 : 2) * Tile::kHalfLines, work.k_begin, work.k_end};
+                    int64_t{work.tile.col} * (params.gated ? 1 : 2) * Tile::kHalfCols, work.k_begin, work.k_end};
   Pipeline<Parts> pipeline(params, block, static_cast<int>(id.local % Tile::kThreads));
   finish<Parts>(params, work, block, pipeline.run());
 }

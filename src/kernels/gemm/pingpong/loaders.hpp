@@ -135,8 +135,8 @@ class PackedLoader {
       : k_(static_cast<uint32_t>(block.k_begin) + (cell.chunk * kVec)) {
     TW_UNROLL
     for (int i = 0; i < 2 * kPasses; ++i) {
-      const int line = cell.line + (i % kPasses * Tile::kPassLines);
-      rows_[i] = static_cast<uint32_t>(weight_row(params, block.col, Tile::kHalfLines, i / kPasses, line));
+      const int row = cell.row + (i % kPasses * Tile::kPassRows);
+      rows_[i] = static_cast<uint32_t>(weight_row(params, block.col, Tile::kHalfCols, i / kPasses, row));
     }
     refill(params, 0);
     refill(params, 1);
@@ -155,8 +155,8 @@ class PackedLoader {
 
  private:
   static constexpr int kVec = kChunkBytes / size_of(Op::kOperand);
-  static constexpr int kDepth = kVec * Tile::kLineChunks;
-  static constexpr int kPasses = Tile::kHalfLines / Tile::kPassLines;
+  static constexpr int kDepth = kVec * Tile::kRowChunks;
+  static constexpr int kPasses = Tile::kHalfCols / Tile::kPassRows;
 
   TW_DEVICE void refill(const GemmParams& params, int half) {
     TW_UNROLL

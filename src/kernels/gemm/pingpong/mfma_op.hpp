@@ -19,7 +19,7 @@ struct MfmaOp {
   static TW_FN ChunkCoord w_cell(int lane) { return a_cell(lane); }
   static TW_FN int row(int lane, int /*i*/) { return lane % 16; }
   static TW_FN int quarter(int lane) { return lane / 16; }
-  static TW_FN int column(int line) { return line; }
+  static TW_FN int column(int row) { return row; }
 
   /// The weight is the left operand, so that a lane gets adjacent columns. Both operands order k alike.
   static TW_DEVICE void multiply(Array<Array<Acc, 4>, kRows>& acc, const Chunk* a, const Chunk* w) {

@@ -1,4 +1,4 @@
-// The MMA op over NVIDIA's mma.sync and ldmatrix. `Mma::run` is the instruction: 16 rows, 8 lines, and 32 bytes of k.
+// The MMA op over NVIDIA's mma.sync and ldmatrix. `Mma::run` is the instruction: 16 rows, 8 columns, and 32 bytes of k.
 #pragma once
 
 #include "kernels/gemm/pingpong/tile.hpp"
@@ -9,8 +9,9 @@ template <class Mma>
 struct MmaSyncOp {
   static constexpr DType kOperand = Mma::kOperand;
   using Acc = typename AccumulatorOf<kOperand>::Type;
-  static constexpr int kRows = 2;  ///< of a lane, in a 16 x 16 product; it has four columns of each
-  static constexpr int kSpan = 1;  ///< k groups in one multiplication
+  /// A lane holds this many rows of a 16 x 16 product, and four columns of each.
+  static constexpr int kRows = 2;
+  static constexpr int kSpan = 1;  ///< One MMA covers this many groups of k.
   static constexpr bool kShortAccumulator = kOperand == DType::e4m3;
   static constexpr bool kFnuz = false;
 
@@ -21,8 +22,8 @@ struct MmaSyncOp {
   static TW_FN int row(int lane, int i) { return (lane / 4) + (8 * i); }
   static TW_FN int quarter(int lane) { return lane % 4; }
 
-  /// The sums of a fragment's line go to the lanes of quarter `column / 4`, as their element `column % 4`.
-  static TW_FN int column(int line) { return (line % 8 / 2 * 4) + (line / 8 * 2) + (line % 2); }
+  /// The accumulators of a fragment's row go to the lanes of quarter `column / 4`, as their element `column % 4`.
+  static TW_FN int column(int row) { return (row % 8 / 2 * 4) + (row / 8 * 2) + (row % 2); }
 
   static TW_DEVICE void multiply(Array<Array<Acc, 4>, kRows>& acc, const Chunk* a, const Chunk* w) {
     TW_UNROLL

@@ -1,4 +1,4 @@
-// A wave's registers: one half of A, both halves of the weight, and the four quadrants of sums.
+// A wave's registers: one half of A, both halves of the weight, and the four quadrants of accumulators.
 #pragma once
 
 #include "kernels/gemm/pingpong/tile.hpp"
@@ -16,10 +16,10 @@ class Quadrants {
 
   TW_DEVICE explicit Quadrants(int thread) : lane_(thread % Gpu::kLanes), wave_(thread / Gpu::kLanes) {}
 
-  TW_DEVICE void load_a(int address) { load(a_, address + (first_row() * Tile::kLineBytes), Op::a_cell(lane_)); }
+  TW_DEVICE void load_a(int address) { load(a_, address + (first_row() * Tile::kRowBytes), Op::a_cell(lane_)); }
 
   TW_DEVICE void load_w(int half, int address) {
-    load(w_[half], address + (first_line() * Tile::kLineBytes), Op::w_cell(lane_));
+    load(w_[half], address + (first_w_row() * Tile::kRowBytes), Op::w_cell(lane_));
   }
 
   /// `a_half` is the one that was loaded last.
@@ -39,7 +39,8 @@ class Quadrants {
     }
   }
 
-  /// The lane's sums in one half of the columns. Run i is of tile row `row(i)`, and starts at `first_column()`.
+  /// The lane's accumulators in one half of the columns. Vector i is of tile row `row(i)`, and starts at
+  /// `first_column()`.
   [[nodiscard]] TW_DEVICE Vecs vecs(int w_half) {
     constexpr Acc kUnit = Op::kFnuz ? 4 : 1;  // FNUZ reads each operand's code as half its value
     Vecs vecs;
@@ -54,16 +55,16 @@ class Quadrants {
   [[nodiscard]] TW_DEVICE int row(int i) const {
     const int fragment = i / Op::kRows;
     return (fragment / Tile::kAFragments * Tile::kHalfRows) + first_row() +
-           (fragment % Tile::kAFragments * kFragmentLines) + Op::row(lane_, i % Op::kRows);
+           (fragment % Tile::kAFragments * kFragmentRows) + Op::row(lane_, i % Op::kRows);
   }
 
-  [[nodiscard]] TW_DEVICE int first_column() const { return first_line() + (Op::quarter(lane_) * Tile::kVec); }
+  [[nodiscard]] TW_DEVICE int first_column() const { return first_w_row() + (Op::quarter(lane_) * Tile::kVec); }
 
-  /// The column that a line of a weight half must hold for each lane's sums to be adjacent.
-  static TW_FN int column_of(int line) {
-    constexpr int kWidth = Tile::kWFragments * kFragmentLines;
-    const int column = Op::column(line % kFragmentLines);
-    return (line / kWidth * kWidth) + (column / 4 * Tile::kVec) + (line % kWidth / kFragmentLines * 4) + (column % 4);
+  /// The column that a row of a weight half must hold for each lane's accumulators to be adjacent.
+  static TW_FN int column_of(int w_row) {
+    constexpr int kWidth = Tile::kWFragments * kFragmentRows;
+    const int column = Op::column(w_row % kFragmentRows);
+    return (w_row / kWidth * kWidth) + (column / 4 * Tile::kVec) + (w_row % kWidth / kFragmentRows * 4) + (column % 4);
   }
 
  private:
@@ -75,8 +76,8 @@ class Quadrants {
     return acc[row / Op::kRows][c / 4][row % Op::kRows][c % 4];
   }
 
-  [[nodiscard]] TW_DEVICE int first_row() const { return wave_ / kWavesPerGroup * Tile::kAFragments * kFragmentLines; }
-  [[nodiscard]] TW_DEVICE int first_line() const { return wave_ % kWavesPerGroup * Tile::kWFragments * kFragmentLines; }
+  [[nodiscard]] TW_DEVICE int first_row() const { return wave_ / kWavesPerGroup * Tile::kAFragments * kFragmentRows; }
+  [[nodiscard]] TW_DEVICE int first_w_row() const { return wave_ % kWavesPerGroup * Tile::kWFragments * kFragmentRows; }
 
   template <int Count>
   static TW_DEVICE void load(Fragments<Count>& fragments, int address, ChunkCoord cell) {
@@ -85,7 +86,7 @@ class Quadrants {
       const int first = (address + Tile::offset(cell)) ^ (k * Tile::kFragmentChunks * kChunkBytes);
       TW_UNROLL
       for (int i = 0; i < Count; ++i)
-        Gpu::read_fragment(fragments[i][k], first + (i * kFragmentLines * Tile::kLineBytes));
+        Gpu::read_fragment(fragments[i][k], first + (i * kFragmentRows * Tile::kRowBytes));
     }
   }
 

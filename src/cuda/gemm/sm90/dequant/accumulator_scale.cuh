@@ -80,8 +80,9 @@ class AccumulatorScale {
       acc[i] = __float_as_uint(unfused_multiply(__uint_as_float(acc[i]), factors[i / 2 % 2]));
   }
 
-  /// A unit of zero, or nearly, could not hold the sums so far. So none is under 2^-60 of the largest before it, which
-  /// errs by far less than fp32's rounding does. While every scale has been zero, a ratio of zero discards the sums.
+  /// A unit of zero, or nearly, could not hold the accumulators so far. So none is under 2^-60 of the largest before
+  /// it, which errs by far less than fp32's rounding does. While every scale has been zero, a ratio of zero discards
+  /// the accumulators.
   TW_DEVICE void change_unit(float scale) {
     floor_ = fmaxf(floor_, fabsf(scale) * 0x1p-60F);
     const float unit = fabsf(scale) >= floor_ ? scale : floor_;

@@ -15,9 +15,9 @@ namespace tilewright::gpu {
 struct DirectKind {
   DType input;
   GemmSource source = GemmSource::dense;
-  bool narrow = false;   ///< 32-bit offsets
-  bool tf32 = false;     ///< fp32 operands may lose bits
-  bool widened = false;  ///< the weight's range needs fp32 operands
+  bool narrow = false;   ///< Offsets are 32-bit.
+  bool tf32 = false;     ///< Operands in fp32 may be rounded to TF32.
+  bool widened = false;  ///< The weight's range needs fp32 operands.
 
   friend constexpr bool operator==(const DirectKind&, const DirectKind&) = default;
 

@@ -18,7 +18,7 @@ struct DirectPlan {
 };
 
 constexpr std::string_view kWideVariant = "index64";
-constexpr int kAppleBlocks = 64;  ///< that keep an Apple GPU busy
+constexpr int kAppleBlocks = 64;  ///< This many blocks keep an Apple GPU busy.
 constexpr int kInvariantSplits = 4;
 
 int index_of(const DirectKind& kind) {
@@ -26,11 +26,11 @@ int index_of(const DirectKind& kind) {
   return found == kDirectKinds.end() ? -1 : static_cast<int>(found - kDirectKinds.begin());
 }
 
-/// Offsets are taken within one block's rows and one strip.
+/// Offsets are taken within one block's rows and one k tile.
 bool fits_32_bits(const MatrixRef& matrix, int64_t rows) {
-  constexpr int kDeepestStrip = 64;
+  constexpr int kDeepestKTile = 64;
   const double reach = (static_cast<double>(std::abs(matrix.row_stride)) * static_cast<double>(rows)) +
-                       (static_cast<double>(std::abs(matrix.col_stride)) * kDeepestStrip);
+                       (static_cast<double>(std::abs(matrix.col_stride)) * kDeepestKTile);
   return reach * size_of(matrix.dtype) <= std::numeric_limits<int32_t>::max();
 }
 
@@ -55,18 +55,18 @@ DirectKind wide_kind(const GemmProblem& problem) {
 int narrow_instance(const GemmProblem& problem) {
   DirectKind kind = wide_kind(problem);
   kind.narrow = true;
-  const int64_t lines = direct::kBlock + (problem.gated() ? problem.epilogue.up_offset : 0);
-  return fits_32_bits(problem.a, direct::kBlock) && fits_32_bits(problem.w, lines) ? index_of(kind) : -1;
+  const int64_t w_rows = direct::kBlock + (problem.gated() ? problem.epilogue.up_offset : 0);
+  return fits_32_bits(problem.a, direct::kBlock) && fits_32_bits(problem.w, w_rows) ? index_of(kind) : -1;
 }
 
-/// A multiple of every op's strip, and for block scales of their depth.
+/// A multiple of every op's k tile, and for block scales of their depth.
 int64_t k_unit(const GemmProblem& problem) {
   if (problem.packed.block_scales != nullptr || problem.has_input_block_scales()) return kScaleBlock;
   return size_of(problem.a.dtype) == 1 ? 64 : 32;
 }
 
 /// The depth in which the rule for split-K counts: less where 16-bit k do not lie side by side.
-int64_t rule_strips(const GemmProblem& problem) {
+int64_t rule_k_tiles(const GemmProblem& problem) {
   const bool shallow = problem.a.dtype == DType::f32 || (!problem.is_packed && problem.w.col_stride != 1);
   return ceil_div(problem.k, shallow ? 16 : k_unit(problem));
 }
@@ -77,15 +77,15 @@ int64_t blocks_to_fill(const DeviceFacts& device) {
 
 bool is_few_tiles_and_deep(const GemmProblem& problem, const DeviceFacts& device) {
   const int64_t tiles = tile_count(problem, kTile, kTile);
-  const int64_t strips = rule_strips(problem);
+  const int64_t k_tiles = rule_k_tiles(problem);
   const int64_t blocks = blocks_to_fill(device);
-  return 4 * tiles <= blocks && strips >= 32 && strips * blocks >= 8 * tiles * kAppleBlocks;
+  return 4 * tiles <= blocks && k_tiles >= 32 && k_tiles * blocks >= 8 * tiles * kAppleBlocks;
 }
 
 int choose_splits(const GemmProblem& problem, const DeviceFacts& device) {
   const int64_t unit = k_unit(problem);
   if (problem.batch_invariant) return split_count(problem.k, unit, kInvariantSplits);
-  const int64_t wanted = lesser(rule_strips(problem) / 4, blocks_to_fill(device) / tile_count(problem, kTile, kTile));
+  const int64_t wanted = lesser(rule_k_tiles(problem) / 4, blocks_to_fill(device) / tile_count(problem, kTile, kTile));
   return split_count(problem.k, unit, greater<int64_t>(2, wanted));
 }
 
@@ -94,7 +94,7 @@ std::string_view why_no_clamp_chain(const GemmProblem& problem) {
   return problem.m < kTile || problem.n < kTile ? "it needs M and N of at least 64" : "";
 }
 
-/// Two passes over one grid, each with half of k. The second starts from the first's sums.
+/// Two passes over one grid, each with half of k. The second starts from the first's accumulators.
 void launch_clamp_chain(const GemmKernels& kernels, const GemmProblem& problem, const Tiling& tiling,
                         const LaunchContext& context) {
   GemmParams params = gemm_params(problem, tiling);

@@ -24,7 +24,7 @@ namespace nvidia {
 
 struct Traits {
   static constexpr int kLanes = 32;
-  static constexpr int kBankRowBytes = 128;  ///< of shared memory, after which the banks repeat
+  static constexpr int kBankRowBytes = 128;  ///< The banks of shared memory repeat after this many bytes.
   static constexpr bool kCopiesAsynchronously = true;
   static constexpr bool kCopiesPartOfChunk = true;
   static constexpr bool kPassesWithoutWaiting = true;

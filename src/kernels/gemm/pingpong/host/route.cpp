@@ -44,7 +44,7 @@ std::vector<PingpongPlan> candidates(const GemmProblem& problem, const DeviceFac
       const int count = split_count(problem.k, kSplitUnit, problem.batch_invariant ? 1 : limit);
       if (std::exchange(previous, count) == count) continue;
       const int splits = count > 1 ? count : 0;
-      plans.push_back({{instance, kind.shape.rows, kind.shape.lines, kSplitUnit, splits}, kind.widened});
+      plans.push_back({{instance, kind.shape.rows, kind.shape.cols, kSplitUnit, splits}, kind.widened});
     }
   }
   return plans;
@@ -58,12 +58,12 @@ double cycles(const Tiling& tiling, const GemmProblem& problem, const DeviceFact
   constexpr double kPartialBytesPerCycle = 8;
   constexpr double kLatency = 3000;
   const int rows = tiling.rows;
-  const int lines = tiling.lines;
+  const int cols = tiling.lines;
   const int splits = greater(tiling.splits, 1);
   const auto depth = static_cast<double>(round_up(ceil_div(problem.k, splits), kSplitUnit) * size_of(problem.a.dtype));
-  const double block = kLatency + (rows * lines / kOutputsPerCycle) +
-                       (depth * ((rows * lines / kProductBytesPerCycle) + ((rows + lines) / kOperandBytesPerCycle)));
-  const auto waves = static_cast<double>(ceil_div(tile_count(problem, rows, lines) * splits, device.processors));
+  const double block = kLatency + (rows * cols / kOutputsPerCycle) +
+                       (depth * ((rows * cols / kProductBytesPerCycle) + ((rows + cols) / kOperandBytesPerCycle)));
+  const auto waves = static_cast<double>(ceil_div(tile_count(problem, rows, cols) * splits, device.processors));
   const double partials =
       static_cast<double>(partial_bytes(problem, tiling.splits)) / device.processors / kPartialBytesPerCycle;
   return (waves * block) + (splits > 1 ? kLatency + partials : 0);
