@@ -23,7 +23,7 @@ def test_metal_runs_only_when_named():
     assert not plan.algo.startswith("metal")
     assert {"metal", "metal:gemv", "metal:direct_split_k"} <= set(plan.algos)
     assert tw.explain(tw.linear, x, weight, algo="metal").algo == "metal:gemv"
-    with pytest.raises(ValueError, match="needs a packed weight"):
+    with pytest.raises(ValueError, match="does not take dense weights"):
         tw.linear(x, weight, algo="metal:direct_staged")
 
 
