@@ -28,7 +28,7 @@ Epilogue epilogue_of(Frame& frame, Arg bias, Arg activation, Arg residual) {
 /// `description` is (n, k, format, gated, block_scaled), and then (groups, scale_type, has_group_index) if the format's
 /// groups are the weight's own.
 nb::tuple description_of(const PackedWeight& weight) {
-  const nb::tuple all = nb::make_tuple(weight.n, weight.k, text(weight.format), weight.gated, weight.block_scaled);
+  nb::tuple all = nb::make_tuple(weight.n, weight.k, text(weight.format), weight.gated, weight.block_scaled);
   if (info_of(weight.format).scaling != Scaling::affine_groups) return all;
   return nb::tuple(all + nb::make_tuple(weight.groups, text(weight.scale_type), weight.has_group_index));
 }

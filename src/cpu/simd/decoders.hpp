@@ -144,8 +144,8 @@ struct AffineDecoder {
   alignas(64) static constexpr auto kTables = [] {
     std::array<uint8_t, 512> bytes{};
     for (int i = 0; i < 512; ++i) {
-      bytes[i] = static_cast<uint8_t>(std::bit_cast<uint32_t>(static_cast<float>((i % 16) - (i / 32))) >>
-                                      (16 + (i / 16 % 2 * 8)));
+      const int steps = (i % 16) - (i / 32);
+      bytes[i] = static_cast<uint8_t>(std::bit_cast<uint32_t>(static_cast<float>(steps)) >> (16 + (i / 16 % 2 * 8)));
     }
     return bytes;
   }();
