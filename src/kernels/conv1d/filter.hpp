@@ -1,7 +1,7 @@
 // The arithmetic of causal conv1d. Every GPU kernel adds its taps here, so all of them give the same bits.
 #pragma once
 
-#include "kernels/common/numeric.hpp"
+#include "kernels/common/arithmetic.hpp"
 
 namespace tilewright::conv1d {
 
