@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) conv1d_step(const __grid_constant__ 
   const int64_t slot = slot_of(params.read_slots, index);
   Array<float, kCount> acc = decode<Type, kCount>(bias);
 
-  if (const Status status = status_of_slots(params, slot, slot); status != Status::live) {
+  if (const Status status = status_of_slot(params, params.read_slots, slot); status != Status::live) {
     for (float& value : acc.items) value = dead_output(status);
   } else {
     Chunk* const state = chunks_at(params.states, slot);

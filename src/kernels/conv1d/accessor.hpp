@@ -25,17 +25,10 @@ struct Sequence {
   Status status = Status::live;
 };
 
-TW_FN bool is_padding(const TW_THREAD Conv1dParams& params, IndexRef slots, int64_t slot) {
-  return slots.data != nullptr && (slot < 0 || slot == params.pad_slot);
-}
-
 /// Padding takes precedence, because a pad slot may lie outside the pool.
-TW_FN Status status_of_slots(const TW_THREAD Conv1dParams& params, int64_t read_slot, int64_t write_slot) {
-  if (is_padding(params, params.read_slots, read_slot) || is_padding(params, params.write_slots, write_slot)) {
-    return Status::padding;
-  }
-  const bool outside_pool = params.states.data != nullptr && greater(read_slot, write_slot) >= params.slots;
-  return outside_pool ? Status::invalid : Status::live;
+TW_FN Status status_of_slot(const TW_THREAD Conv1dParams& params, IndexRef slots, int64_t slot) {
+  if (slots.data != nullptr && (slot < 0 || slot == params.pad_slot)) return Status::padding;
+  return slot >= params.slots ? Status::invalid : Status::live;
 }
 
 /// What the caller's indices say of one sequence, before they are checked.
@@ -59,7 +52,12 @@ TW_FN Sequence checked_sequence(const TW_THREAD Conv1dParams& params, int64_t in
     const auto position = static_cast<int32_t>(index_or(params.ring_positions, index, 0) % params.state_length);
     sequence.ring_start = position < 0 ? position + params.state_length : position;
   }
-  sequence.status = status_of_slots(params, sequence.read_slot, sequence.write_slot);
+  const Status read = status_of_slot(params, params.read_slots, sequence.read_slot);
+  const Status write = status_of_slot(params, params.write_slots, sequence.write_slot);
+  if (params.states.data != nullptr && (read == Status::invalid || write == Status::invalid)) {
+    sequence.status = Status::invalid;
+  }
+  if (read == Status::padding || write == Status::padding) sequence.status = Status::padding;
   if (start < 0 || end < start || end > params.tokens) sequence.status = Status::invalid;
   return sequence;
 }

@@ -17,7 +17,7 @@ inline constexpr int kMmaTileBytes = kMmaM * kSwizzleBytes;
 inline constexpr int kStepsPerAtom = 4;  ///< An MMA k-step takes 32 bytes of k.
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupWarps = 4;
-inline constexpr int kPackedNStep = 16;  ///< Packed weights have mainloops for widths this far apart.
+inline constexpr int kPackedNStep = 32;  ///< Packed weights have mainloops for widths this far apart.
 
 enum TileTrait : unsigned char {
   kSwapAB = 1,        ///< The weights are A, so a few tokens waste little.

@@ -78,7 +78,7 @@ std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKe
   if (config.cluster_m == 3) return "cluster_m is 1, 2 or 4";
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
-  if (tile.packed() && tile.m == kMmaM && config.cluster_n > 1) return "one packed block cannot be shared";
+  if (tile.packed() && tile.m / kMmaM % config.cluster_n != 0) return "CTAs share packed weights in whole blocks";
   return {};
 }
 

@@ -3,11 +3,22 @@
 #pragma once
 
 #include "cuda/gemm/sm90/mainloop/fp8.cuh"
-#include "cuda/gemm/sm90/mainloop/rs_dequant_narrow.cuh"
-#include "cuda/gemm/sm90/mainloop/rs_dequant_wide.cuh"
+#include "cuda/gemm/sm90/mainloop/rs_dequant.cuh"
 #include "cuda/gemm/sm90/mainloop/ss.cuh"
 
 namespace tilewright::cuda::sm90 {
+
+/// Calls the visitor with `n` as a constant. This is a binary search, since every branch that is taken may miss the
+/// instruction cache.
+template <int Least, int Most, int Step, class Visitor>
+TW_DEVICE void visit_width(int n, Visitor visitor) {
+  if constexpr (Least == Most) {
+    visitor(std::integral_constant<int, Most>{});
+  } else {
+    constexpr int kMiddle = (Least + Most) / 2 / Step * Step;
+    n > kMiddle ? visit_width<kMiddle + Step, Most, Step>(n, visitor) : visit_width<Least, kMiddle, Step>(n, visitor);
+  }
+}
 
 /// It supplies `run` from `Derived::multiply`, and describes accumulators that are plain fp32.
 template <Tile T, class Derived>
@@ -71,16 +82,10 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
     a_transposed ? mainloop_ss<Type, T.n, true>(context, acc) : dispatch_n<Type>(params.tile_n, context, acc);
   }
 
-  /// This is a binary search, since every branch that is taken may miss the instruction cache.
-  template <DType Type, int Least = round_up(T.min_n(), n_step(Type)), int Most = T.n>
-  static TW_DEVICE void dispatch_n(int n, const auto& context, Accumulators<T>& acc) {
-    if constexpr (Least == Most) {
-      mainloop_ss<Type, Most>(context, acc);
-    } else {
-      constexpr int kMiddle = (Least + Most) / 2 / n_step(Type) * n_step(Type);
-      n > kMiddle ? dispatch_n<Type, kMiddle + n_step(Type), Most>(n, context, acc)
-                  : dispatch_n<Type, Least, kMiddle>(n, context, acc);
-    }
+  template <DType Type>
+  static TW_DEVICE void dispatch_n(int tile_n, const auto& context, Accumulators<T>& acc) {
+    visit_width<round_up(T.min_n(), n_step(Type)), T.n, n_step(Type)>(
+        tile_n, [&](auto n) { mainloop_ss<Type, decltype(n)::value>(context, acc); });
   }
 };
 
@@ -122,16 +127,24 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
   static TW_DEVICE void multiply_as(const auto& params, const MainloopContext<T, Hooks>& context,
                                     Accumulators<T>& acc) {
     const PackedScales& scales = params.mainloop.packed;
-    if constexpr (T.k_atoms() == 1) {
-      WideDequantLoop<Type, T, Hooks>(context, params.mainloop, params.tile_n).run(acc);
-    } else {
-      visit_valid(params.mainloop.format, [&]<class Format>(Format) {
-        if constexpr (Format::info().scaling == Scaling::affine_groups) {
-          if (scales.groups_per_k_tile > 1) return mainloop_rs_dequant_narrow<Format, Type, 4>(context, scales, acc);
+    visit_valid(params.mainloop.format, [&]<class Format>(Format) {
+      constexpr Scaling kScaling = Format::info().scaling;
+      if constexpr (kScaling == Scaling::affine_groups) {
+        // Such small groups are rare, so they have a loop only at the tile's whole width.
+        if (scales.groups_per_k_tile > 1) {
+          return mainloop_rs_dequant<Format, Type, T.n, Rescaling::every_32_k>(context, scales, acc);
         }
-        mainloop_rs_dequant_narrow<Format, Type, 2>(context, scales, acc);
+      } else if constexpr (kScaling == Scaling::rows_or_blocks && T.k_atoms() == 2) {
+        // With few tokens even a branch that is not taken shows, so row scales have a loop of their own.
+        if (!scales.changes_units)
+          return mainloop_rs_dequant<Format, Type, T.n, Rescaling::never>(context, scales, acc);
+      }
+      constexpr bool kMayRescale = kScaling == Scaling::affine_groups || kScaling == Scaling::rows_or_blocks;
+      constexpr Rescaling kWhen = kMayRescale ? Rescaling::between_k_tiles : Rescaling::never;
+      visit_width<T.min_n(), T.n, kPackedNStep>(params.tile_n, [&](auto n) {
+        mainloop_rs_dequant<Format, Type, decltype(n)::value, kWhen>(context, scales, acc);
       });
-    }
+    });
   }
 };
 
