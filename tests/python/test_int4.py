@@ -86,7 +86,8 @@ def test_every_code_zero_point_and_group_boundary(device, grouping, scale_type, 
         faults = {}
         for algo in algos_of(tw.linear, x, packed, out_dtype=F32):
             y = tw.linear(x, packed, out=poisoned(exact.shape, F32, device), algo=algo)
-            right = (y - exact).abs() <= (2**-18 if scale_type == F32 else 0) * exact.abs()
+            # A route that keeps the weight exact may round in fp32 once or twice for each later group.
+            right = (y - exact).abs() <= (2**-18 if scale_type == F32 else k // size * 2**-23) * exact.abs()
             for each in near:
                 right |= y == each.to(dtype)
             faults[algo] = mismatch(y, torch.where(right, y, exact))
