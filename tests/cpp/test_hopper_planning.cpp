@@ -22,7 +22,8 @@ ProblemKey random_key(std::mt19937& random) {
   const auto up_to = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
   const auto one_in = [&](int64_t count) { return up_to(count) == 1; };
   const auto word = [](int64_t number) { return " " + std::to_string(number); };
-  constexpr std::array kKinds = {"bf16", "bf16", "conv", "int8", "fp8", "fp8_weights", "nvfp4_weights", "fp8_blocks", "int4_weights", "fp8_scaled"};
+  constexpr std::array kKinds = {"bf16",        "bf16",          "conv",       "int8",         "fp8",
+                                 "fp8_weights", "nvfp4_weights", "fp8_blocks", "int4_weights", "fp8_scaled"};
   const std::string kind = kKinds.at(up_to(kKinds.size()) - 1);
   ProblemKey key = kind == "conv" ? on_h100(kind + word(up_to(3)) + word(8 * up_to(20)) + word(2 + up_to(20)) +
                                             word(up_to(300)) + word(3) + word(up_to(2)))
