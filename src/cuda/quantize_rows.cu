@@ -18,6 +18,7 @@ constexpr int kMostThreads = 512;
 constexpr int kGroupSize = kScaleBlock;
 constexpr int kGroupLanes = kGroupSize / kVec;
 constexpr int kGroupThreads = 256;
+constexpr int kGroupsHeld = 2;
 
 /// Gives the magnitude bits of a vector's largest element, as an fp32.
 template <DType Type>
@@ -142,15 +143,15 @@ struct GroupParams {
   int groups;
 };
 
-/// Half a warp takes a group, and has kHeld of them in flight.
+/// Half a warp takes a group, and has kGroupsHeld of them in flight.
 template <DType Type, DType Code, bool ForPacked>
 __global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_constant__ GroupParams params) {
   constexpr int kGroupsAtOnce = kGroupThreads / kGroupLanes;
   const QuantizeRowsProblem& problem = params.problem;
   const auto for_each_group = [&](auto action) {
     TW_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      int index = static_cast<int>((((blockIdx.x * kHeld) + i) * kGroupsAtOnce) + (threadIdx.x / kGroupLanes));
+    for (int i = 0; i < kGroupsHeld; ++i) {
+      int index = static_cast<int>((((blockIdx.x * kGroupsHeld) + i) * kGroupsAtOnce) + (threadIdx.x / kGroupLanes));
       const bool exists = index < params.groups;
       const int group = params.groups_per_row.divmod(index);
       const Row<Type, Code, ForPacked> row(problem, index);
@@ -162,7 +163,7 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_co
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
 
-  Vec<Type, kVec> held[kHeld] = {};
+  Vec<Type, kVec> held[kGroupsHeld] = {};
   for_each_group([&](int i, const auto& row, int col, bool present, float* /*scale*/) {
     if (present) held[i] = row.load(col);
   });
@@ -189,7 +190,7 @@ void launch_quantize(const QuantizeRowsProblem& problem, const LaunchContext& co
   }
   const int64_t per_row = ceil_div(problem.cols, kGroupSize);
   const GroupParams params{problem, FastDivmod::of(per_row), static_cast<int>(problem.rows * per_row)};
-  const auto blocks = static_cast<unsigned>(ceil_div(params.groups, kHeld * kGroupThreads / kGroupLanes));
+  const auto blocks = static_cast<unsigned>(ceil_div(params.groups, kGroupsHeld * kGroupThreads / kGroupLanes));
   launch(quantize_groups<Type, Code, ForPacked>, {.grid = blocks, .block = kGroupThreads, .use_pdl = true}, params,
          context);
 }

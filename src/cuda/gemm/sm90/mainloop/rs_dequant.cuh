@@ -71,7 +71,6 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
                                                     threadIdx.x % kWarpgroupThreads);
     }
     if (new_unit) enter(0);
-    decode(0);
   };
   const auto multiply = [&](int part) {
     ptx::wgmma_fence();
@@ -101,6 +100,7 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
         [&](int i) { scale[i].begin(scales, context.first_row() + (i * kMmaM), work.k_tile_begin * kTileK); });
   }
   begin_k_tile(rescales);
+  decode(0);
   TW_NO_UNROLL
   do {
     multiply(0);
@@ -125,8 +125,10 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
     const bool new_unit =
         rescales && (T.k_atoms() == 2 || ((work.k_tile_begin + k_tile + 1) & scales.k_tile_mask) == 0);
     pipeline.advance();
-    ptx::wgmma_wait_group<1>();
+    // Only decoding overwrites the registers of an MMA in flight, so the barrier's and the loads' latency passes first.
     if (more) begin_k_tile(new_unit);
+    ptx::wgmma_wait_group<1>();
+    if (more) decode(0);
     drain();
     pipeline.consumer_release(finished);
     if (more && new_unit) rescale();
