@@ -75,7 +75,7 @@ def fit(data: Data, guesses: np.ndarray) -> np.ndarray:
 
     # The loss of the choices has many local minima, so it joins only once the times are about right.
     change = np.zeros_like(guesses)
-    for weight in (0.0, 1.2):
+    for weight in (0.0, 1.2, 4.0):
         change = least_squares(
             residuals, change, args=(weight,), bounds=(-4, 4), loss="soft_l1", f_scale=0.08, max_nfev=30
         ).x

@@ -60,7 +60,6 @@ void check(cudaError_t status, const char* action) {
 }
 
 const DeviceFacts& with_cluster_counts(const DeviceFacts& device) {
-  if (device.architecture < 90) return device;
   struct Entry {
     std::once_flag asked;
     DeviceFacts facts;
@@ -69,6 +68,7 @@ const DeviceFacts& with_cluster_counts(const DeviceFacts& device) {
   Entry& entry = entries[device.index];
   std::call_once(entry.asked, [&] {
     entry.facts = device;
+    if (device.architecture < 90) return;
     entry.facts.clusters[1] = device.processors;
     on_device(backend(), device.index, [&] {
       for (int size = 2; size <= kMaxClusterSize; ++size)

@@ -112,7 +112,8 @@ __global__ void __launch_bounds__(kThreads, Tiles == kFewTiles ? 3 : 2)
   extern __shared__ Chunk memory[];
   auto* const products = reinterpret_cast<float*>(memory + params.filter_chunks());
   const Tiling::Corner corner = params.tiling.corner(blockIdx.x);
-  __builtin_assume(!is_gated(params.layer.epilogue.activation));
+  const bool gated = is_gated(params.layer.epilogue.activation);
+  __builtin_assume(!gated);
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   load_filters<Tiles>(params, memory);

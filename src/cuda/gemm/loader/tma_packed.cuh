@@ -5,6 +5,7 @@
 
 namespace tilewright::cuda {
 
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): a loader is only ever called as its own type.
 class TmaPackedLoader : public TmaTiledLoader<MmaOperand::a> {
   using Codes = TmaTiledLoader<MmaOperand::a>;
 
@@ -45,5 +46,6 @@ class TmaPackedLoader : public TmaTiledLoader<MmaOperand::a> {
   const GroupWordsOperand& words_;
   int row_block_, k_;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 }  // namespace tilewright::cuda

@@ -7,7 +7,7 @@
 
 namespace tilewright::cuda::sm90 {
 
-template <GemmConfig Config>
+template <class Config>
   requires std::same_as<typename Config::Params, Params>
 CompiledKernel compiled_kernel() {
   return {reinterpret_cast<const void*>(&gemm<Config>), GemmKernel<Config>::kThreads, Config::kTile};

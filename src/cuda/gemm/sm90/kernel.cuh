@@ -38,8 +38,11 @@ concept GemmConfig =
     Mainloop<typename Config::Mainloop, typename Config::Params> &&
     Epilogue<typename Config::Epilogue, typename Config::Params, typename Config::Mainloop::Accumulators>;
 
-template <GemmConfig Config>
+template <class Config>
 class GemmKernel {
+  // As a constraint this would be checked from the host code that names the kernel, where clang hides device functions.
+  static_assert(GemmConfig<Config>);
+
   using Params = Config::Params;
   using Scheduler = Config::Scheduler;
   using Loaders = Config::Loaders;
@@ -159,7 +162,7 @@ class GemmKernel {
 };
 
 /// `Params` is a parameter of its own because nvcc cannot spell `Config::Params` in the stub that it generates.
-template <GemmConfig Config, class Params = typename Config::Params>
+template <class Config, class Params = typename Config::Params>
 __global__ void __launch_bounds__(GemmKernel<Config>::kThreads, Config::kTile.ctas_per_sm)
     gemm(const __grid_constant__ Params params) {
   GemmKernel<Config>::run(params);

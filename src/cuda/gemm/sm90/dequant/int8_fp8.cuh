@@ -23,6 +23,9 @@ class ByteDequantizer {
   }
 
  private:
+  ByteDequantizer() = default;
+  friend Derived;
+
   Chunk planes_[2];
 };
 

@@ -80,13 +80,6 @@ class Model {
 
   [[nodiscard]] bool can_overlap() const { return room() > ctas_per_sm(); }
 
-  [[nodiscard]] double cluster_slowdown() const {
-    const auto is_ragged = [](int64_t extent, int size) { return 5 * extent < 4 * round_up(extent, size); };
-    const bool ragged = (config_.cluster_n > 1 && is_ragged(sizes_.m, tile_.m)) ||
-                        (config_.cluster_m > 1 && is_ragged(sizes_.n, sizes_.tile_n));
-    return ragged ? c_.ragged_cluster : 1;
-  }
-
   /// A has this share of both operands' rows.
   [[nodiscard]] double a_share() const { return real(sizes_.m) / real(sizes_.m + sizes_.n); }
 
@@ -100,34 +93,34 @@ class Model {
 
   [[nodiscard]] double tile_slowdown() const {
     if (tile_.pingpong()) return c_.pingpong;
-    if (tile_.warpgroups_per_tile() == 3) return c_.three_consumers;
     return tile_.mma_tiles_m() == 2 && !tile_.packed() ? c_.two_mma_tiles : 1;
   }
 
-  [[nodiscard]] double a_lines() const {
+  [[nodiscard]] double a_requests() const {
     return std::min(real(sizes_.m) / tile_.m, 1.0) * sizes_.a_bytes / kSwizzleBytes;
   }
-  [[nodiscard]] double b_lines() const { return std::min<double>(real(sizes_.n), sizes_.tile_n) * tile_.k_atoms(); }
+  [[nodiscard]] double b_requests() const { return std::min<double>(real(sizes_.n), sizes_.tile_n) * tile_.k_atoms(); }
 
   [[nodiscard]] double requests() const {
-    const double x_cost = (key_.x_straddles ? c_.straddling_requests : 1) * (key_.conv ? c_.im2col_requests : 1);
+    const double x_cost = key_.x_straddles ? c_.straddling_requests : 1;
     const double w_cost = key_.w_straddles ? c_.straddling_requests : 1;
     const double a_coldness = c_.cold_requests * (a_share() - 0.5);
-    return (a_lines() / config_.cluster_n * (tile_.swap_ab() ? w_cost : x_cost) * (1 + a_coldness)) +
-           (b_lines() / config_.cluster_m * (tile_.swap_ab() ? x_cost : w_cost) * (1 - a_coldness));
+    return (a_requests() / config_.cluster_n * (tile_.swap_ab() ? w_cost : x_cost) * (1 + a_coldness)) +
+           (b_requests() / config_.cluster_m * (tile_.swap_ab() ? x_cost : w_cost) * (1 - a_coldness));
   }
 
   [[nodiscard]] double promotion() const {
     if (!tile_.promotes()) return 1;
-    return 1 + c_.promotion_share + (key_.block_scaled && tile_.swap_ab() ? c_.swapped_scales_share : 0);
+    if (!key_.block_scaled) return 1 + c_.promotion_share;
+    return 1 + c_.promotion_share + (tile_.consumers() < 3 ? c_.block_scales_share : 0) +
+           (tile_.swap_ab() ? c_.swapped_scales_share * tile_.mma_tiles_m() : 0);
   }
 
   [[nodiscard]] double arithmetic() const {
     const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1;
     const double multiply = tensor_cycles() * c_.mma_cycle_ns * (one_chain ? c_.one_warpgroup_mma : 1);
     if (!tile_.dequantizes()) return multiply * promotion();
-    double decode =
-        rows_ / kMmaM * tile_.k_atoms() * (info_of(key_.format).bits == 4 ? c_.dequant_4bit_ns : c_.dequant_8bit_ns);
+    double decode = rows_ / kMmaM * tile_.k_atoms() * (c_.dequant_ns + (c_.dequant_column_ns * sizes_.tile_n));
     if (tile_.k_atoms() == 1) decode += c_.wide_dequant_ns;
     if (key_.block_scaled || key_.group_span > 0) {
       const int span = key_.group_span > 0 ? key_.group_span : kScaleBlock;
@@ -153,7 +146,7 @@ class Model {
     const double k_tile = soft_maximum(
         {arithmetic(), operand_kib() * c_.operand_kib_ns, shared_kib() * c_.smem_kib_ns, requests() * c_.request_ns,
          std::max(wait, c_.k_tile_ns + (tile_.promotes() ? c_.promotion_ns : 0)) / ctas_per_sm()});
-    const double loop = k_tiles_ * k_tile * cluster_slowdown() * tile_slowdown();
+    const double loop = k_tiles_ * k_tile * tile_slowdown();
     const bool overlaps = tile_.pingpong() || ctas_per_sm() > 1;
     const double between =
         overlaps ? (std::max(epilogue() - loop, 0.0) / 2) + (c_.epilogue_exposed * epilogue()) : epilogue();
@@ -168,9 +161,8 @@ class Model {
     const double bytes = (real(key_.batch * key_.tap_k) *
                           ((real(key_.n * key_.taps) * weight_bytes) + real(key_.m * size_of(key_.type)))) +
                          (outputs() * key_.out_bytes);
-    const bool pairs_up =
-        can_overlap() && config_.cluster_size() == 1 && ctas_ > 0.9 * key_.processors && ctas_ <= key_.processors;
-    return bytes * 1e9 * (pairs_up ? c_.paired_ctas : 1) * std::pow(c_.narrow_reads, ctas_per_sm() - 1) /
+    const bool splits_bytes = key_.packed && info_of(key_.format).bits == 8 && config_.cluster_k > 1;
+    return bytes * 1e9 * (splits_bytes ? c_.split_packed_dram : 1) * std::pow(c_.narrow_reads, ctas_per_sm() - 1) /
            (c_.dram_efficiency * (key_.memory_bandwidth > 0 ? key_.memory_bandwidth : kH100Bandwidth));
   }
 
@@ -179,10 +171,8 @@ class Model {
     const double weight_bytes =
         real(key_.batch * sizes_.k_tiles) *
         (tile_.swap_ab() ? real(sizes_.m) / tile_.m * sizes_.a_bytes : real(sizes_.n) * kSwizzleBytes);
-    const bool placed_unevenly = ctas_ > key_.processors && rounds() < room();
     const double activation_bytes = real(key_.batch * key_.m * key_.tap_k * size_of(key_.type));
-    const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ *
-                         (rounds() + (placed_unevenly ? c_.uneven_placement : 0));
+    const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ * rounds();
     return share / kKib * c_.sm_dram_kib_ns * (config_.cluster_size() > 4 ? c_.large_cluster_dram : 1);
   }
 
@@ -191,8 +181,7 @@ class Model {
     const double tiles = real(ceil_div(sizes_.m, tile_.m / tile_.warpgroups_per_tile())) * tile_.m /
                          tile_.warpgroups_per_tile() / rows_ * real(ceil_div(sizes_.n, sizes_.tile_n) * key_.batch);
     const double k_tile = (tensor_cycles() * c_.power_cycle_ns * promotion()) + (shared_kib() * c_.power_smem_kib_ns);
-    return (tiles * real(sizes_.k_tiles) * k_tile / key_.processors) +
-           (ctas_ * k_tiles_ * requests() / 8 * c_.power_l2_kib_ns);
+    return tiles * real(sizes_.k_tiles) * k_tile * (tile_.pingpong() ? c_.pingpong : 1) / key_.processors;
   }
 
   const KernelConfig& config_;

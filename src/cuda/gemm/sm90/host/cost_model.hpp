@@ -16,25 +16,22 @@ namespace tilewright::cuda::sm90 {
   X(operand_kib_ns, 2)           /* wgmma takes this to read a KiB, which is the limit for narrow tiles. */            \
   X(request_ns, 1)               /* A multiprocessor takes this to request 128 bytes. */                               \
   X(straddling_requests, 1.5)    /* A row that crosses a cache line takes this many requests. */                       \
-  X(im2col_requests, 1)          /* A pixel takes this many. */                                                        \
   X(cold_requests, 0.5)          /* The operand that is most of what comes from memory takes this share more. */       \
-  X(dequant_8bit_ns, 100)        /* A block of 64 x 64 packed weights takes this to decode. */                         \
-  X(dequant_4bit_ns, 100)                                                                                              \
-  X(wide_dequant_ns, 50)         /* The loop for many tokens takes this more for its branches. */                      \
+  X(dequant_ns, 80)              /* A block of 64 x 64 packed weights takes this to decode. */                         \
+  X(dequant_column_ns, 0.3)      /* It takes this more for each token that it multiplies. */                           \
+  X(wide_dequant_ns, 50)         /* A k-tile of a wide packed tile takes this more for its barriers. */                \
   X(unit_change_ns, 5)           /* Changing the unit of 1,024 accumulators takes this. */                             \
   X(dequant_exposed, 0.3)        /* This share of the shorter of decoding and multiplying is not hidden. */            \
   X(promotion_share, 0.2)        /* Promotion adds this share of time and of power. */                                 \
-  X(swapped_scales_share, 0.1)   /* Block scales along N add this share more. */                                       \
+  X(block_scales_share, 0.1)     /* Block scales add this share more, unless three consumers hide them. */             \
+  X(swapped_scales_share, 0.1)   /* Scales along N add this share more for each MMA tile. */                           \
   X(k_tile_ns, 100)              /* A CTA takes at least this for a k-tile. */                                         \
   X(promotion_ns, 100)           /* Promotion adds this to that least time. */                                         \
   X(load_latency_ns, 1000)       /* The stages in flight must cover this. */                                           \
   X(one_warpgroup_mma, 1)        /* These slow a consumer that has no other to fill its gaps. */                       \
   X(one_warpgroup_dequant, 1)                                                                                          \
-  /* These scale the mainloop of ping-pong tiles, and of those with 192 and 256 rows. */                               \
-  X(pingpong, 1)                                                                                                       \
-  X(three_consumers, 1)                                                                                                \
-  X(two_mma_tiles, 1)                                                                                                  \
-  X(ragged_cluster, 1)           /* This slows clusters that share tiles which are mostly past the edge. */            \
+  X(pingpong, 1)                 /* This scales the mainloop and the power of ping-pong tiles. */                      \
+  X(two_mma_tiles, 1)            /* This scales the mainloop of dense tiles with 256 rows. */                          \
   /* These make up an epilogue. Those for outputs count them in units of 1,024. */                                     \
   X(epilogue_ns, 1000)                                                                                                 \
   X(store_ns, 30)                                                                                                      \
@@ -59,15 +56,13 @@ namespace tilewright::cuda::sm90 {
   /* These limit the whole device. */                                                                                  \
   X(dram_efficiency, 0.9)                                                                                              \
   X(reread_weights, 1)           /* This slows memory where several clusters read the same weights. */                 \
-  X(uneven_placement, 0.5)       /* CTAs that start early take this share of a multiprocessor's spare place. */        \
-  X(paired_ctas, 1)              /* This slows memory where such CTAs nearly fill the device, so that some pair up. */ \
-  X(narrow_reads, 1)             /* This slows it for each further CTA on a multiprocessor. */                         \
+  X(split_packed_dram, 1)        /* This slows memory where a cluster splits the k of 8-bit packed weights. */         \
+  X(narrow_reads, 1)             /* This slows memory for each further CTA on a multiprocessor. */                     \
   X(cold_activations, 0.5)       /* This share of the activations comes from memory. */                                \
   X(sm_dram_kib_ns, 20)          /* One multiprocessor can draw only so much from memory. */                           \
   X(large_cluster_dram, 1)       /* This slows that in clusters of more than four, which share one path. */            \
   X(l2_kib_ns, 0.1)                                                                                                    \
   X(power_cycle_ns, 0.3)         /* At the power limit, MMA cycles and bytes moved cost this wherever they happen. */  \
-  X(power_l2_kib_ns, 0.02)                                                                                             \
   X(power_smem_kib_ns, 1)
 // clang-format on
 

@@ -34,6 +34,10 @@ struct MainloopBase {
 
   static TW_DEVICE bool accumulates_integers(const auto& /*params*/) { return false; }
   static TW_DEVICE float finalize(const auto& /*params*/, Accumulators& /*acc*/) { return 1.0F; }
+
+ private:
+  MainloopBase() = default;
+  friend Derived;
 };
 
 /// It takes bf16, fp16, int8, TF32, and E4M3 without promotion.

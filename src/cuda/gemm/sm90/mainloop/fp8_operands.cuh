@@ -26,7 +26,8 @@ struct PackedA {
                            codes_offset<formats::Fp8>(T.b_bytes(T.n), context.first_mma_tile + mma_tile, 2);
     TW_UNROLL
     for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
-      const Chunk plane = load_plane(codes + (k_step * fragments::kPlaneBytes), threadIdx.x % kWarpgroupThreads);
+      const Chunk plane =
+          load_plane(codes + (k_step * fragments::kPlaneBytes), static_cast<int>(threadIdx.x % kWarpgroupThreads));
       for (int i = 0; i < 4; ++i) fragments_[k_step][i] = plane.word[i];
     }
   }
@@ -91,40 +92,32 @@ struct BlockPromotion {
   float scales_[T.block_scales_along_n()][2];
 };
 
-/// The tokens lie along N, so a thread needs a scale for every other accumulator. Unless the weight is gated, a
-/// thread's two rows lie in one block. Where registers allow, the scales are prepared while the MMAs run.
+/// The tokens lie along N, so a thread needs more scales than its registers hold. Unless the weight is gated, a
+/// thread's two rows lie in one block.
 template <Tile T, bool Gated>
 struct SwappedBlockPromotion {
-  static constexpr bool kReadsLate = Gated || T.accumulator_registers() > 128;
+  static constexpr bool kReadsLate = true;
 
   TW_DEVICE void read(const auto& context, int mma_tile) {
     for (int row = 0; row < 2; ++row) weight_scales_[row] = scale_along_m(context, mma_tile, Gated ? row : 0);
     token_scales_ = context.pipeline.stage().data + T.block_scales_offset() + (4 * T.m) + (threadIdx.x % 4 * 8);
-    if constexpr (!kReadsLate) {
-      TW_UNROLL
-      for (int j = 0; j < T.n / 8; ++j) prepared_[j] = scales_of(j, 0);
-    }
   }
 
   TW_DEVICE void add(PartialAccumulators<T>& acc, const PartialAccumulators<T>& partial) const {
     TW_UNROLL
-    for (int i = 0; i < T.n / 2; i += 2) {
-      const float2 scales = kReadsLate ? scales_of(i / 4, Gated ? i / 2 % 2 : 0) : prepared_[i / 4];
-      promote_one(acc[i], partial[i], scales.x);
-      promote_one(acc[i + 1], partial[i + 1], scales.y);
+    for (int j = 0; j < T.n / 8; ++j) {
+      const float2 tokens = ptx::shared_at<float2>(token_scales_ + (j * 32));
+      TW_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float scale = unfused_multiply(i % 2 == 0 ? tokens.x : tokens.y, weight_scales_[Gated ? i / 2 : 0]);
+        promote_one(acc[(4 * j) + i], partial[(4 * j) + i], scale);
+      }
     }
   }
 
  private:
-  /// These belong to the thread's two tokens in the `j`th eight, and to its row `row` of the weight.
-  [[nodiscard]] TW_DEVICE float2 scales_of(int j, int row) const {
-    const float2 tokens = ptx::shared_at<float2>(token_scales_ + (j * 32));
-    return {unfused_multiply(tokens.x, weight_scales_[row]), unfused_multiply(tokens.y, weight_scales_[row])};
-  }
-
   float weight_scales_[2];
   uint32_t token_scales_;
-  float2 prepared_[T.n / 8];
 };
 
 }  // namespace tilewright::cuda::sm90

@@ -26,6 +26,9 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
   constexpr int kSteps = T.k_atoms() * kStepsPerAtom / kParts;
   constexpr bool kHasGroups = kInfo.scaling == Scaling::affine_groups;
   constexpr bool kIsNormalized = Type == DType::f16 && !kInfo.fits_f16;
+  // Only decoding overwrites the registers of an MMA in flight, so the next codes may load before it ends. That pays in
+  // wide tiles with one MMA tile for each consumer, and slows the others.
+  constexpr bool kLoadsEarly = T.k_atoms() == 1 && kMmaTiles == 1;
   const bool rescales = When != Rescaling::never && (kHasGroups || T.k_atoms() == 2 || scales.changes_units);
   const WorkTile& work = context.work;
   Pipeline& pipeline = context.pipeline;
@@ -125,10 +128,13 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
     const bool new_unit =
         rescales && (T.k_atoms() == 2 || ((work.k_tile_begin + k_tile + 1) & scales.k_tile_mask) == 0);
     pipeline.advance();
-    // Only decoding overwrites the registers of an MMA in flight, so the barrier's and the loads' latency passes first.
-    if (more) begin_k_tile(new_unit);
+    if (more && kLoadsEarly) begin_k_tile(new_unit);
     ptx::wgmma_wait_group<1>();
-    if (more) decode(0);
+    if (more && !kLoadsEarly) {
+      begin_k_tile(new_unit);
+      decode(0);
+    }
+    if (more && kLoadsEarly) decode(0);
     drain();
     pipeline.consumer_release(finished);
     if (more && new_unit) rescale();
