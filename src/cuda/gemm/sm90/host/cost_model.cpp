@@ -46,7 +46,7 @@ class Model {
       time += (tile_.swap_ab() ? c_.narrow_store_ns : c_.straddling_store_ns) *
               (tile_.pingpong() ? c_.narrow_store_exposed : 1) * outputs() / kKib / key_.processors;
     if (config_.cluster_k > 1) {
-      time += c_.cluster_reduce_ns + (c_.cluster_reduce_kib_ns * tile_outputs() * 4 * (1 - (1.0 / config_.cluster_k)));
+      time += c_.cluster_reduce_kib_ns * tile_outputs() * 4 * (1 - (1.0 / config_.cluster_k));
       time += c_.cluster_wave_ns * (waves() - 1);
     }
     if (sizes_.uses_workspace_split_k)
@@ -109,17 +109,16 @@ class Model {
            (b_requests() / config_.cluster_m * (tile_.swap_ab() ? x_cost : w_cost) * (1 - a_coldness));
   }
 
-  [[nodiscard]] double promotion() const {
-    if (!tile_.promotes()) return 1;
-    if (!key_.block_scaled) return 1 + c_.promotion_share;
-    return 1 + c_.promotion_share + (tile_.consumers() < 3 ? c_.block_scales_share : 0) +
+  [[nodiscard]] double block_scale_slowdown() const {
+    if (!tile_.promotes() || !key_.block_scaled) return 1;
+    return 1 + (tile_.consumers() < 3 ? c_.block_scales_share : 0) +
            (tile_.swap_ab() ? c_.swapped_scales_share * tile_.mma_tiles_m() : 0);
   }
 
   [[nodiscard]] double arithmetic() const {
     const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1;
     const double multiply = tensor_cycles() * c_.mma_cycle_ns * (one_chain ? c_.one_warpgroup_mma : 1);
-    if (!tile_.dequantizes()) return multiply * promotion();
+    if (!tile_.dequantizes()) return multiply * block_scale_slowdown();
     double decode = rows_ / kMmaM * tile_.k_atoms() * (c_.dequant_ns + (c_.dequant_column_ns * sizes_.tile_n));
     if (tile_.k_atoms() == 1) decode += c_.wide_dequant_ns;
     if (key_.block_scaled || key_.group_span > 0) {
@@ -127,7 +126,7 @@ class Model {
       decode += c_.unit_change_ns * tile_outputs() * sizes_.tile_k / span;
     }
     if (tile_.warpgroups_per_tile() * ctas_per_sm() == 1) decode *= c_.one_warpgroup_dequant;
-    return std::max(multiply, decode) + (c_.dequant_exposed * std::min(multiply, decode));
+    return std::max(multiply, decode);
   }
 
   [[nodiscard]] double epilogue() const {
@@ -180,7 +179,8 @@ class Model {
   [[nodiscard]] double power() const {
     const double tiles = real(ceil_div(sizes_.m, tile_.m / tile_.warpgroups_per_tile())) * tile_.m /
                          tile_.warpgroups_per_tile() / rows_ * real(ceil_div(sizes_.n, sizes_.tile_n) * key_.batch);
-    const double k_tile = (tensor_cycles() * c_.power_cycle_ns * promotion()) + (shared_kib() * c_.power_smem_kib_ns);
+    const double k_tile =
+        (tensor_cycles() * c_.power_cycle_ns * block_scale_slowdown()) + (shared_kib() * c_.power_smem_kib_ns);
     return tiles * real(sizes_.k_tiles) * k_tile * (tile_.pingpong() ? c_.pingpong : 1) / key_.processors;
   }
 

@@ -21,9 +21,7 @@ namespace tilewright::cuda::sm90 {
   X(dequant_column_ns, 0.3)      /* It takes this more for each token that it multiplies. */                           \
   X(wide_dequant_ns, 50)         /* A k-tile of a wide packed tile takes this more for its barriers. */                \
   X(unit_change_ns, 5)           /* Changing the unit of 1,024 accumulators takes this. */                             \
-  X(dequant_exposed, 0.3)        /* This share of the shorter of decoding and multiplying is not hidden. */            \
-  X(promotion_share, 0.2)        /* Promotion adds this share of time and of power. */                                 \
-  X(block_scales_share, 0.1)     /* Block scales add this share more, unless three consumers hide them. */             \
+  X(block_scales_share, 0.1)     /* Block scales add this share of time, unless three consumers hide it. */            \
   X(swapped_scales_share, 0.1)   /* Scales along N add this share more for each MMA tile. */                           \
   X(k_tile_ns, 100)              /* A CTA takes at least this for a k-tile. */                                         \
   X(promotion_ns, 100)           /* Promotion adds this to that least time. */                                         \
@@ -48,7 +46,6 @@ namespace tilewright::cuda::sm90 {
   X(round_input_kib_ns, 1)                                                                                             \
   X(cluster_ns, 500)                                                                                                   \
   X(large_cluster_ns, 500)       /* The cluster has more than two CTAs. */                                             \
-  X(cluster_reduce_ns, 200)                                                                                            \
   X(cluster_reduce_kib_ns, 50)                                                                                         \
   X(cluster_wave_ns, 2000)       /* Clusters that split k are not persistent, so each further wave starts afresh. */   \
   X(workspace_reduce_ns, 2000)                                                                                         \
