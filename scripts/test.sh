@@ -7,4 +7,4 @@ scripts/build.sh
 source build/env.sh
 jobs=$(getconf _NPROCESSORS_ONLN)
 ctest --test-dir build/cmake --parallel "$jobs" --output-on-failure
-exec "$python" -m pytest --quiet --numprocesses "$((jobs < 12 ? jobs : 12))" "$@"
+exec "$python" -m pytest --quiet --dist worksteal --numprocesses "$((jobs < 12 ? jobs : 12))" "$@"

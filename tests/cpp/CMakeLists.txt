@@ -52,8 +52,10 @@ set(headers epilogue/activations.hpp formats/list.hpp)
 foreach(enum header IN ZIP_LISTS enums headers)
   string(REGEX REPLACE "(enum class ${enum} [^{]*{)" "\\1 undefined," extended "${types}")
   file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/${enum}/tilewright/types.hpp "${extended}")
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${enum}/visit.cpp)
+  file(WRITE ${source} "#include \"kernels/${header}\"\nvoid f(tilewright::${enum} value) { visit(value, [](auto) {}); }\n")
   add_test(NAME undefined_${enum} COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only ${tilewright_warnings} -I${CMAKE_CURRENT_BINARY_DIR}/${enum}
-                                          -I${PROJECT_SOURCE_DIR}/src -xc++ ${PROJECT_SOURCE_DIR}/src/kernels/${header})
+                                          -I${PROJECT_SOURCE_DIR}/src ${source})
   set_tests_properties(undefined_${enum} PROPERTIES PASS_REGULAR_EXPRESSION "error: [^\n]*undefined")
 endforeach()
 
