@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import tilewright as tw
 from tilewright import _native
@@ -111,3 +112,16 @@ def test_bad_usage_is_explained(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("noise", "correct"), [(0, True), (0.05, False)])
+def test_bench_allows_for_rounded_inputs_and_no_more(noise, correct):
+    def build():
+        case = suites.SUITES["fp8_input"].builders["fp8"](64, 256, 512)
+        x, w = torch.randn(64, 512), torch.randn(256, 512)
+        codes, scale = tw.quantize_rows(x, torch.float8_e4m3fn)
+        y = (codes.float() * scale.view(-1, 1)) @ w.T
+        y = (y + noise * y.std() * torch.randn_like(y)).bfloat16()
+        return case._replace(expected=lambda: x.double() @ w.double().T, ours=lambda: y, peers={})
+
+    assert timing.measure(build, on_gpu=False)["correct"] == correct

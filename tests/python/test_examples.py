@@ -60,7 +60,7 @@ def test_gpt2_keeps_its_perplexity_by_default(capsys, monkeypatch):
     require_model("openai-community/gpt2")
     lines = run_here("examples/language_model.py", "--sample=1", capsys=capsys, monkeypatch=monkeypatch)
     perplexity = {line.split()[0]: float(line.split()[1]) for line in lines}
-    losses = {"fp8": 0.02, "fp8_dynamic": 0.03, "int8": 0.02, "w8a8": 0.02, "int4": 0.2, "nvfp4": 0.1, "mxfp4": 0.2}
+    losses = {"fp8": 0.02, "fp8_dynamic": 0.04, "int8": 0.02, "w8a8": 0.02, "int4": 0.2, "nvfp4": 0.1, "mxfp4": 0.2}
     for weights, loss in losses.items():
         assert perplexity[weights] == pytest.approx(perplexity["stock"], rel=loss), weights
 

@@ -20,6 +20,7 @@ class Case(NamedTuple):
     expected: Call  # It gives float64, and is asked before `ours` first runs.
     ours: Call
     peers: dict[str, Call]
+    rounds_input: bool = False  # `ours` may round x to E4M3, which `expected` does not.
 
 
 Builder = Callable[..., Case]

@@ -193,8 +193,9 @@ def _weight_only(kind: str, m: int, n: int, k: int, **options: Any) -> Case:
         return reference(x.double(), dequantize(format=packed.format, **packed.tensors()))
 
     peers = blas_peers(lambda: torch.nn.functional.linear(x, w), x, w)
+    moved = packed.nbytes + 2 * (m * k + m * n)
     return Case(
-        2 * m * n * k, packed.nbytes + 2 * (m * k + m * n), expected, lambda: linear(x, packed, **options), peers
+        2 * m * n * k, moved, expected, lambda: linear(x, packed, **options), peers, "quantize_input" in options
     )
 
 
