@@ -137,7 +137,7 @@ class Model {
     if (!by_tma || !key_.allows_fast_store()) time += c_.subtile_ns * subtiles * own_outputs;
     if (sizes_.uses_workspace_split_k) return time;
     return time + (key_.activates ? c_.activation_ns * own_outputs : 0) +
-           (key_.adds_residual ? c_.residual_ns * subtiles : 0);
+           (key_.adds_residual ? c_.residual_ns * subtiles * tile_.warpgroups_per_tile() : 0);
   }
 
   [[nodiscard]] double busiest_processor() const {

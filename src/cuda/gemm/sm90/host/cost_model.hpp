@@ -35,7 +35,7 @@ namespace tilewright::cuda::sm90 {
   X(store_ns, 30)                                                                                                      \
   X(subtile_ns, 20)              /* This is added for each subtile where the epilogue loops over them. */              \
   X(activation_ns, 50)                                                                                                 \
-  X(residual_ns, 1000)           /* This is for each subtile. */                                                       \
+  X(residual_ns, 1000)           /* This is for each subtile of each consumer of a tile. */                            \
   X(narrow_store_ns, 20)         /* Swapped tiles store rows of only 32 bytes. */                                      \
   X(straddling_store_ns, 20)     /* Other tiles may not end at a cache line. */                                        \
   X(narrow_store_exposed, 0.5)   /* Ping-pong hides all but this share of those two. */                                \
