@@ -13,6 +13,9 @@ import tilewright as tw
 from tilewright import PackedWeight
 from tilewright._formats import FORMATS
 
+# A W8A8 layer makes two calls, so it spares them the time of spelling out a type's name.
+_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+
 
 class RowScaledInt8:
     """The weight of a W8A8 layer, with the methods of PackedWeight that a layer uses."""
@@ -177,7 +180,7 @@ def product(x: Tensor, store: Store, format: str, bias: Tensor | None, dtype: to
         return tw.linear(x, store, bias, out_dtype=dtype, **FORMATS[format].options)
     if isinstance(store, RowScaledInt8):
         codes, scale = tw.quantize_rows(x, "int8")
-        return tw.scaled_linear(codes, store.data, scale, store.scale, bias, out_dtype=dtype)
+        return tw.scaled_linear(codes, store.data, scale, store.scale, bias, out_dtype=_NAMES.get(dtype, dtype))
     if not x.is_meta:
         raise ValueError(f"weight is on the meta device but x is on {x.device}: load a state dict with assign=True")
     return x.to(dtype) @ x.new_empty(store.shape, dtype=dtype).T
