@@ -22,6 +22,8 @@ struct Selection {
   }
 };
 
+inline constexpr std::string_view kPortableAlgo = "portable";
+
 /// `forms` are equivalent problems, the cheapest first: the call as it came, then with operands staged.
 template <class Problem>
 struct Planner {
@@ -36,7 +38,7 @@ struct Planner {
     std::string reason;
     for (const bool must_be_preferred : {true, false}) {
       for (const Route<Problem>* route : routes) {
-        if (!algo.empty() && route->name() != name) continue;
+        if (algo == kPortableAlgo ? !route->is_portable() : !algo.empty() && route->name() != name) continue;
         const std::optional<size_t> form = first_form(*route, must_be_preferred);
         if (!form) {
           if (!must_be_preferred && reason.empty()) reason = why_unsupported(*route, forms.back());

@@ -78,6 +78,9 @@ class Route {
   /// Why the route cannot run a problem whose features it takes. It is empty if the route can.
   [[nodiscard]] virtual std::string_view why_unsupported(const Problem&, const DeviceFacts&) const { return {}; }
 
+  /// Whether the GPU back ends share the source of its kernels. The `algo` "portable" chooses among such routes.
+  [[nodiscard]] virtual bool is_portable() const { return false; }
+
   /// With no `algo`, a call takes the first route of its back end that can run it and is preferred for it.
   [[nodiscard]] virtual bool is_preferred(const Problem&, const DeviceFacts&) const { return true; }
 

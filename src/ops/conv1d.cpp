@@ -57,6 +57,7 @@ class Conv1dWork final : public RoutedWork<Conv1dParams> {
 class SimpleConv1dRoute final : public PlainRoute<Conv1dParams> {
  public:
   [[nodiscard]] std::string_view name() const override { return "simple"; }
+  [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
 
   void launch(const Conv1dParams& params, const Plan& /*plan*/, const LaunchContext& context) const override {

@@ -20,6 +20,7 @@ float* find_row_maxima(const MatrixRef& x, int64_t rows, RowGroups groups, const
 class SimpleQuantizeRowsRoute final : public PlainRoute<QuantizeRowsProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "simple"; }
+  [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override { return {Feature::row_groups}; }
 
   [[nodiscard]] size_t workspace_bytes(const QuantizeRowsProblem& problem) const override {

@@ -16,6 +16,7 @@ class DirectRoute final : public GemmRoute {
   DirectRoute(Passes passes, GemmKernels kernels, bool eager) : kernels_(kernels), passes_(passes), eager_(eager) {}
 
   [[nodiscard]] std::string_view name() const override;
+  [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override;
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override;

@@ -16,6 +16,7 @@ class PingpongRoute final : public GemmRoute {
   explicit PingpongRoute(GemmKernels kernels) : kernels_(kernels) {}
 
   [[nodiscard]] std::string_view name() const override { return "pingpong"; }
+  [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override {
     return Features{Feature::half_inputs, Feature::byte_inputs, Feature::zero_points} | kDenseProducts |
            kDenseConvolutions | kPackedProducts | kStockEpilogue;
