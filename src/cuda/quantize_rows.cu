@@ -1,7 +1,6 @@
 // The route "rows" of quantize_rows. Threads keep their elements in registers between finding the maximum and rounding.
 #include "cuda/launch.hpp"
 #include "cuda/ptx/griddepcontrol.cuh"
-#include "cuda/ptx/half2.cuh"
 #include "cuda/quantize_rows.hpp"
 #include "cuda/routes.hpp"
 #include "kernels/common/fast_divmod.hpp"

@@ -33,13 +33,17 @@ __device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// Describes a tile with the 128-byte swizzle: 1,024 bytes between groups of 8 rows and, if it is transposed, 8,192
-/// between groups of 64 columns. Adding 1 moves the start by 16 bytes.
+/// Describes a swizzled tile. If it is transposed, there are 8,192 bytes between groups of 64 columns. Adding 1 moves
+/// the start by 16 bytes.
 __device__ __forceinline__ uint32_t make_smem_desc(uint32_t address) {
   return ((address & 0x3FFFFU) >> 4) | (512U << 16);
 }
 
-__device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) { return (uint64_t{0x40000040} << 32) | tile; }
+/// The tile's rows have `Swizzle` bytes, 128 or 64, and follow each other closely.
+template <int Swizzle = 128>
+__device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) {
+  return (uint64_t{Swizzle == 128 ? 0x40000040U : 0x80000020U} << 32) | tile;
+}
 
 // clang-format off
 // The accumulators of a width of N, after the first four.
@@ -87,10 +91,10 @@ __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) { return (uin
 
 // I0 to I5 number the operands that follow the accumulators.
 #define TW_DEFINE_WGMMA(N, I0, I1, I2, I3, I4, I5)                                                     \
-  template <DType Type, bool TransposeA = false, bool TransposeB = false>                              \
+  template <DType Type, bool TransposeA = false, bool TransposeB = false, int SwizzleA = 128, int SwizzleB = 128> \
   __device__ __forceinline__ void wgmma(uint32_t (&d)[(N) / 2], uint32_t tile_a, uint32_t tile_b, bool keep) { \
-    const uint64_t a = full_descriptor(tile_a);                                                        \
-    const uint64_t b = full_descriptor(tile_b);                                                        \
+    const uint64_t a = full_descriptor<SwizzleA>(tile_a);                                              \
+    const uint64_t b = full_descriptor<SwizzleB>(tile_b);                                              \
     if constexpr (Type == DType::bf16) {                                                               \
       TW_WGMMA(N, "k16.f32.bf16.bf16", I0, "%" #I1 ", %" #I2 ", keep, 1, 1, %" #I3 ", %" #I4,          \
                "l"(a), "l"(b), "n"(int{TransposeA}), "n"(int{TransposeB}));                            \
@@ -110,9 +114,6 @@ __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) { return (uin
     const uint64_t b = full_descriptor(tile_b);                                                        \
     if constexpr (Type == DType::bf16) {                                                               \
       TW_WGMMA(N, "k16.f32.bf16.bf16", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1, 0", \
-               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                    \
-    } else if constexpr (Type == DType::e4m3) {                                                        \
-      TW_WGMMA(N, "k32.f32.e4m3.e4m3", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1", \
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                    \
     } else {                                                                                           \
       TW_WGMMA(N, "k16.f32.f16.f16", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1, 0", \

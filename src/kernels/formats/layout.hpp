@@ -8,7 +8,7 @@ namespace tilewright {
 
 enum class WeightLayout : unsigned char {
   rows,       ///< This is the checkpoint's own order: dense (N, K) codes, and dense (N, K / group) scales beside them.
-  fragments,  ///< NVIDIA's blocks of 64 x 64 are in tensor-core register order, each followed by its scale bytes.
+  fragments,  ///< NVIDIA's blocks of 64 x 64 are in the tensor cores' order, each followed by its scale bytes.
 };
 
 /// Scales that apply to a whole row are not here: they are the epilogue's `col_scale`.
@@ -34,19 +34,34 @@ TW_FN constexpr int64_t row_pitch(int64_t k, FormatInfo format) {
   return format.scaling == Scaling::affine_groups ? round_up(k, group_word::kShortestSpan) : k;
 }
 
-/// Blocks are ordered by row block, then by k block, and padded with zero bytes.
-/// Within a block, thread t of 128 holds for each MMA k-step of 16 four registers of two codes: rows r and r + 8 at
-/// k = 2 * (t % 4), then the same rows 8 further on, where r = 16 * (t / 32) + t % 32 / 4.
+/// Blocks are ordered by row block, then by k block, and padded with zero bytes. A block's codes are lines of four
+/// chunks, in wgmma's 64-byte swizzle. Word t of every chunk holds k = 2t and 2t + 1 of each of the chunk's runs of
+/// eight k:
+///
+///   8 bits   A line is one row, and chunk i has the runs 2i and 2i + 1, in the low and the high halves of its words.
+///   4 bits   A line is the rows r and r + 8, and chunk i has the runs i and i + 4. A word has four registers: the two
+///            rows of the first run, and then those of the second. Each half of the word has one k of every register.
+///
+/// So ldmatrix turns chunks into wgmma's fragments, a lane that loads a chunk from global memory has whole runs for
+/// mma.sync, and a block of E4M3 is an operand of wgmma as it lies.
 /// A scale byte's sign is folded into its codes, so kernels read only the scale's magnitude.
 namespace fragments {
 
 TW_CONSTANT int kBlock = 64;
-TW_CONSTANT int kPlaneBytes = 2048;  ///< A plane has 16 bytes for each thread.
+TW_CONSTANT int kLineBytes = 64;
+
+TW_FN constexpr int code_bytes(FormatInfo format) { return kBlock * kBlock * format.bits / 8; }
+
+/// This counts the scale bytes of the rows r and r + 8 together.
+TW_FN constexpr int scale_bytes_per_pair(FormatInfo format) {
+  return format.scaling == Scaling::group_bytes ? 2 * kBlock / format.group_size : 0;
+}
 
 TW_FN constexpr int block_bytes(FormatInfo format) {
-  const int scales = format.scaling == Scaling::group_bytes ? kBlock * kBlock / format.group_size : 0;
-  return (kBlock * kBlock * format.bits / 8) + scales;
+  return code_bytes(format) + (kBlock / 2 * scale_bytes_per_pair(format));
 }
+
+TW_FN constexpr int chunk_offset(int line, int chunk) { return (line * kLineBytes) + ((chunk ^ (line / 2 % 4)) * 16); }
 
 TW_FN constexpr int64_t row_blocks(int64_t n, bool gated) {
   return ceil_div(gated ? gating::padded_rows(n) : n, kBlock);
@@ -69,34 +84,37 @@ TW_FN int64_t weight_row(int64_t stored, int64_t n, bool gated) {
 /// Where one code lies.
 struct Place {
   int64_t block;  ///< The block's offset is in bytes.
-  int owner;      ///< This thread of the warpgroup holds the code.
-  int k_step;
-  int reg;
-  int element;  ///< A register holds two.
+  int row, col;   ///< These count within the block.
+
+  /// The rows r and r + 8 are a pair, whose accumulators one thread holds.
+  [[nodiscard]] TW_FN int row_pair() const { return (row / 16 * 8) + (row % 8); }
+  [[nodiscard]] TW_FN int row_in_pair() const { return row % 16 / 8; }
+
+  /// A 4-bit code belongs to this register of its word.
+  [[nodiscard]] TW_FN int reg() const { return (col / 32 * 2) + row_in_pair(); }
 };
 
 TW_FN Place place_of(const TW_THREAD PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
   const int64_t stored = stored_row(weight, row);
-  const auto r = static_cast<int>(stored % kBlock);
-  const auto c = static_cast<int>(k % kBlock);
   const int64_t block = (stored / kBlock * ceil_div(weight.k, kBlock)) + (k / kBlock);
-  return {block * block_bytes(format), (r / 16 * 32) + (r % 8 * 4) + (c % 8 / 2), c / 16,
-          (c % 16 / 8 * 2) + (r % 16 / 8), c % 2};
+  return {block * block_bytes(format), static_cast<int>(stored % kBlock), static_cast<int>(k % kBlock)};
 }
 
-/// The byte of an 8-bit code. Of a k-step's two words, the first is row r and the second is row r + 8.
+/// The byte of an 8-bit code.
 TW_FN int64_t byte_offset(Place at) {
-  return at.block + ((at.k_step / 2 * kPlaneBytes) + (at.owner * 16) + (at.k_step % 2 * 8) + (at.reg % 2 * 4) +
-                     (at.reg / 2 * 2) + at.element);
+  return at.block + (chunk_offset(at.row, at.col / 16) + (at.col % 8 / 2 * 4) + (at.col % 16 / 8 * 2) + (at.col % 2));
 }
 
 /// The 16-bit word that holds a 4-bit code, along with those of the other three registers.
-TW_FN int64_t word_offset(Place at) { return at.block + ((at.owner * 16) + (at.k_step * 4) + (at.element * 2)); }
+TW_FN int64_t word_offset(Place at) {
+  return at.block + (chunk_offset(at.row_pair(), at.col % 32 / 8) + (at.col % 8 * 2));
+}
 
+/// A pair of rows has a word for each two groups: the first row's scales, and then the second's.
 TW_FN int64_t scale_offset(Place at, FormatInfo format) {
-  const int groups = kBlock / format.group_size;
-  const int group = at.k_step * groups / 4;
-  return at.block + (kPlaneBytes + (at.owner / 4 * groups * 2) + (group / 2 * 4) + (at.reg % 2 * 2) + (group % 2));
+  const int group = at.col / format.group_size;
+  return at.block + (code_bytes(format) + (at.row_pair() * scale_bytes_per_pair(format)) + (group / 2 * 4) +
+                     (at.row_in_pair() * 2) + (group % 2));
 }
 
 /// Moves a negative scale's sign into a 4-bit code, or back out of it.
@@ -154,7 +172,7 @@ TW_FN uint32_t code_at(const TW_THREAD PackedRef& weight, int64_t row, int64_t k
   const fragments::Place at = fragments::place_of(weight, kInfo, row, k);
   if constexpr (kInfo.bits == 4) {
     const TW_GLOBAL uint8_t* word = weight.codes + fragments::word_offset(at);
-    const uint32_t code = Format::gather(word[0] | (uint32_t{word[1]} << 8), at.reg) & 15U;
+    const uint32_t code = Format::gather(word[0] | (uint32_t{word[1]} << 8), at.reg()) & 15U;
     return fragments::fold_sign(code, group_scale_at<Format>(weight, weight.layout, row, k), kInfo);
   } else {
     return weight.codes[fragments::byte_offset(at)];

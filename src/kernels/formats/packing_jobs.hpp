@@ -41,19 +41,18 @@ struct MultiplyScales {
   }
 };
 
-/// Writes the eight codes that one thread holds of one MMA k-step of the `fragments` layout, padding included. Any
-/// group words are written before it.
+/// Writes four codes of the `fragments` layout, padding included: one k of the rows r and r + 8, in both halves of a
+/// block. Those share a word if they have 4 bits. Any group words are written before it.
 struct PackFragments {
   MatrixRef data, scale;
   GroupTables tables;
   PackedRef weight;
   TW_GLOBAL uint8_t* target;
 
-  TW_STATIC int kSteps = 4;
-  TW_STATIC int kOwners = 128;
+  TW_STATIC int kHalf = fragments::kBlock / 2;
 
   [[nodiscard]] TW_FN int64_t count() const {
-    return fragments::row_blocks(weight.n, weight.gated) * ceil_div(weight.k, fragments::kBlock) * kOwners * kSteps;
+    return fragments::row_blocks(weight.n, weight.gated) * ceil_div(weight.k, fragments::kBlock) * kHalf * kHalf;
   }
 
   TW_FN void operator()(int64_t index) const { visit(weight.format, *this, index); }
@@ -61,39 +60,36 @@ struct PackFragments {
   template <class Format>
   TW_FN void operator()(Format /*definition*/, int64_t index) const {
     constexpr FormatInfo kInfo = Format::info();
-    const int64_t block = index / kSteps / kOwners;
+    const int64_t block = index / kHalf / kHalf;
     const int64_t k_blocks = ceil_div(weight.k, fragments::kBlock);
-    fragments::Place at{block * fragments::block_bytes(kInfo), static_cast<int>(index / kSteps % kOwners),
-                        static_cast<int>(index % kSteps), 0, 0};
-    const int64_t first_row = (block / k_blocks * fragments::kBlock) + ((at.owner / 32 * 16) + (at.owner % 32 / 4));
-    const int64_t first_col = (block % k_blocks * fragments::kBlock) + ((at.k_step * 16) + (at.owner % 4 * 2));
+    const auto pair = static_cast<int>(index / kHalf % kHalf);
+    fragments::Place at{block * fragments::block_bytes(kInfo), 0, 0};
+    uint32_t word = 0;
     TW_NO_UNROLL
-    for (at.element = 0; at.element < 2; ++at.element) {
-      uint32_t word = 0;
-      TW_NO_UNROLL
-      for (at.reg = 0; at.reg < 4; ++at.reg) {
-        const int64_t stored = first_row + (at.reg % 2 * int64_t{8});
-        const int64_t row = fragments::weight_row(stored, weight.n, weight.gated);
-        const int64_t col = first_col + ((at.reg / 2 * 8) + at.element);
-        const bool present = row < weight.n && col < weight.k;
-        if constexpr (kInfo.bits == 8) {
-          target[fragments::byte_offset(at)] = present ? byte_at(data, row, col) : 0;
-        } else {
-          uint32_t code = present ? nibble_at(data, row, tables.source_k(col)) : 0U;
-          if constexpr (kInfo.scaling == Scaling::group_bytes) {
-            const uint8_t group_scale = present ? byte_at(scale, row, col / kInfo.group_size) : 0;
-            if (col % kInfo.group_size == 0) target[fragments::scale_offset(at, kInfo)] = group_scale;
-            code = fragments::fold_sign(code, group_scale, kInfo);
-          } else if (!present) {
-            code = group_word::zero_of(weight.group_words[group_word_index(weight, weight.layout, stored, col)]);
-          }
-          word |= Format::scatter(code, at.reg);
+    for (int reg = 0; reg < 4; ++reg) {
+      at.row = (pair / 8 * 16) + (pair % 8) + (reg % 2 * 8);
+      at.col = static_cast<int>(index % kHalf) + (reg / 2 * kHalf);
+      const int64_t stored = (block / k_blocks * fragments::kBlock) + at.row;
+      const int64_t row = fragments::weight_row(stored, weight.n, weight.gated);
+      const int64_t col = (block % k_blocks * fragments::kBlock) + at.col;
+      const bool present = row < weight.n && col < weight.k;
+      if constexpr (kInfo.bits == 8) {
+        target[fragments::byte_offset(at)] = present ? byte_at(data, row, col) : 0;
+      } else {
+        uint32_t code = present ? nibble_at(data, row, tables.source_k(col)) : 0U;
+        if constexpr (kInfo.scaling == Scaling::group_bytes) {
+          const uint8_t group_scale = present ? byte_at(scale, row, col / kInfo.group_size) : 0;
+          if (col % kInfo.group_size == 0) target[fragments::scale_offset(at, kInfo)] = group_scale;
+          code = fragments::fold_sign(code, group_scale, kInfo);
+        } else if (!present) {
+          code = group_word::zero_of(weight.group_words[group_word_index(weight, weight.layout, stored, col)]);
         }
+        word |= Format::scatter(code, reg);
       }
-      if (kInfo.bits == 4) {
-        target[fragments::word_offset(at)] = static_cast<uint8_t>(word);
-        target[fragments::word_offset(at) + 1] = static_cast<uint8_t>(word >> 8);
-      }
+    }
+    if (kInfo.bits == 4) {
+      target[fragments::word_offset(at)] = static_cast<uint8_t>(word);
+      target[fragments::word_offset(at) + 1] = static_cast<uint8_t>(word >> 8);
     }
   }
 };

@@ -29,8 +29,8 @@ struct FetchWeightVec {
           weight->codes + (kInfo.bits == 4 ? fragments::word_offset(at) : fragments::byte_offset(at));
       TW_UNROLL
       for (int i = 0; i < N / 2; ++i) {
-        vec.codes.word[i] = kInfo.bits == 4 ? static_cast<const TW_GLOBAL uint32_t*>(first)[i * kChunkBytes / 4]
-                                            : static_cast<const TW_GLOBAL uint16_t*>(first)[i * kChunkBytes / 2];
+        vec.codes.word[i] = kInfo.bits == 4 ? static_cast<const TW_GLOBAL uint32_t*>(first)[i]
+                                            : static_cast<const TW_GLOBAL uint16_t*>(first)[2 * i];
       }
     } else if constexpr (kInfo.bits == 4) {
       const TW_GLOBAL void* nibbles =
@@ -81,7 +81,7 @@ struct DecodeWeightVec {
 /// Gives the values with their group's scale, but without row or block scales.
 template <WeightLayout Layout, int N>
 TW_FN Array<float, N> decode_weight_vec(const TW_THREAD PackedRef& weight, int64_t row, int64_t k, WeightVec<N> vec) {
-  const int reg = Layout == WeightLayout::fragments ? fragments::place_of(weight, FormatInfo{}, row, k).reg : 0;
+  const int reg = Layout == WeightLayout::fragments ? fragments::place_of(weight, FormatInfo{}, row, k).reg() : 0;
   return visit(weight.format, DecodeWeightVec<Layout, N>{vec, reg});
 }
 

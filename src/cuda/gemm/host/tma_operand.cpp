@@ -30,6 +30,7 @@ TmaOperand row_major_operand(int64_t extent, const TmaTiling& tiling, MapShape s
   operand.per_part.y = part_rows;
   operand.per_k_tile.x = tiling.tile_k;
   operand.boxes = tiling.k_atoms;
+  operand.per_box.x = tiling.tile_k / tiling.k_atoms;
   operand.box_pitch = tiling.rows * kRowBytes;
   operand.edge_y = static_cast<int>((extent - 1) / part_rows * part_rows);
   const int edge_rows = static_cast<int>(extent - operand.edge_y);
@@ -40,6 +41,18 @@ TmaOperand row_major_operand(int64_t extent, const TmaTiling& tiling, MapShape s
   shape.box[1] = part_rows;
   if (operand.edge_y > 0 && edge_rows < part_rows) operand.map = encode(shape);
   return operand;
+}
+
+int block_lines(const PackedRef& packed) { return fragments::block_bytes(info_of(packed.format)) / kRowBytes; }
+
+/// The map's axes are the byte in a line of 128, the line in a row block, and the row block.
+TensorMap packed_map(const PackedRef& packed, int box_lines, int box_row_blocks) {
+  const int64_t row_lines = block_lines(packed) * ceil_div(packed.k, fragments::kBlock);
+  return encode_tiled({.data = packed.codes,
+                       .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), 1},
+                       .strides = {1, kRowBytes, row_lines * kRowBytes, 0},
+                       .box = {kRowBytes, box_lines, box_row_blocks, 1},
+                       .swizzle_bytes = kNoSwizzle});
 }
 
 }  // namespace
@@ -66,6 +79,7 @@ TmaOperand transposed_operand(const GemmProblem& problem, const MatrixRef& matri
   operand.per_k_tile.y = tiling.tile_k;
   operand.per_batch.z = batches > 1 ? 1 : 0;
   operand.boxes = tiling.rows / kTransposedRows;
+  operand.per_box.x = kTransposedRows;
   operand.box_pitch = kTransposedRows * kRowBytes;
   operand.part_pitch = part_k * kRowBytes;
   operand.edge_map = operand.map = encode_tiled({.data = matrix.data,
@@ -93,19 +107,23 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling) {
 }
 
 TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling) {
-  const int block_lines = fragments::block_bytes(info_of(packed.format)) / kRowBytes;
-  const int64_t row_lines = block_lines * ceil_div(packed.k, fragments::kBlock);
   TmaOperand operand;
   operand.per_tile.z = tiling.rows / fragments::kBlock;
   operand.per_part.z = operand.per_tile.z / tiling.parts;
-  operand.per_k_tile.y = block_lines * tiling.tile_k / fragments::kBlock;
+  operand.per_k_tile.y = block_lines(packed) * tiling.tile_k / fragments::kBlock;
   operand.part_bytes = operand.part_pitch = operand.per_part.z * operand.per_k_tile.y * kRowBytes;
-  operand.edge_map = operand.map =
-      encode_tiled({.data = packed.codes,
-                    .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), 1},
-                    .strides = {1, kRowBytes, row_lines * kRowBytes, 0},
-                    .box = {kRowBytes, operand.per_k_tile.y, operand.per_part.z, 1},
-                    .swizzle_bytes = kNoSwizzle});
+  operand.edge_map = operand.map = packed_map(packed, operand.per_k_tile.y, operand.per_part.z);
+  return operand;
+}
+
+TmaOperand packed_fp8_operand(const PackedRef& packed, const TmaTiling& tiling) {
+  TmaOperand operand = blank_operand(tiling);
+  operand.per_tile.z = tiling.rows / fragments::kBlock;
+  operand.per_part.y = operand.per_box.y = block_lines(packed);
+  operand.per_k_tile.y = 2 * block_lines(packed);
+  operand.boxes = 2 / tiling.parts;
+  operand.box_pitch = tiling.rows * fragments::kLineBytes;
+  operand.edge_map = operand.map = packed_map(packed, block_lines(packed), operand.per_tile.z);
   return operand;
 }
 

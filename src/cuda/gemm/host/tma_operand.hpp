@@ -28,6 +28,10 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling);
 /// Blocks of the `fragments` layout are copied as they lie.
 TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling);
 
+/// For wgmma to read E4M3 blocks itself, those with the same k must lie together. Two CTAs that share a tile load one
+/// of a k-tile's two blocks each.
+TmaOperand packed_fp8_operand(const PackedRef& packed, const TmaTiling& tiling);
+
 /// The words land `offset` bytes into a stage.
 GroupWordsOperand group_words_operand(const PackedRef& packed, const TmaTiling& tiling, int offset);
 

@@ -10,7 +10,8 @@
 
 namespace tilewright::cuda {
 
-/// A stage gets `Count` scales at `Offset`: those of every `Step`-th row of the operand's tile. A k-tile is one block.
+/// A stage gets `Count` scales at `Offset`: those of every row of the operand's tile if `Step` is 1, and otherwise
+/// those of every `Step`-th row and of its partner in a gated weight. A k-tile is one block.
 template <MmaOperand Operand, int Count, int Step, int Offset>
 class BlockScaleLoader {
  public:
@@ -26,7 +27,8 @@ class BlockScaleLoader {
         next_(scales_.data + (work.k_tile_begin * scales_.k_stride)) {
     TW_UNROLL
     for (int i = 0; i < kEach; ++i) {
-      int row = (Operand == MmaOperand::a ? work.m_begin : work.n_begin) + ((lane() + (32 * i)) * Step);
+      const int within = Step == 1 ? lane() + (32 * i) : (lane() / 2 * Step) + (lane() % 2 * gating::kRows);
+      int row = (Operand == MmaOperand::a ? work.m_begin : work.n_begin) + within;
       if (scales_.gated) row = gating::deinterleave(row, scales_.rows / 2);
       offsets_[i] = (lesser(row, scales_.rows - 1) >> scales_.row_shift) * scales_.row_stride;
     }
@@ -36,7 +38,7 @@ class BlockScaleLoader {
 
   /// Each lane's arrival happens once its copies have landed.
   TW_DEVICE void issue(Stage stage) {
-    if (scales_.data != nullptr && lane() < Count) {
+    if (lane() < Count) {
       TW_UNROLL
       for (int i = 0; i < kEach; ++i)
         ptx::cp_async<4>(stage.data + Offset + (4 * (lane() + (32 * i))), next_ + offsets_[i], true);
@@ -47,7 +49,7 @@ class BlockScaleLoader {
 
  private:
   static constexpr int kEach = ceil_div(Count, 32);
-  static_assert(Count < 32 || Count % 32 == 0);
+  static_assert(Count < 32 || (Count % 32 == 0 && Step == 1));
 
   static TW_DEVICE int lane() { return static_cast<int>(threadIdx.x % 32); }
 

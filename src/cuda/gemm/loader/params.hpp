@@ -30,9 +30,9 @@ struct TmaOperand {
   TensorMap map;
   TensorMap edge_map;  ///< TMA is slow to fill rows past the edge, so the last part has a shorter box.
   uint64_t policy = kEvictNormal;
-  Coordinates per_tile, per_part, per_batch, per_k_tile;
+  Coordinates per_tile, per_part, per_batch, per_k_tile, per_box;
   int z_per_tap = 0;
-  int boxes = 1;                       ///< A k-tile has this many, which lie 64 elements apart along x.
+  int boxes = 1;                       ///< A k-tile has this many.
   int box_pitch = 0, part_pitch = 0;   ///< These are distances in shared memory.
   int offset = 0;                      ///< The operand starts this many bytes into a stage.
   int edge_y = INT32_MAX;              ///< The last part starts here. Parts beyond it load it again.

@@ -30,7 +30,7 @@ class TmaTiledLoader : public TmaLoaderBase<Operand> {
       box.x += k_tile * table_.per_k_tile.x;
       box.y += k_tile * table_.per_k_tile.y;
       TW_NO_UNROLL
-      for (int left = table_.boxes; left > 0; --left, box.x += kBoxDistance)
+      for (int left = table_.boxes; left > 0; --left, box.x += table_.per_box.x, box.y += table_.per_box.y)
         ptx::tma_prefetch(map_, box, table_.policy);
     }
   }
@@ -42,15 +42,14 @@ class TmaTiledLoader : public TmaLoaderBase<Operand> {
     TW_NO_UNROLL
     do {
       ptx::tma_load(map_, box, to, table_.policy);
-      box.x += kBoxDistance;
+      box.x += table_.per_box.x;
+      box.y += table_.per_box.y;
       to.address += table_.box_pitch;
     } while (--left != 0);
     if (Base::advance()) box_.z += table_.z_per_tap;
   }
 
  private:
-  static constexpr int kBoxDistance = 64;
-
   const ClusterShape& cluster_;
 };
 

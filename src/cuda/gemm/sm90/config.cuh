@@ -23,7 +23,7 @@ struct DefaultConfig {
   using ActivationLoader =
       std::conditional_t<T.packed() || T.promotes(), TmaTiledLoader<kActivations>,
                          EitherLoader<TmaIm2colLoader<kActivations>, TmaTiledLoader<kActivations>>>;
-  using WeightLoader = std::conditional_t<T.dequantizes(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
+  using WeightLoader = std::conditional_t<T.packed(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
   using AScaleLoader = BlockScaleLoader<MmaOperand::a, T.m, 1, T.block_scales_offset()>;
   using BScaleLoader = BlockScaleLoader<MmaOperand::b, T.block_scales_along_n(), T.rows_per_block_scale(),
                                         T.block_scales_offset() + (4 * T.m)>;

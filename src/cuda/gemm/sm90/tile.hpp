@@ -22,7 +22,7 @@ inline constexpr int kPackedNStep = 32;  ///< Packed weights have mainloops for 
 enum TileTrait : unsigned char {
   kSwapAB = 1,        ///< The weights are A, so a few tokens waste little.
   kPingpong = 2,      ///< Two consumers own alternate tiles, so one stores while the other multiplies.
-  kPacked = 4,        ///< The weights are A, and pass through registers. Without kPromote they are decoded there.
+  kPacked = 4,        ///< The weights are A, and are decoded on their way through registers.
   kPromote = 8,       ///< The operands are E4M3, so each k-tile is summed from zero and then added in fp32.
   kBlockScaled = 16,  ///< A stage also holds block scales, by which it is promoted.
 };
@@ -38,7 +38,6 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr bool swap_ab() const { return (traits & (kSwapAB | kPacked)) != 0; }
   [[nodiscard]] TW_FN constexpr bool pingpong() const { return (traits & kPingpong) != 0; }
   [[nodiscard]] TW_FN constexpr bool packed() const { return (traits & kPacked) != 0; }
-  [[nodiscard]] TW_FN constexpr bool dequantizes() const { return packed() && !promotes(); }
   [[nodiscard]] TW_FN constexpr bool block_scaled() const { return (traits & kBlockScaled) != 0; }
   [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromote) != 0; }
 
@@ -47,6 +46,10 @@ struct Tile {
     return m == 4 * kMmaM ? 2 : m / kMmaM;
   }
   [[nodiscard]] TW_FN constexpr int consumers() const { return pingpong() ? 2 : warpgroups_per_tile(); }
+
+  [[nodiscard]] TW_FN constexpr bool may_take_turns() const {
+    return consumers() > 1 && (promotes() || (packed() && n > 64));
+  }
 
   /// Each consumer has this many MMA tiles along M.
   [[nodiscard]] TW_FN constexpr int mma_tiles_m() const { return m / kMmaM / warpgroups_per_tile(); }
@@ -62,13 +65,16 @@ struct Tile {
   }
 
   /// A k-tile has this many swizzle atoms. Narrow packed tiles take two, or barriers would cost as much as decoding.
-  [[nodiscard]] TW_FN constexpr int k_atoms() const { return dequantizes() && n <= 64 ? 2 : 1; }
+  [[nodiscard]] TW_FN constexpr int k_atoms() const { return packed() && n <= 64 ? 2 : 1; }
   [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const { return used_n * kSwizzleBytes * k_atoms(); }
 
-  /// A block-scaled stage ends with a scale for each row of A, and then one for each so many rows of B. A tile of 192
-  /// weight rows starts in the middle of every other block.
+  /// A block-scaled stage ends with a scale for each row of A, and then scales for B: one for each token, or for
+  /// so many weight rows one for the gate rows and one for the up rows. A tile of 192 weight rows starts in the middle
+  /// of every other block.
   [[nodiscard]] TW_FN constexpr int rows_per_block_scale() const { return swap_ab() ? 1 : (n % 128 == 0 ? 128 : 64); }
-  [[nodiscard]] TW_FN constexpr int block_scales_along_n() const { return n / rows_per_block_scale(); }
+  [[nodiscard]] TW_FN constexpr int block_scales_along_n() const {
+    return swap_ab() ? n : 2 * n / rows_per_block_scale();
+  }
   [[nodiscard]] TW_FN constexpr int block_scales_offset() const { return (m + n) * kSwizzleBytes; }
   [[nodiscard]] TW_FN constexpr int block_scales_bytes() const {
     return block_scaled() ? 4 * (m + block_scales_along_n()) : 0;
@@ -169,10 +175,6 @@ inline constexpr std::array kTiles = {
     Tile{128, 256, kPacked},
     Tile{192, 192, kPacked},
     Tile{256, 128, kPacked},
-    Tile{64, 32, kPacked | kPromote | kBlockScaled, 2},
-    Tile{128, 128, kPacked | kPromote | kBlockScaled},
-    Tile{128, 192, kPacked | kPromote | kBlockScaled},
-    Tile{256, 128, kPacked | kPromote | kBlockScaled},
 };
 
 }  // namespace tilewright::cuda::sm90

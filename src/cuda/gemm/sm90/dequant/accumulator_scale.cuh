@@ -37,10 +37,10 @@ class AccumulatorScale {
   }
 
   /// Starts a group whose words are in shared memory.
-  template <class Dequantizer>
+  template <class Decoder>
   TW_DEVICE void enter_group(uint32_t words) {
     const auto both = ptx::shared_at<uint2>(words + (threadIdx.x % kWarpgroupThreads / 4 * 8));
-    terms_ = {Dequantizer::row_term(both.x), Dequantizer::row_term(both.y)};
+    terms_ = {Decoder::term(both.x), Decoder::term(both.y)};
     change_unit(bit_cast<float>((threadIdx.x % 2 == 0 ? both.x : both.y) & ~15U));
   }
 

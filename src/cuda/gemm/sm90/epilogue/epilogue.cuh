@@ -78,7 +78,7 @@ class WarpEpilogue {
 
   /// Where registers allow, subtiles that find no free store stage stay in them until the next tile is under way.
   static constexpr bool kMayDefer = T.reallocates_registers() && T.warpgroups_per_tile() == 2 &&
-                                    T.accumulator_registers() <= 128 && (!T.dequantizes() || T.mma_tiles_m() == 1);
+                                    T.accumulator_registers() <= 128 && (!T.packed() || T.mma_tiles_m() == 1);
   static constexpr int kDeferred = kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0;
 
   /// Where the warp's first subtile lies.

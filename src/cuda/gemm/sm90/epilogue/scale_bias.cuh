@@ -69,7 +69,7 @@ class ScaleBias {
   static constexpr int kEachAlongN = ceil_div(T.n, kThreads);
 
   /// Decoding leaves no registers to spare, so there two lanes that have the same two rows keep one entry each.
-  static constexpr bool kLanesShareRows = T.dequantizes();
+  static constexpr bool kLanesShareRows = T.packed();
   static constexpr int kEachAlongM = (kLanesShareRows ? 1 : 2) * T.mma_tiles_m();
 
   /// The bias stays as it was loaded, because widening it would wait for it.
@@ -83,7 +83,7 @@ class ScaleBias {
   /// Packed weights always have scales, and their tokens never do.
   template <bool OfWeights>
   [[nodiscard]] TW_DEVICE bool has_entries() const {
-    if constexpr (T.dequantizes()) return OfWeights;
+    if constexpr (T.packed()) return OfWeights;
     return OfWeights ? epilogue_.col_scale.data != nullptr || epilogue_.bias.data != nullptr
                      : epilogue_.row_scale.data != nullptr;
   }

@@ -51,7 +51,7 @@ class Model {
     }
     if (sizes_.uses_workspace_split_k)
       time += c_.workspace_reduce_ns + (c_.workspace_kib_ns * outputs() * config_.splits * 4 / kKib);
-    if (sizes_.rounds_input()) time += c_.round_input_ns + (c_.round_input_kib_ns * real(key_.m * key_.tap_k) / kKib);
+    if (sizes_.rounds_input) time += c_.round_input_ns + (c_.round_input_kib_ns * real(key_.m * key_.tap_k) / kKib);
     return time;
   }
 
@@ -118,7 +118,7 @@ class Model {
   [[nodiscard]] double arithmetic() const {
     const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1;
     const double multiply = tensor_cycles() * c_.mma_cycle_ns * (one_chain ? c_.one_warpgroup_mma : 1);
-    if (!tile_.dequantizes()) return multiply * block_scale_slowdown();
+    if (!tile_.packed()) return multiply * block_scale_slowdown();
     double decode = rows_ / kMmaM * tile_.k_atoms() * (c_.dequant_ns + (c_.dequant_column_ns * sizes_.tile_n));
     if (tile_.k_atoms() == 1) decode += c_.wide_dequant_ns;
     if (key_.block_scaled || key_.group_span > 0) {
@@ -134,7 +134,7 @@ class Model {
     const double subtiles = real(tile_.mma_tiles_m() * ceil_div(sizes_.tile_n, tile_.subtile_n()));
     const bool by_tma = key_.tma_output && !sizes_.uses_workspace_split_k && tile_.store_bytes_per_warp() > 0;
     double time = c_.epilogue_ns + (own_outputs * (by_tma ? c_.store_ns : 0));
-    if (!by_tma || !key_.allows_fast_store()) time += c_.subtile_ns * subtiles * own_outputs;
+    if (!by_tma || !key_.allows_fast_store(tile_.packed())) time += c_.subtile_ns * subtiles * own_outputs;
     if (sizes_.uses_workspace_split_k) return time;
     return time + (key_.activates ? c_.activation_ns * own_outputs : 0) +
            (key_.adds_residual ? c_.residual_ns * subtiles * tile_.warpgroups_per_tile() : 0);

@@ -22,13 +22,14 @@ constexpr std::array kSettings = std::to_array<Setting<KernelConfig>>({
     {"prefetch", "prefetch", &KernelConfig::prefetch, 0, 1024},
     {"pdl_distance", "lead", &KernelConfig::pdl_distance, 0, 65536},
     {"evict_first", "streams", &KernelConfig::evict_first, 0, 1},
+    {"turns", "turns", &KernelConfig::turns, 0, 1},
 });
 
 std::string name_of(const Tile& tile, int tile_n) {
   std::string name = std::to_string(tile.m) + "x" + std::to_string(tile_n);
   if (tile.swap_ab()) name += tile.packed() ? "-packed" : "-swapped";
   if (tile.pingpong()) name += "-pingpong";
-  if (tile.promotes()) name += tile.block_scaled() && !tile.packed() ? "-scaled" : "-promoted";
+  if (tile.promotes()) name += tile.block_scaled() ? "-scaled" : "-promoted";
   return name;
 }
 
@@ -46,8 +47,9 @@ KernelConfig parse_tile(std::string_view name) {
 }
 
 bool suits_operands(const Tile& tile, const ProblemKey& key) {
-  if (key.packed) return tile.packed() && (!tile.promotes() || key.may_round_input);
-  return !tile.packed() && tile.promotes() == key.promotes && tile.block_scaled() == key.block_scaled;
+  if (tile.packed()) return key.packed;
+  if (key.packed && !key.may_round_input) return false;
+  return tile.promotes() == (key.promotes || key.packed) && tile.block_scaled() == key.block_scaled;
 }
 
 std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& key) {
@@ -55,9 +57,10 @@ std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& 
   if (!suits_operands(tile, key)) return "the tile is for other types";
   // Rounding x changes the result, so a batch-invariant call that permits it always does so.
   if (key.batch_invariant && key.may_round_input && !tile.promotes()) return "a batch-invariant call always rounds x";
-  // One scale serves 64 or 128 neighbouring weight rows there, and gate and up rows lie in different blocks.
-  if (tile.block_scaled() && !tile.swap_ab() && key.gated && !key.needs_workspace && config.splits == 1) {
-    return "gated weights with block scales need a swapped tile";
+  // One scale serves 32 or 64 neighbouring up rows there, which must lie in one block.
+  if (tile.block_scaled() && !tile.swap_ab() && key.gated && !key.needs_workspace && config.splits == 1 &&
+      key.n % tile.rows_per_block_scale() != 0) {
+    return "this gated weight with block scales needs a swapped tile";
   }
   if ((tile.swap_ab() ? key.x_transposed : key.w_transposed) && tile.n % 64 != 0) {
     return "a transposed operand needs a width that 64 divides";
@@ -79,6 +82,8 @@ std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKe
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
   if (tile.packed() && tile.m / kMmaM % config.cluster_n != 0) return "CTAs share packed weights in whole blocks";
+  if (key.packed && config.cluster_m == 4 && tile.promotes() && !tile.swap_ab())
+    return "two CTAs share packed codes at most";
   return {};
 }
 
@@ -110,7 +115,8 @@ KernelConfig parse_config(std::string_view name) {
 DerivedSizes::DerivedSizes(const ProblemKey& key, const KernelConfig& config)
     : tile(kTiles[config.tile]),
       tile_n(tile_n_of(config)),
-      uses_workspace_split_k(key.needs_workspace || config.splits > 1) {
+      uses_workspace_split_k(key.needs_workspace || config.splits > 1),
+      rounds_input(key.packed && tile.promotes()) {
   const int64_t weight_rows = key.gated && !uses_workspace_split_k ? gating::padded_rows(key.n) : key.n;
   m = tile.swap_ab() ? weight_rows : key.m;
   n = tile.swap_ab() ? key.m : weight_rows;

@@ -25,6 +25,7 @@ struct KernelConfig {
   int prefetch = kOpen;
   int pdl_distance = kOpen;
   int evict_first = kOpen;
+  int turns = kOpen;
 
   [[nodiscard]] ClusterShape cluster() const { return {cluster_m, cluster_n, cluster_k}; }
   [[nodiscard]] int cluster_size() const { return cluster().size(); }
@@ -47,10 +48,10 @@ struct DerivedSizes {
   int groups_per_k_tile;  ///< A stage holds this many words for each row of a weight with affine groups.
   int a_bytes, b_bytes, stage_bytes;
   bool uses_workspace_split_k;  ///< The accumulators go to the workspace, and a second kernel finishes them.
+  bool rounds_input;            ///< A first kernel rounds x to E4M3, for an FP8 tile with a packed weight.
 
   DerivedSizes(const ProblemKey& key, const KernelConfig& config);
 
-  [[nodiscard]] bool rounds_input() const { return tile.packed() && tile.promotes(); }
   [[nodiscard]] int shared_bytes(int stages) const { return (stages * stage_bytes) + tile.fixed_bytes(); }
   [[nodiscard]] int most_stages(const ProblemKey& key, int ctas_per_sm) const;
   [[nodiscard]] int fewest_stages(const KernelConfig& config) const;

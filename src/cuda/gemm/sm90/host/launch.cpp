@@ -28,9 +28,7 @@ Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const Kernel
       sizes_(key, completed_),
       cache_(std::make_shared<Cache>()) {}
 
-RoundedInput Launch::rounded_input() const {
-  return {sizes_.rounds_input() ? key_.m : 0, key_.tap_k, key_.block_scaled};
-}
+RoundedInput Launch::rounded_input() const { return {sizes_.rounds_input ? key_.m : 0, key_.tap_k, key_.block_scaled}; }
 
 size_t Launch::workspace_bytes() const {
   const int64_t partials = sizes_.uses_workspace_split_k ? completed_.splits * key_.batch * key_.m * key_.n : 0;
@@ -38,7 +36,7 @@ size_t Launch::workspace_bytes() const {
 }
 
 void Launch::run(const GemmProblem& problem, const LaunchContext& context) const {
-  if (!sizes_.rounds_input()) return multiply(problem, context);
+  if (!sizes_.rounds_input) return multiply(problem, context);
   const RoundedInput input = rounded_input();
   quantize_rows_for_packed(input.rounding(problem, context.workspace), context);
   multiply(input.product(problem, context.workspace),

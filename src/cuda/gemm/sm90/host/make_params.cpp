@@ -15,9 +15,10 @@ TmaOperand activations_operand(const GemmProblem& problem, const ProblemKey& key
                           : k_major_operand(problem, problem.a, problem.m, tiling);
 }
 
-TmaOperand weights_operand(const GemmProblem& problem, const ProblemKey& key, const TmaTiling& tiling,
-                           bool joins_gates) {
+TmaOperand weights_operand(const GemmProblem& problem, const ProblemKey& key, const TmaTiling& tiling, bool joins_gates,
+                           bool rounds_input) {
   if (key.conv) return filter_operand(problem, tiling);
+  if (rounds_input) return packed_fp8_operand(problem.packed, tiling);
   if (key.packed) return packed_operand(problem.packed, tiling);
   if (joins_gates) return gated_operand(problem, tiling);
   return key.w_transposed ? transposed_operand(problem, problem.w, problem.n, tiling)
@@ -75,7 +76,7 @@ OutputParams output_params(const GemmProblem& problem, const ProblemKey& key, co
   output.paired = holds_pairs(output.epilogue.out, output.cols);
   output.residual_paired = holds_pairs(output.epilogue.residual, output.cols);
   output.by_tma = key.tma_output && !sizes.uses_workspace_split_k && sizes.tile.store_bytes_per_warp() > 0;
-  output.fast_store = output.by_tma && key.allows_fast_store();
+  output.fast_store = output.by_tma && key.allows_fast_store(sizes.tile.packed());
   if (output.by_tma) encode_output_maps(output, problem.batch, sizes);
   return output;
 }
@@ -104,7 +105,8 @@ MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key
           .format = key.format,
           .a_transposed = swap_ab ? key.w_transposed : key.x_transposed,
           .b_transposed = swap_ab ? key.x_transposed : key.w_transposed,
-          .packed = key.packed ? packed_scales(problem, key, sizes) : PackedScales{}};
+          .packed_codes = key.packed,
+          .packed = sizes.tile.packed() ? packed_scales(problem, key, sizes) : PackedScales{}};
 }
 
 BlockScaleOperand block_scale_operand(const MatrixRef& scales, int64_t rows, int rows_per_scale, bool gated) {
@@ -127,6 +129,7 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
                 .pipeline = {config.stages, sizes.stage_bytes, config.pdl_distance},
                 .mainloop = mainloop_params(problem, key, sizes),
                 .tile_n = sizes.tile_n};
+  params.mainloop.takes_turns = config.turns == 1;
   LoaderParams& loaders = params.loaders;
   const TmaTiling a_tiling{
       .rows = sizes.tile.m, .parts = config.cluster_n, .tile_k = sizes.tile_k, .k_atoms = sizes.tile.k_atoms()};
@@ -134,7 +137,7 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
       .rows = sizes.tile_n, .parts = config.cluster_m, .tile_k = sizes.tile_k, .k_atoms = sizes.tile.k_atoms()};
   TmaOperand& weights = swap_ab ? loaders.a : loaders.b;
   (swap_ab ? loaders.b : loaders.a) = activations_operand(problem, key, swap_ab ? b_tiling : a_tiling);
-  weights = weights_operand(problem, key, swap_ab ? a_tiling : b_tiling, params.output.gated);
+  weights = weights_operand(problem, key, swap_ab ? a_tiling : b_tiling, params.output.gated, sizes.rounds_input);
   loaders.a.offset = sizes.b_bytes;
   if (key.group_span > 0) {
     loaders.group_words = group_words_operand(problem.packed, a_tiling, params.mainloop.packed.words_offset);

@@ -53,7 +53,7 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
     key.needs_workspace = key.gated && (problem.n % gating::kPair != 0 || key.w_transposed || batched);
   }
   key.activates = epilogue.activation != Activation::none;
-  key.looped_activation = key.activates && (key.packed || !is_kind(epilogue.activation, ActivationKind::cheap));
+  key.looped_activation = key.activates && !is_kind(epilogue.activation, ActivationKind::cheap);
   key.adds_residual = epilogue.residual.data != nullptr;
   key.out_bytes = size_of(epilogue.out.dtype);
   // TMA clips a store only at multiples of 16 bytes, so other row lengths take plain stores.

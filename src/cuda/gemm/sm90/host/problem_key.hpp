@@ -30,7 +30,10 @@ struct ProblemKey {
   ClusterCounts clusters{};
   double memory_bandwidth = 0;
 
-  [[nodiscard]] bool allows_fast_store() const { return !looped_activation && !adds_residual; }
+  /// Packed tiles lack the registers for an unrolled activation.
+  [[nodiscard]] bool allows_fast_store(bool packed_tile) const {
+    return !(packed_tile ? activates : looped_activation) && !adds_residual;
+  }
   bool operator==(const ProblemKey&) const = default;
 
   struct Hash {

@@ -22,9 +22,9 @@ struct MainloopContext {
 
   // These are the low words of shared-memory descriptors, which count in units of 16 bytes.
   [[nodiscard]] TW_DEVICE uint32_t b_desc() const { return ptx::make_smem_desc(pipeline.stage().data); }
-  template <int N = T.n>
+  template <int N = T.n, int RowBytes = kSwizzleBytes>
   [[nodiscard]] TW_DEVICE uint32_t a_desc(int mma_tile) const {
-    return b_desc() + ((T.b_bytes(N) + ((first_mma_tile + mma_tile) * kMmaTileBytes)) / 16);
+    return b_desc() + ((T.b_bytes(N) + ((first_mma_tile + mma_tile) * kMmaM * RowBytes)) / 16);
   }
 
   /// By the fourth k-tile the epilogue's loads have arrived, and the tensor cores have enough queued to hide its work.

@@ -96,20 +96,29 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
 template <Tile T>
 struct Fp8Mainloop : MainloopBase<T, Fp8Mainloop<T>> {
   static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
-    using A = std::conditional_t<T.packed(), PackedA, SharedA>;
-    if constexpr (T.swap_ab() && T.block_scaled()) {
-      // A packed weight may have row scales instead of blocks.
-      const BlockScaleOperand& weight_scales = params.loaders.a_scales;
-      if (T.packed() && weight_scales.data == nullptr) return mainloop_fp8<A, PlainPromotion>(context, acc);
-      weight_scales.gated ? mainloop_fp8<A, SwappedBlockPromotion<T, true>>(context, acc)
-                          : mainloop_fp8<A, SwappedBlockPromotion<T, false>>(context, acc);
+    params.mainloop.packed_codes ? multiply_as<true>(params, context, acc) : multiply_as<false>(params, context, acc);
+  }
+
+ private:
+  template <bool Packed>
+  static TW_DEVICE void multiply_as(const auto& params, const auto& context, Accumulators<T>& acc) {
+    if constexpr (!T.block_scaled()) {
+      promote_by<Packed, PlainPromotion>(context, acc);
+    } else if constexpr (T.swap_ab()) {
+      params.output.gated ? promote_by<Packed, SwappedBlockPromotion<T, true>>(context, acc)
+                          : promote_by<Packed, SwappedBlockPromotion<T, false>>(context, acc);
     } else {
-      using Promotion = std::conditional_t<T.block_scaled(), BlockPromotion<T>, PlainPromotion>;
-      if constexpr (T.m == 128 && T.n == 128) {
-        mainloop_fp8_2stage<Promotion>(context, acc);
-      } else {
-        mainloop_fp8<A, Promotion>(context, acc);
-      }
+      params.output.gated ? promote_by<Packed, BlockPromotion<T, true>>(context, acc)
+                          : promote_by<Packed, BlockPromotion<T, false>>(context, acc);
+    }
+  }
+
+  template <bool Packed, class Promotion>
+  static TW_DEVICE void promote_by(const auto& context, Accumulators<T>& acc) {
+    if constexpr (T.m == 128 && T.n == 128 && !Promotion::kReadsLate) {
+      mainloop_fp8_2stage<Packed, Promotion>(context, acc);
+    } else {
+      mainloop_fp8<Packed, Promotion>(context, acc);
     }
   }
 };
@@ -123,7 +132,7 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
 
   static TW_DEVICE float finalize(const auto& params, Accumulators<T>& /*acc*/) {
     return visit(params.mainloop.format,
-                 []<class Format>(Format) { return Dequantizer<Format, DType::bf16>::kPrescale; });
+                 []<class Format>(Format) { return pairs::Decoder<Format, DType::bf16>::kPrescale; });
   }
 
  private:

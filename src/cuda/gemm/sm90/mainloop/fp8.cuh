@@ -2,43 +2,51 @@
 // zero in a partial accumulator, which is then promoted: added to the real one in fp32, times any block scales.
 #pragma once
 
-#include "cuda/gemm/sm90/mainloop/fp8_operands.cuh"
+#include "cuda/gemm/sm90/mainloop/promotion.cuh"
+#include "kernels/formats/layout.hpp"
 
 namespace tilewright::cuda::sm90 {
 
-template <Tile T, class Hooks>
-TW_DEVICE void issue_fp8_k_tile(const MainloopContext<T, Hooks>& context, const auto& a, int mma_tile,
+/// A `Packed` weight's k-tile is two blocks of the `fragments` layout for each 64 rows, with all the first ones in
+/// front. Those permute each 16 k, and the kernel that rounds x permutes it to match.
+template <bool Packed, Tile T, class Hooks>
+TW_DEVICE void issue_fp8_k_tile(const MainloopContext<T, Hooks>& context, int mma_tile,
                                 PartialAccumulators<T>& partial) {
+  constexpr int kRowOfA = Packed && T.swap_ab() ? fragments::kLineBytes : kSwizzleBytes;
+  constexpr int kRowOfB = Packed && !T.swap_ab() ? fragments::kLineBytes : kSwizzleBytes;
+  const auto offset = [](int k_step, int row_bytes, int rows) {
+    return ((32 * k_step / row_bytes * rows * row_bytes) + (32 * k_step % row_bytes)) / 16;
+  };
   ptx::fence_operand(partial);
   ptx::wgmma_fence();
   TW_UNROLL
   for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
-    ptx::wgmma<DType::e4m3>(partial, a.operand(context, mma_tile, k_step), context.b_desc() + k_step_offset(k_step),
-                            k_step > 0);
+    ptx::wgmma<DType::e4m3, false, false, kRowOfA, kRowOfB>(
+        partial, context.template a_desc<T.n, kRowOfA>(mma_tile) + offset(k_step, kRowOfA, T.m),
+        context.b_desc() + offset(k_step, kRowOfB, T.n), k_step > 0);
   }
   ptx::wgmma_commit_group();
 }
 
 /// Another consumer keeps the tensor cores busy while this one promotes.
-template <class A, class Promotion, Tile T, class Hooks>
+template <bool Packed, class Promotion, Tile T, class Hooks>
 TW_DEVICE void mainloop_fp8(const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
   Pipeline& pipeline = context.pipeline;
   clear(acc);
   PartialAccumulators<T> partial;
-  A a;
   Promotion promotion;
   int k_tile = 0;
   TW_NO_UNROLL
   do {
     pipeline.consumer_wait();
-    a.load(context, 0);
     TW_UNROLL
     for (int mma_tile = 0; mma_tile < T.mma_tiles_m(); ++mma_tile) {
       const bool last = mma_tile == T.mma_tiles_m() - 1;
-      issue_fp8_k_tile(context, a, mma_tile, partial);
+      context.hooks.await_turn();
+      issue_fp8_k_tile<Packed>(context, mma_tile, partial);
+      context.hooks.pass_turn();
       promotion.read(context, mma_tile);
       ptx::wgmma_wait_group<0>();
-      if (!last) a.load(context, mma_tile + 1);
       if (last && !Promotion::kReadsLate) pipeline.consumer_release(pipeline.index());
       ptx::fence_operand(partial);
       promotion.add(acc[mma_tile], partial);
@@ -54,7 +62,7 @@ TW_DEVICE void mainloop_fp8(const MainloopContext<T, Hooks>& context, Accumulato
 }
 
 /// With registers for two partial accumulators, one is promoted while the other is being summed.
-template <class Promotion, Tile T, class Hooks>
+template <bool Packed, class Promotion, Tile T, class Hooks>
 TW_DEVICE void mainloop_fp8_2stage(const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
   static_assert(T.mma_tiles_m() == 1 && !Promotion::kReadsLate);
   struct Buffer {
@@ -68,7 +76,7 @@ TW_DEVICE void mainloop_fp8_2stage(const MainloopContext<T, Hooks>& context, Acc
   int latest = 0;
   const auto issue = [&](Buffer& buffer) {
     pipeline.consumer_wait();
-    issue_fp8_k_tile(context, SharedA{}, 0, buffer.partial);
+    issue_fp8_k_tile<Packed>(context, 0, buffer.partial);
     buffer.promotion.read(context, 0);
     latest = pipeline.index();
     pipeline.advance();

@@ -3,9 +3,6 @@
 #pragma once
 
 #include "cuda/gemm/sm90/dequant/accumulator_scale.cuh"
-#include "cuda/gemm/sm90/dequant/fp4.cuh"
-#include "cuda/gemm/sm90/dequant/int4.cuh"
-#include "cuda/gemm/sm90/dequant/int8_fp8.cuh"
 #include "cuda/gemm/sm90/mainloop/context.cuh"
 
 namespace tilewright::cuda::sm90 {

@@ -46,8 +46,8 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
   const auto enter = [&](int group) {
     for_each_mma_tile([&](int i) {
       if constexpr (kHasGroups) {
-        scale[i].template enter_group<Block>(pipeline.stage().data +
-                                             group_words_offset(scales, context.first_mma_tile + i, group));
+        scale[i].template enter_group<typename Block::Decoder>(
+            pipeline.stage().data + group_words_offset(scales, context.first_mma_tile + i, group));
       } else {
         scale[i].enter_block(scales);
       }
@@ -106,6 +106,7 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
   decode(0);
   TW_NO_UNROLL
   do {
+    context.hooks.await_turn();
     multiply(0);
     TW_UNROLL
     for (int part = 1; part < kParts; ++part) {
@@ -123,6 +124,7 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
       }
       multiply(part);
     }
+    context.hooks.pass_turn();
     const int finished = pipeline.index();
     const bool more = k_tile + 1 < work.k_tiles;
     const bool new_unit =

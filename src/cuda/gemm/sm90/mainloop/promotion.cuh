@@ -1,44 +1,13 @@
-// Where the FP8 mainloops find A, and the block scales by which they promote.
+// How the FP8 mainloops promote, with or without block scales.
 #pragma once
 
-#include "cuda/gemm/sm90/mainloop/packed_stage.cuh"
+#include "cuda/gemm/sm90/mainloop/context.cuh"
+#include "kernels/common/arithmetic.hpp"
 
 namespace tilewright::cuda::sm90 {
 
 template <Tile T>
 using PartialAccumulators = uint32_t[T.n / 2];
-
-/// A is a dense operand in shared memory, like B.
-struct SharedA {
-  TW_DEVICE void load(const auto& /*context*/, int /*mma_tile*/) {}
-  [[nodiscard]] TW_DEVICE uint32_t operand(const auto& context, int mma_tile, int k_step) const {
-    return context.a_desc(mma_tile) + k_step_offset(k_step);
-  }
-};
-
-/// A is a packed FP8 weight, whose codes go to registers as they are. A thread's 16 bytes hold its four k of each 16 in
-/// the order 2t, 2t + 1, 2t + 8, 2t + 9, where wgmma expects 4t to 4t + 3. The kernel that rounds x permutes it to
-/// match.
-struct PackedA {
-  template <Tile T, class Hooks>
-  TW_DEVICE void load(const MainloopContext<T, Hooks>& context, int mma_tile) {
-    const uint32_t codes = context.pipeline.stage().data +
-                           codes_offset<formats::Fp8>(T.b_bytes(T.n), context.first_mma_tile + mma_tile, 2);
-    TW_UNROLL
-    for (int k_step = 0; k_step < kStepsPerAtom; ++k_step) {
-      const Chunk plane =
-          load_plane(codes + (k_step * fragments::kPlaneBytes), static_cast<int>(threadIdx.x % kWarpgroupThreads));
-      for (int i = 0; i < 4; ++i) fragments_[k_step][i] = plane.word[i];
-    }
-  }
-
-  [[nodiscard]] TW_DEVICE const auto& operand(const auto& /*context*/, int /*mma_tile*/, int k_step) const {
-    return fragments_[k_step];
-  }
-
- private:
-  uint32_t fragments_[kStepsPerAtom][4];
-};
 
 // A promotion's `read` runs while the MMAs do, and its `add` after them. Those with kReadsLate still read the stage in
 // `add`. Block scales always promote by fma(partial, x's scale * the weight's scale, acc), so all tiles give the same
@@ -68,24 +37,26 @@ TW_DEVICE float scale_along_m(const MainloopContext<T, Hooks>& context, int mma_
   return ptx::shared_at<float>(context.pipeline.stage().data + T.block_scales_offset() + (4 * index));
 }
 
-/// The tokens lie along M, and each 64 rows of B have one scale.
-template <Tile T>
+/// The tokens lie along M. Each 64 or 128 rows of B have one scale, or two if they alternate between gate and up rows.
+template <Tile T, bool Gated>
 struct BlockPromotion {
   static constexpr bool kReadsLate = false;
 
   TW_DEVICE void read(const auto& context, int mma_tile) {
     const uint32_t along_n = context.pipeline.stage().data + T.block_scales_offset() + (4 * T.m);
     TW_UNROLL
-    for (int i = 0; i < 2 * T.block_scales_along_n(); ++i) {
-      scales_[i / 2][i % 2] =
-          unfused_multiply(scale_along_m(context, mma_tile, i % 2), ptx::shared_at<float>(along_n + (i / 2 * 4)));
+    for (int i = 0; i < T.block_scales_along_n(); i += Gated ? 1 : 2) {
+      for (int row = 0; row < 2; ++row)
+        scales_[i][row] =
+            unfused_multiply(scale_along_m(context, mma_tile, row), ptx::shared_at<float>(along_n + (4 * i)));
     }
   }
 
   TW_DEVICE void add(PartialAccumulators<T>& acc, const PartialAccumulators<T>& partial) const {
     TW_UNROLL
     for (int i = 0; i < T.n / 2; ++i)
-      promote_one(acc[i], partial[i], scales_[i / (T.rows_per_block_scale() / 2)][i / 2 % 2]);
+      promote_one(acc[i], partial[i],
+                  scales_[(i / (T.rows_per_block_scale() / 2) * 2) + (Gated ? i / 4 % 2 : 0)][i / 2 % 2]);
   }
 
  private:
