@@ -44,6 +44,39 @@ Call scaled_linear(const TensorView& a, const TensorView& weight, const TensorVi
 Call quantize_rows(const TensorView& x, DType dtype, const Output& q, const Output& scale, std::string_view algo = {},
                    std::optional<int64_t> group_size = {});
 
+/// The weights of E experts: a dense (E, N, K) view of x's type, or a packed stack.
+using WeightStack = std::variant<TensorView, PackedWeight>;
+
+struct GroupedEpilogue {
+  OptionalView bias;  ///< This is (E, N).
+  Activation activation = Activation::none;
+};
+
+/// Rows offsets[e] to offsets[e + 1] of x (T, K) meet expert e, and rows in no group give zeros. The E + 1 offsets are
+/// i32 or i64. Each counts as the largest so far, kept within [0, T].
+Call grouped_linear(const TensorView& x, const WeightStack& weight, const TensorView& offsets, const Output& out,
+                    const GroupedEpilogue& epilogue = {}, const Options& options = {});
+
+/// Each expert computes down(activation(gate_up(x) + gate_up_bias)) + down_bias.
+struct Experts {
+  WeightStack gate_up;  ///< This is (E, 2I, H), or (E, I, H) if the activation has no gate.
+  WeightStack down;     ///< This is (E, H, I).
+  Activation activation = Activation::swiglu;
+  OptionalView gate_up_bias;
+  OptionalView down_bias;
+};
+
+/// An id that is negative, out of range, or mapped to such a value adds nothing.
+struct ExpertRouting {
+  TensorView ids;           ///< These are (..., k), of i32 or i64.
+  TensorView weights;       ///< These are (..., k), of any float type.
+  OptionalView expert_map;  ///< It gives the local expert of each id.
+};
+
+/// For each row of x (..., H), the sum of its k experts' weighted results, in fp32 and in order, plus the residual.
+Call moe(const TensorView& x, const Experts& experts, const ExpertRouting& routing, const Output& out,
+         const OptionalView& residual = {}, const Options& options = {});
+
 struct Conv2dGeometry {
   std::array<int64_t, 2> stride{1, 1};
   std::array<int64_t, 4> padding{};  ///< The order is top, bottom, left, right.

@@ -6,8 +6,8 @@ namespace tilewright {
 /// Element types. Those after `boolean` are recognised only so that errors can name them.
 enum class DType : unsigned char { f32, f16, bf16, e4m3, i8, u8, i32, i64, boolean, f64, e4m3fnuz, e5m2, other };
 
-/// `swiglu` and `geglu` take weight rows as [gate; up] and give half as many output columns.
-enum class Activation : unsigned char { none, relu, gelu, gelu_tanh, silu, swiglu, relu2, geglu };
+/// `swiglu`, `geglu` and `swiglu_clamped` take weight rows as [gate; up] and give half as many output columns.
+enum class Activation : unsigned char { none, relu, gelu, gelu_tanh, silu, swiglu, relu2, geglu, swiglu_clamped };
 
 enum class WeightFormat : unsigned char { fp8, int8, nvfp4, mxfp4, int4 };
 

@@ -26,14 +26,16 @@ Epilogue epilogue_of(Frame& frame, Arg bias, Arg activation, Arg residual) {
 }
 
 /// `description` is (n, k, format, gated, block_scaled), and then (groups, scale_type, has_group_index) if the format's
-/// groups are the weight's own.
+/// groups are the weight's own. A stack has all eight, and then its number of experts.
 nb::tuple description_of(const PackedWeight& weight) {
   nb::tuple all = nb::make_tuple(weight.n, weight.k, text(weight.format), weight.gated, weight.block_scaled);
-  if (info_of(weight.format).scaling != Scaling::affine_groups) return all;
-  return nb::tuple(all + nb::make_tuple(weight.groups, text(weight.scale_type), weight.has_group_index));
+  if (info_of(weight.format).scaling != Scaling::affine_groups && weight.experts == 0) return all;
+  all = nb::tuple(all + nb::make_tuple(weight.groups, text(weight.scale_type), weight.has_group_index));
+  return weight.experts == 0 ? all : nb::tuple(all + nb::make_tuple(weight.experts));
 }
 
-PackedWeight packed_of(const Frame& frame, const TensorView& storage, const nb::tuple& description) {
+PackedWeight packed_of(const Frame& frame, const TensorView& storage, const nb::tuple& description,
+                       std::string_view name = "weight") {
   PackedWeight weight{.storage = storage.data,
                       .device = storage.device,
                       .n = to_integer("n", description[0]),
@@ -45,11 +47,12 @@ PackedWeight packed_of(const Frame& frame, const TensorView& storage, const nb::
   if (description.size() > 5) weight.groups = to_integer("groups", description[5]);
   if (description.size() > 6) weight.scale_type = to_dtype("scale_type", description[6]);
   if (description.size() > 7) weight.has_group_index = nb::cast<bool>(description[7]);
+  if (description.size() > 8) weight.experts = to_integer("experts", description[8]);
   const auto bytes = static_cast<int64_t>(weight.bytes());
   if (!frame.has_memory()) return weight;  // Metadata does not say which device's layout the storage has.
   require(storage.dtype == DType::u8 && storage.rank == 1 && storage.shape[0] == bytes &&
               (bytes <= 1 || storage.strides[0] == 1),
-          "weight's storage was not packed for device ", storage.device, ": move it with PackedWeight.to");
+          name, "'s storage was not packed for device ", storage.device, ": move it with PackedWeight.to");
   return weight;
 }
 
@@ -80,6 +83,42 @@ nb::object scaled_linear_op(Arg a, Arg weight, Arg a_scale, Arg weight_scale, Ar
   frame.run(scaled_linear(frame.first(), frame.read("weight", weight), frame.read("a_scale", a_scale),
                           frame.read("weight_scale", weight_scale), frame.output(result, out),
                           epilogue_of(frame, bias, activation, residual), to_options(options)));
+  return result;
+}
+
+/// A dense stack has no description.
+WeightStack stack_of(Frame& frame, std::string_view name, Arg tensor, Arg description) {
+  const TensorView view = frame.read(name, tensor);
+  if (description.is_none()) return view;
+  return packed_of(frame, view, nb::cast<nb::tuple>(description), name);
+}
+
+nb::object grouped_linear_op(Arg x, Arg weight, Arg description, Arg offsets, Arg bias, Arg activation, Arg out,
+                             const nb::tuple& options) {
+  Frame frame("x", x);
+  nb::object result;
+  const WeightStack stack = stack_of(frame, "weight", weight, description);
+  const GroupedEpilogue epilogue{.bias = frame.read_optional("bias", bias), .activation = to_activation(activation)};
+  frame.run(grouped_linear(frame.first(), stack, frame.read("offsets", offsets), frame.output(result, out), epilogue,
+                           to_options(options)));
+  return result;
+}
+
+nb::object moe_op(Arg x, Arg gate_up, Arg down, Arg gate_up_description, Arg down_description, Arg ids, Arg weights,
+                  Arg activation, Arg gate_up_bias, Arg down_bias, Arg expert_map, Arg residual, Arg out,
+                  const nb::tuple& options) {
+  Frame frame("x", x);
+  nb::object result;
+  const Experts experts{.gate_up = stack_of(frame, "gate_up", gate_up, gate_up_description),
+                        .down = stack_of(frame, "down", down, down_description),
+                        .activation = to_activation(activation),
+                        .gate_up_bias = frame.read_optional("gate_up_bias", gate_up_bias),
+                        .down_bias = frame.read_optional("down_bias", down_bias)};
+  const ExpertRouting routing{.ids = frame.read("expert_ids", ids),
+                              .weights = frame.read("expert_weights", weights),
+                              .expert_map = frame.read_optional("expert_map", expert_map)};
+  frame.run(moe(frame.first(), experts, routing, frame.output(result, out), frame.read_optional("residual", residual),
+                to_options(options)));
   return result;
 }
 
@@ -248,6 +287,8 @@ NB_MODULE(_native, module) {  // NOLINT
   define(module, "matmul", matmul_op);
   define(module, "linear", linear_op);
   define(module, "scaled_linear", scaled_linear_op);
+  define(module, "grouped_linear", grouped_linear_op);
+  define(module, "moe", moe_op);
   define(module, "quantize_rows", quantize_rows_op);
   define(module, "conv2d", conv2d_op);
   define(module, "causal_conv1d_varlen", varlen_op);

@@ -1,4 +1,4 @@
-"""Inference kernels for any shape or stride: GEMM, quantised GEMM, conv2d and causal conv1d."""
+"""Inference kernels for any shape or stride: GEMM, quantised GEMM, experts, conv2d and causal conv1d."""
 
 from tilewright import compat
 from tilewright._checkpoints import load_weight
@@ -10,8 +10,10 @@ from tilewright.ops.causal_conv1d_update import causal_conv1d_update
 from tilewright.ops.causal_conv1d_varlen import causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import causal_conv1d_varlen_states
 from tilewright.ops.conv2d import conv2d
+from tilewright.ops.grouped_linear import grouped_linear
 from tilewright.ops.linear import linear
 from tilewright.ops.matmul import matmul
+from tilewright.ops.moe import moe
 from tilewright.ops.quantize_rows import quantize_rows
 from tilewright.ops.scaled_linear import scaled_linear
 
@@ -27,9 +29,11 @@ __all__ = [
     "conv2d",
     "explain",
     "from_pretrained",
+    "grouped_linear",
     "linear",
     "load_weight",
     "matmul",
+    "moe",
     "pack_weight",
     "quantize_rows",
     "quantize_weight",

@@ -11,15 +11,19 @@ from tilewright import _native
 from tilewright._formats import FORMATS
 from tilewright._frameworks import DType, Tensor, dtype_name, framework_of
 
-# n, k, format, gated, block-scaled; and where there are zero points: groups, the scales' type, has a group_index
+# n, k, format, gated, block-scaled; and where there are zero points: groups, the scales' type, has a group_index.
+# A stack has all eight, and then its number of experts.
 Description: TypeAlias = tuple[Any, ...]
-RowScales: TypeAlias = Literal["none", "one", "each"]  # how many different values multiply whole rows
+RowScales: TypeAlias = Literal["none", "one", "experts", "each"]  # how many different values multiply whole rows
 
 _DEFAULT_ZERO_POINT = 8
 
 
 class PackedWeight:
-    """An (N, K) quantised weight in its device's own layout. `pack_weight` and `quantize_weight` make one."""
+    """An (N, K) quantised weight, or an (E, N, K) stack, in its device's own layout.
+
+    `pack_weight` and `quantize_weight` make one.
+    """
 
     def __init__(self, storage: Tensor, description: Description, row_scales: RowScales) -> None:
         self._storage = storage
@@ -27,8 +31,8 @@ class PackedWeight:
         self._row_scales = row_scales
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self._description[0], self._description[1]
+    def shape(self) -> tuple[int, ...]:
+        return *self._description[8:], self._description[0], self._description[1]
 
     @property
     def format(self) -> str:
@@ -59,8 +63,10 @@ class PackedWeight:
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that `pack_weight` takes, by its names for them, to make this weight again."""
         data, scale, rows, zero_point, group_index = _native.unpack(self._storage, self._description)
-        if self._row_scales == "one" and self.shape[0] > 0:
-            rows = rows[:1].reshape(())
+        if self._row_scales == "one" and self.shape[-2] > 0:
+            rows = rows.reshape(-1)[:1].reshape(())
+        elif self._row_scales == "experts" and self.shape[-2] > 0:
+            rows = rows[:, :1].reshape(-1) * 1  # The product is a dense copy, which safetensors can save.
         parts = {
             "data": data,
             "scale": rows if scale is None else scale,
@@ -71,7 +77,7 @@ class PackedWeight:
         return {key: tensor for key, tensor in parts.items() if tensor is not None}
 
     def dequantize(self, dtype: DType = "float32") -> Tensor:
-        """The dense (N, K) weight."""
+        """The dense weight."""
         return _native.dequantize(self._storage, self._description, dtype_name(dtype))
 
     def to(self, device: Any) -> PackedWeight:
@@ -150,6 +156,8 @@ def pack_weight(
 
     An int4 weight is (code - zero_point) * scale. `zero_point` has the scale's shape (N, G), and is 8 by default.
     `group_index` (K,) gives each k's group, for a weight that was quantised in activation order.
+
+    For a stack of experts, every tensor has a leading axis of E. A scale or global scale may also be one value for all.
     """
     if out is not None and not isinstance(out, PackedWeight):
         raise TypeError(f"out is a {type(out).__name__} but must be a PackedWeight")
@@ -164,7 +172,8 @@ def pack_weight(
     factors: list[Tensor] = [part for part in (None if local else scale, global_scale) if part is not None]
     row_scales: RowScales = "none"
     if factors:
-        row_scales = "one" if all(math.prod(part.shape) == 1 for part in factors) else "each"
+        most = max(math.prod(part.shape) for part in factors)
+        row_scales = "one" if most == 1 else "experts" if (most,) == description[8:] else "each"
     if out is None:
         return PackedWeight(storage, description, row_scales)
     out._row_scales = row_scales
@@ -172,7 +181,7 @@ def pack_weight(
 
 
 def quantize_weight(weight: Tensor, format: str, *, gated: bool = False, group_size: int | None = None) -> PackedWeight:
-    """Rounds a float (N, K) weight to nearest, and packs it. The 8-bit formats get one scale for each row.
+    """Rounds a float (N, K) or (E, N, K) weight to nearest, and packs it. The 8-bit formats get a scale for each row.
 
     int4 is asymmetric. Its `group_size` is by default the largest of 128, 64 and 32 that divides K.
     """

@@ -11,8 +11,10 @@ from tilewright.ops.causal_conv1d_update import reference as causal_conv1d_updat
 from tilewright.ops.causal_conv1d_varlen import reference as causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import reference as causal_conv1d_varlen_states
 from tilewright.ops.conv2d import reference as conv2d
+from tilewright.ops.grouped_linear import reference as grouped_linear
 from tilewright.ops.linear import reference as linear
 from tilewright.ops.matmul import reference as matmul
+from tilewright.ops.moe import reference as moe
 from tilewright.ops.quantize_rows import reference as quantize_rows
 from tilewright.ops.scaled_linear import reference as scaled_linear
 
@@ -28,8 +30,10 @@ __all__ = [
     "conv2d",
     "dequantize",
     "epilogue",
+    "grouped_linear",
     "linear",
     "matmul",
+    "moe",
     "quantize_rows",
     "scaled_linear",
 ]

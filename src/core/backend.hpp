@@ -16,6 +16,11 @@ namespace tilewright {
 /// These are made of jobs, so they run anything on any back end.
 const QuantizeRowsRoute& simple_quantize_rows_route();
 const Conv1dRoute& simple_conv1d_route();
+const Route<SortByExpertProblem>& simple_sort_by_expert_route();
+const Route<CombineSlotsProblem>& simple_combine_slots_route();
+
+/// It sorts, multiplies twice and combines, each by the back end's best route for that step.
+const MoeRoute& sorted_moe_route();
 
 /// A back end's routes for each type of problem, in order of preference. An operation that has a route made of jobs
 /// starts with that one, so a back end lists only what it tunes.
@@ -46,8 +51,14 @@ class RouteTable {
     int added = 0;
   };
 
-  std::tuple<List<GemmProblem>, List<QuantizeRowsProblem>, List<Conv1dParams>> lists_{
-      {}, {{&simple_quantize_rows_route()}}, {{&simple_conv1d_route()}}};
+  std::tuple<List<GemmProblem>, List<QuantizeRowsProblem>, List<Conv1dParams>, List<SortByExpertProblem>,
+             List<CombineSlotsProblem>, List<MoeProblem>>
+      lists_{{},
+             {{&simple_quantize_rows_route()}},
+             {{&simple_conv1d_route()}},
+             {{&simple_sort_by_expert_route()}},
+             {{&simple_combine_slots_route()}},
+             {{&sorted_moe_route()}}};
 };
 
 class Backend {

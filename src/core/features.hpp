@@ -27,6 +27,8 @@ namespace tilewright {
   X(activation, "an activation")                                              \
   X(gating, "gated activations")                                              \
   X(residual, "a residual")                                                   \
+  X(grouped_rows, "rows in groups, with a weight for each")                   \
+  X(gathered_rows, "gathered rows")                                           \
   X(packed_sequences, "packed sequences")                                     \
   X(circular_states, "circular states")                                       \
   X(row_groups, "groups within a row")
@@ -42,6 +44,13 @@ class Features {
   constexpr Features() = default;
   constexpr Features(std::initializer_list<Feature> features) {
     for (const Feature feature : features) add_if(true, feature);
+  }
+
+  /// Only a route that hands its problem on to other routes may take this.
+  static constexpr Features all() {
+    Features features;
+    features.bits_ = ~features.bits_;
+    return features;
   }
 
   constexpr void add_if(bool condition, Feature feature) {

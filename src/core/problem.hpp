@@ -7,6 +7,7 @@
 #include "core/features.hpp"
 #include "kernels/conv1d/params.hpp"
 #include "kernels/epilogue/params.hpp"
+#include "kernels/experts/params.hpp"
 #include "kernels/formats/layout.hpp"
 
 namespace tilewright {
@@ -29,7 +30,13 @@ struct GemmProblem {
   bool batch_invariant = false;     ///< If true, nothing that affects a row's bits may depend on m.
   bool may_quantize_input = false;  ///< A route may round `a` to E4M3 if the weight is packed FP8.
   int64_t staged_bytes = 0;         ///< Staging copies this much for the route, which the planner counts as a cost.
+  /// A row's group selects w, the bias and col_scale by their batch strides, and the packed weight by `expert_of`.
+  /// Batch is then 1, the inputs are floats, and there are no row scales, block scales on `a`, or residual.
+  RowGroups groups;
 
+  [[nodiscard]] bool is_grouped() const { return groups.offsets != nullptr; }
+  [[nodiscard]] int64_t a_rows() const { return groups.sources != nullptr ? groups.source_rows : m; }
+  [[nodiscard]] int64_t weight_batch() const { return is_grouped() ? groups.count : batch; }
   [[nodiscard]] bool gated() const { return is_gated(epilogue.activation); }
   [[nodiscard]] int64_t out_cols() const { return gated() ? n / 2 : n; }
   [[nodiscard]] bool has_input_block_scales() const { return a_block_scales.data != nullptr; }
@@ -54,8 +61,40 @@ inline Features features_of(const GemmProblem& problem) {
   features.add_if(epilogue.bias.data != nullptr, Feature::bias);
   features.add_if(epilogue.activation != Activation::none, problem.gated() ? Feature::gating : Feature::activation);
   features.add_if(epilogue.residual.data != nullptr, Feature::residual);
+  features.add_if(problem.is_grouped(), Feature::grouped_rows);
+  features.add_if(problem.groups.sources != nullptr, Feature::gathered_rows);
   return features;
 }
+
+/// A product with a stack of weights, before staging.
+struct GroupedProduct {
+  GemmProblem problem;
+  /// If it is present, the first expert's stored k = j meets column column_order[j] of `a`. Those of the others follow
+  /// at the stack's stride.
+  const int32_t* column_order = nullptr;
+};
+
+/// A whole layer of experts. Each product has its weight, epilogue, options and `groups.count`, and an m of tokens *
+/// slots. The groups' addresses, the outputs and `down`'s input are left to the route. There may be no slots, and
+/// `gate_up` may have no rows.
+struct MoeProblem {
+  GroupedProduct gate_up, down;
+  Routing routing;
+  MatrixRef weights;   ///< This is (tokens, slots), of any float type.
+  MatrixRef residual;  ///< It is absent when its data is null, and may be `out` itself.
+  MatrixRef out;
+
+  [[nodiscard]] const MatrixRef& x() const { return gate_up.problem.a; }
+};
+
+inline Features features_of(const MoeProblem& problem) {
+  Features features = features_of(problem.gate_up.problem) | features_of(problem.down.problem);
+  features.add_if(problem.residual.data != nullptr, Feature::residual);
+  return features;
+}
+
+inline Features features_of(const SortByExpertProblem& /*problem*/) { return {}; }
+inline Features features_of(const CombineSlotsProblem& /*problem*/) { return {}; }
 
 inline Features features_of(const Conv1dParams& params) {
   Features features;

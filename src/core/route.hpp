@@ -58,6 +58,9 @@ struct LaunchContext {
   const DeviceFacts& device;  ///< It is already the current device.
   void* stream;
   std::byte* workspace;  ///< It is uninitialised, and aligned to kWorkspaceAlignment.
+
+  /// The context of a step whose workspace follows the first `bytes` of this one.
+  [[nodiscard]] LaunchContext after(size_t bytes) const { return {device, stream, workspace + bytes}; }
 };
 
 /// All members but `launch` are pure functions of shapes, strides, alignment and device facts.
@@ -111,6 +114,7 @@ class PlainRoute : public Route<Problem> {
 
 using GemmRoute = Route<GemmProblem>;
 using QuantizeRowsRoute = Route<QuantizeRowsProblem>;
+using MoeRoute = Route<MoeProblem>;
 using Conv1dRoute = Route<Conv1dParams>;
 
 }  // namespace tilewright

@@ -75,7 +75,7 @@ Fit fit_of(const GemmCall& call, int role, const Operand& operand) {
   if (is_scale(role) || operand.view.elements() == 0) return Fit::aligned_rows;
   const bool ascending =
       matrix->row_stride >= extent_of(operand.view, operand.first_col, operand.view.rank) && matrix->batch_stride >= 0;
-  return ascending && has_vector_rows(*matrix, call.problem.batch,
+  return ascending && has_vector_rows(*matrix, role == kWeight ? call.problem.weight_batch() : call.problem.batch,
                                       extent_of(operand.view, operand.first_row, operand.first_col))
              ? Fit::aligned_rows
              : Fit::strided;
@@ -102,6 +102,11 @@ void bind(GemmProblem& problem, int role, const TensorView& view, const Operand&
 
 }  // namespace
 
+int64_t padded_columns(int64_t cols, DType dtype) {
+  const int bytes = size_of(dtype);
+  return round_up(cols, (cols * bytes >= kLongRowBytes ? kLineBytes : kChunkBytes) / bytes);
+}
+
 Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* workspace) {
   Scratch scratch;
   const uintptr_t base = workspace != nullptr ? reinterpret_cast<uintptr_t>(workspace) : kWorkspaceAlignment;
@@ -109,15 +114,14 @@ Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* worksp
     const auto& operand = call.operands[role];
     if (!operand || !staging.has(role)) continue;
     TensorView padded = operand->view;
+    if (role == kA && staging.gathers_rows) padded.shape[0] = call.problem.m;
     // Padding a depthwise output's single column would multiply its size, so its groups lie side by side.
     const bool depthwise =
         (role == kOut || role == kResidual) && call.problem.is_conv && call.problem.n == 1 && call.problem.batch > 1;
     if (!is_scale(role) && !depthwise && (!is_filter(call.problem, role) || staging.widens_channels)) {
       int64_t& cols = padded.shape[padded.rank - 1];
-      const int bytes = size_of(padded.dtype);
-      const bool by_lines =
-          cols * bytes >= kLongRowBytes && !is_image(call.problem, role) && !is_filter(call.problem, role);
-      cols = round_up(cols, (by_lines ? kLineBytes : kChunkBytes) / bytes);
+      const bool is_matrix = !is_image(call.problem, role) && !is_filter(call.problem, role);
+      cols = is_matrix ? padded_columns(cols, padded.dtype) : round_up(cols, vector_elements(padded.dtype));
     }
     // A matrix that the whole batch shares is copied once.
     const bool shared = !is_image(call.problem, role) && collapse(padded, 0, operand->first_row) == 0;
@@ -152,8 +156,10 @@ GemmProblem lower(const GemmCall& call, Staging staging, std::byte* workspace) {
   problem.staged_bytes = problem.batch_invariant ? 0 : static_cast<int64_t>(scratch.bytes);
   if (call.column_order != nullptr && !problem.batch_invariant) {
     // Every route pays for the gather, so it is no reason to prefer one.
-    problem.staged_bytes -= static_cast<int64_t>(lay_out_scratch(call, {.roles = 1U << kA}, nullptr).bytes);
+    const Staging gather{.roles = 1U << kA, .gathers_rows = staging.gathers_rows};
+    problem.staged_bytes -= static_cast<int64_t>(lay_out_scratch(call, gather, nullptr).bytes);
   }
+  if (staging.gathers_rows) problem.groups = {.offsets = problem.groups.offsets, .count = problem.groups.count};
   if (staging.widens_channels) {
     problem.conv.channels = static_cast<int32_t>(scratch.views[kA].shape[3]);
     problem.k = int64_t{problem.conv.filter_height} * problem.conv.filter_width * problem.conv.channels;
@@ -177,10 +183,15 @@ std::vector<Staging> useful_stagings(const GemmCall& call) {
   const bool can_widen =
       problem.is_conv && problem.batch == 1 && problem.conv.channels % vector_elements(problem.a.dtype) != 0;
   constexpr unsigned kInputs = (1U << kA) | (1U << kWeight);
+  // Each expert has its own order of k, so only a copy of the rows themselves can follow it.
+  const bool must_gather = problem.is_grouped() && call.column_order != nullptr;
   std::vector<Staging> stagings;
   for (unsigned subset = 0; subset <= optional; ++subset) {
     if ((subset & ~optional) != 0) continue;
-    stagings.push_back({.roles = needed | subset});
+    stagings.push_back({.roles = needed | subset, .gathers_rows = must_gather});
+    if (problem.groups.sources != nullptr && !must_gather && !Staging{subset}.has(kA)) {
+      stagings.push_back({.roles = needed | subset | (1U << kA), .gathers_rows = true});
+    }
     if (can_widen && (subset & kInputs) == 0) {
       stagings.push_back({.roles = needed | subset | kInputs, .widens_channels = true});
     }
@@ -190,7 +201,7 @@ std::vector<Staging> useful_stagings(const GemmCall& call) {
   priced.reserve(stagings.size());
   for (const Staging staging : stagings) priced.emplace_back(lay_out_scratch(call, staging, nullptr).bytes, staging);
   std::ranges::sort(priced, {}, [](const auto& entry) {
-    return std::tuple(entry.second.widens_channels, entry.first, entry.second.roles);
+    return std::tuple(entry.second.widens_channels, entry.first, entry.second.roles, entry.second.gathers_rows);
   });
   std::ranges::transform(priced, stagings.begin(), [](const auto& entry) { return entry.second; });
   return stagings;

@@ -33,6 +33,7 @@ struct GemmCall {
 struct Staging {
   unsigned roles = 0;            ///< This has a bit for each Role.
   bool widens_channels = false;  ///< The zeros that pad an image's pixels count as channels, in the filter too.
+  bool gathers_rows = false;  ///< A's copy has the rows of a grouped product in their order, so it needs no `sources`.
 
   [[nodiscard]] bool has(int role) const { return ((roles >> role) & 1U) != 0; }
 };
@@ -42,6 +43,9 @@ struct Scratch {
   std::array<TensorView, kRoles> views;
   size_t bytes = 0;
 };
+
+/// The columns of a matrix's copy, with their padding.
+int64_t padded_columns(int64_t cols, DType dtype);
 
 Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* workspace);
 

@@ -1,6 +1,7 @@
 // The matrix product for processors with none of the SIMD targets: tiles of plain loops. It takes every problem.
 #include <type_traits>
 
+#include "cpu/groups.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/tasks.hpp"
 #include "kernels/epilogue/stock.hpp"
@@ -110,10 +111,19 @@ class LoopsRoute final : public PlainRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "loops"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
+           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales,
+                    Feature::grouped_rows};
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {
+    if (!problem.is_grouped()) return run(problem);
+    for (int expert = 0; expert < problem.groups.count; ++expert) {
+      if (const GemmProblem group = problem_of_group(problem, expert); group.m > 0) run(group);
+    }
+  }
+
+ private:
+  static void run(const GemmProblem& problem) {
     const int64_t down = ceil_div(problem.m, kRows);
     const int64_t across = ceil_div(problem.out_cols(), kCols);
     run_tasks(problem.batch * down * across, thread_limit(), [&](int64_t index) {

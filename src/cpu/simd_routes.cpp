@@ -1,6 +1,9 @@
 // The routes that run SIMD kernels. Their variants are the targets that this processor has.
+#include <algorithm>
+#include <cmath>
 #include <memory>
 
+#include "cpu/groups.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/tasks.hpp"
@@ -70,9 +73,18 @@ class SimdRoute : public Route<Problem> {
 };
 
 /// Few rows take as long as reading the weights does.
+double cycles_of(const GemmProblem& problem, const Kernels& kernels) {
+  return static_cast<double>(problem.batch * problem.n) * static_cast<double>(problem.k + 16) *
+         static_cast<double>(problem.m + 4) / (2.0 * kernels.lanes);
+}
+
 int threads_for_product(const GemmProblem& problem, const Kernels& kernels) {
-  return threads_for(static_cast<double>(problem.batch * problem.n) * static_cast<double>(problem.k + 16) *
-                     static_cast<double>(problem.m + 4) / (2.0 * kernels.lanes));
+  return threads_for(cycles_of(problem, kernels));
+}
+
+bool can_stream(const GemmProblem& problem) {
+  const bool across = problem.w.row_stride == 1 && size_of(problem.w.dtype) > 1 && !problem.gated();
+  return problem.is_packed || problem.w.col_stride == 1 || across;
 }
 
 class BlockedRoute final : public SimdRoute<GemmProblem> {
@@ -100,8 +112,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
-    const bool across = problem.w.row_stride == 1 && size_of(problem.w.dtype) > 1 && !problem.gated();
-    return problem.is_packed || problem.w.col_stride == 1 || across ? "" : "weight rows must be contiguous";
+    return can_stream(problem) ? "" : "weight rows must be contiguous";
   }
 
   /// It sums in another order than `blocked`, so choosing it by M would break batch invariance.
@@ -114,6 +125,56 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
     const Tiling tiling = stream_tiling(problem, threads);
     run_tasks(tiling.count(problem), threads,
               [&](int64_t index) { kernels.stream(problem, tiling.tile(problem, index), scratch()); });
+  }
+};
+
+/// Each group takes the kernel that a product of its size would, and the tiles of all groups share one round of tasks.
+class GroupedRoute final : public SimdRoute<GemmProblem> {
+  struct Group {
+    GemmProblem problem;
+    Tiling tiling;
+    bool streams = false;
+    int64_t end_task = 0;
+  };
+
+  [[nodiscard]] std::string_view name() const override { return "grouped"; }
+  [[nodiscard]] Features features() const override {
+    return kDenseProducts | kPackedProducts | kStockEpilogue |
+           Features{Feature::f32_inputs, Feature::half_inputs, Feature::weight_beyond_f16, Feature::zero_points,
+                    Feature::grouped_rows};
+  }
+
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
+    return problem.is_grouped() ? "" : "it takes only rows in groups";
+  }
+
+  void run(const GemmProblem& problem, const Kernels& kernels) const override {
+    std::vector<Group> groups;
+    double cycles = 0;
+    for (int expert = 0; expert < problem.groups.count; ++expert) {
+      if (problem.groups.offsets[expert] == problem.groups.offsets[expert + 1]) continue;
+      cycles += cycles_of(groups.emplace_back(Group{problem_of_group(problem, expert)}).problem, kernels);
+    }
+    // The longest tasks come first, so that the threads end together.
+    std::ranges::sort(groups, std::greater(), [](const Group& group) { return group.problem.m; });
+    const int threads = threads_for(cycles);
+    int64_t tasks = 0;
+    for (Group& group : groups) {
+      // A group is cut for twice its share of the threads, because the shares do not come out whole.
+      const double share = 2 * threads * cycles_of(group.problem, kernels) / cycles;
+      const int own = lesser(threads, static_cast<int>(std::ceil(share)));
+      group.streams = group.problem.m <= kMaxStreamRows && !problem.batch_invariant && can_stream(problem);
+      group.tiling = group.streams ? stream_tiling(group.problem, own) : blocked_tiling(group.problem, kernels, own);
+      group.end_task = tasks += group.tiling.count(group.problem);
+    }
+    if (tasks == 0) return;
+    run_tasks(tasks, threads, [&](int64_t index) {
+      const Group& group = *std::ranges::upper_bound(groups, index, {}, &Group::end_task);
+      const Tile tile = group.tiling.tile(group.problem, index - group.end_task + group.tiling.count(group.problem));
+      if (group.streams) return kernels.stream(group.problem, tile, scratch());
+      kernels.blocked(group.problem, tile, group.tiling.packs_weights, scratch());
+    });
   }
 };
 
@@ -194,9 +255,10 @@ void add_simd_routes(RouteTable& table) {
   static const DepthwiseRoute depthwise;
   static const StreamRoute stream;
   static const BlockedRoute blocked;
+  static const GroupedRoute grouped;
   static const Conv1dLinesRoute conv1d;
   static const QuantizeLinesRoute quantize_rows;
-  table.add(depthwise, stream, blocked, conv1d, quantize_rows);
+  table.add(depthwise, stream, blocked, grouped, conv1d, quantize_rows);
 }
 
 }  // namespace tilewright::cpu

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/conv1d/jobs.hpp"
+#include "kernels/experts/row_jobs.hpp"
+#include "kernels/experts/sort_jobs.hpp"
 #include "kernels/formats/group_jobs.hpp"
 #include "kernels/formats/packing_jobs.hpp"
 #include "kernels/formats/quantize_jobs.hpp"
@@ -13,5 +15,7 @@
   X(FindNonFinite) X(FindOverflow) X(MultiplyScales)       \
   X(PackFragments) X(RowMaxScales) X(UnpackBytes) X(Dequantize) \
   X(FindLargeZeroPoint) X(FindUnevenGroup) X(FindGroupOverflow) X(SortByGroup) \
-  X(PackGroupWords) X(PackGroupedRows) X(UnpackGroups) X(GatherColumns)
+  X(PackGroupWords) X(PackGroupedRows) X(UnpackGroups) X(GatherColumns) \
+  X(SortFewPairs) X(CountPairs) X(ScanChunks) X(ScanExperts) X(PlacePairs) \
+  X(ClampOffsets) X(ZeroUngroupedRows) X(GatherRows) X(CombineSlots)
 // clang-format on

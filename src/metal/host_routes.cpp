@@ -100,7 +100,7 @@ void add_operands(Loan& loan, QuantizeRowsProblem& problem) {
   for (MatrixRef* matrix : {&problem.x, &problem.q}) loan.add(*matrix, 1, problem.rows, problem.cols);
   loan.add(problem.scale, sizeof(float),
            {{problem.rows, problem.scale_stride},
-            {RowGroups{problem.cols, problem.group_size}.count(), problem.scale_group_stride}});
+            {ColumnGroups{problem.cols, problem.group_size}.count(), problem.scale_group_stride}});
 }
 
 void add_operands(Loan& loan, Conv1dParams& params) {

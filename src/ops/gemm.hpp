@@ -12,6 +12,9 @@ namespace tilewright {
 TensorView bind_epilogue(GemmProblem& problem, Arguments& arguments, const Epilogue& epilogue, int64_t weight_rows,
                          const Output& out, const TensorView& layout);
 
+/// Validates the options that routes see, for a problem that has its weight.
+void bind_options(GemmProblem& problem, std::string_view weight_name, const Options& options);
+
 Call plan_gemm(GemmCall& call, Device device, const Options& options);
 
 }  // namespace tilewright

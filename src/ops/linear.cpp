@@ -130,6 +130,8 @@ Call linear(const TensorView& x, const PackedWeight& weight, const Output& out, 
             const Options& options) {
   Arguments arguments;
   arguments.read("x", x, {DType::f16, DType::bf16});
+  require(weight.experts == 0, "weight is a stack of ", weight.experts,
+          " experts but must be (N, K): grouped_linear and moe take stacks");
   const PackedParts parts = parts_of(weight);
   arguments.read("weight", parts.storage, {DType::u8});
   require_depth("x", x, weight.n, weight.k);

@@ -10,7 +10,7 @@ namespace {
 
 size_t float_bytes(int64_t count) { return round_up(sizeof(float) * count, kWorkspaceAlignment); }
 
-float* find_row_maxima(const MatrixRef& x, int64_t rows, RowGroups groups, const Backend& backend,
+float* find_row_maxima(const MatrixRef& x, int64_t rows, ColumnGroups groups, const Backend& backend,
                        const LaunchContext& context) {
   auto* const maxima = reinterpret_cast<float*>(context.workspace);
   backend.for_each(RowMaxima{.x = x, .out = maxima, .rows = rows, .groups = groups, .divisor = 1.0F}, context);
@@ -24,12 +24,12 @@ class SimpleQuantizeRowsRoute final : public PlainRoute<QuantizeRowsProblem> {
   [[nodiscard]] Features features() const override { return {Feature::row_groups}; }
 
   [[nodiscard]] size_t workspace_bytes(const QuantizeRowsProblem& problem) const override {
-    return float_bytes(problem.rows * RowGroups{problem.cols, problem.group_size}.count());
+    return float_bytes(problem.rows * ColumnGroups{problem.cols, problem.group_size}.count());
   }
 
   void launch(const QuantizeRowsProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
     const Backend& backend = backend_for(context.device.kind);
-    const RowGroups groups{problem.cols, problem.group_size};
+    const ColumnGroups groups{problem.cols, problem.group_size};
     backend.for_each(QuantizeElements{.x = problem.x,
                                       .q = problem.q,
                                       .maxima = find_row_maxima(problem.x, problem.rows, groups, backend, context),
@@ -151,55 +151,64 @@ Call quantize_weight(const TensorView& weight, WeightFormat format, const Output
                      std::optional<int64_t> group_size) {
   Arguments arguments;
   arguments.read("weight", weight, kFloats);
-  require_rank("weight", weight, 2, "(N, K)");
-  const int64_t n = weight.shape[0];
-  const int64_t k = weight.shape[1];
+  require(weight.rank == 2 || weight.rank == 3, "weight has shape ", weight, " but must be (N, K) or (E, N, K)");
+  const int64_t experts = weight.rank == 3 ? weight.shape[0] : 0;
+  require(weight.rank == 2 || experts > 0, "weight has shape ", weight, ", but a stack needs at least one expert");
+  require_expert_count("weight", experts);
+  const int64_t n = weight.shape[weight.rank - 2];
+  const int64_t k = weight.shape[weight.rank - 1];
   const Device device = weight.device;
   const FormatInfo info = checked_info(format, k);
   const bool by_rows = info.scaling == Scaling::rows_or_blocks;
   const bool affine = info.scaling == Scaling::affine_groups;
   const int64_t size = choose_group_size(format, k, group_size);
-  const TensorView codes = arguments.result("data", data, data_layout(info, n, k, device));
+  const TensorView codes = arguments.result("data", data, stacked(data_layout(info, n, k, device), experts));
   const DType own_type = weight.dtype == DType::f16 ? DType::f16 : DType::bf16;
-  const TensorView scales = arguments.result(
-      "scale", scale,
+  const TensorView scale_layout =
       by_rows ? TensorView::dense(nullptr, DType::f32, {n}, device)
-              : TensorView::dense(nullptr, affine ? own_type : info.scale_type, {n, k / size}, device));
+              : TensorView::dense(nullptr, affine ? own_type : info.scale_type, {n, k / size}, device);
+  const TensorView scales = arguments.result("scale", scale, stacked(scale_layout, experts));
   TensorView zeros;
   if (affine)
     zeros = arguments.result("zero_point", required("zero_point", zero_point, format), dense_like(scales, DType::u8));
-  const std::array checks = {finite_check("weight", weight)};
+  const auto checks_of = [=](int64_t expert) {
+    return std::vector{finite_check("weight", expert_of(weight, experts, expert))};
+  };
   if (by_rows) {
     const Call rows = plan_rows(weight, codes, scales, 0, {});
     return fixed_call(device, greater(rows.workspace_bytes(), kWorkspaceAlignment),
                       [=](const Backend& backend, const LaunchContext& context) {
-                        run_checks(checks, backend, context);
+                        run_checks(experts, checks_of, backend, context);
                         rows.run(context.stream, {context.workspace, rows.workspace_bytes()});
                       });
   }
-  float* global = nullptr;
+  TensorView globals;
   if (info.global_range != 0) {
-    const TensorView layout = TensorView::dense(nullptr, DType::f32, {}, device);
-    global = static_cast<float*>(arguments.result("global_scale", global_scale, layout).data);
+    globals = arguments.result("global_scale", global_scale,
+                               stacked(TensorView::dense(nullptr, DType::f32, {}, device), experts));
   }
-  const QuantizeGroups job{.weight = matrix_of(weight),
-                           .data = matrix_of(codes),
-                           .scale = matrix_of(scales),
-                           .zero_point = matrix_of(zeros),
-                           .global_scale = global,
-                           .n = n,
-                           .k = k,
-                           .group_size = size,
-                           .format = format};
   return fixed_call(device, float_bytes(n + 1), [=](const Backend& backend, const LaunchContext& context) {
-    run_checks(checks, backend, context);
-    if (global != nullptr) {
-      const MatrixRef maxima{.data = find_row_maxima(job.weight, n, {.cols = k}, backend, context), .col_stride = 1};
-      backend.for_each(
-          RowMaxima{.x = maxima, .out = global, .rows = 1, .groups = {.cols = n}, .divisor = info.global_range},
-          context);
+    run_checks(experts, checks_of, backend, context);
+    for (int64_t expert = 0; expert < weight_count(experts); ++expert) {
+      const auto own = [&](const TensorView& view) { return matrix_of(expert_of(view, experts, expert)); };
+      auto* const global = static_cast<float*>(own(globals).data);
+      if (global != nullptr) {
+        const MatrixRef maxima{.data = find_row_maxima(own(weight), n, {.cols = k}, backend, context), .col_stride = 1};
+        backend.for_each(
+            RowMaxima{.x = maxima, .out = global, .rows = 1, .groups = {.cols = n}, .divisor = info.global_range},
+            context);
+      }
+      backend.for_each(QuantizeGroups{.weight = own(weight),
+                                      .data = own(codes),
+                                      .scale = own(scales),
+                                      .zero_point = own(zeros),
+                                      .global_scale = global,
+                                      .n = n,
+                                      .k = k,
+                                      .group_size = size,
+                                      .format = format},
+                       context);
     }
-    backend.for_each(job, context);
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <span>
+#include <vector>
 
 #include <tilewright/weights.hpp>
 
@@ -17,8 +17,30 @@ struct PackedParts {
   float* row_scales = nullptr;
 };
 
-/// Validates the description and the storage's alignment.
+/// Validates the description and the storage's alignment. For a stack, the tables are the first expert's.
 PackedParts parts_of(const PackedWeight& weight);
+
+inline bool has_scale_bytes(WeightFormat format) { return info_of(format).scaling == Scaling::group_bytes; }
+
+inline bool is_affine(WeightFormat format) { return info_of(format).scaling == Scaling::affine_groups; }
+
+/// Whether K can be cut into this many affine groups.
+bool groups_fit(int64_t k, int64_t groups);
+
+void require_expert_count(std::string_view name, int64_t experts);
+
+/// In these functions, as in PackedWeight, no experts means one weight with no leading axis.
+inline int64_t weight_count(int64_t experts) { return greater<int64_t>(experts, 1); }
+TensorView stacked(const TensorView& layout, int64_t experts);
+TensorView expert_of(const TensorView& view, int64_t experts, int64_t expert);
+PackedWeight expert_of(const PackedWeight& stack, int64_t expert);
+
+TensorView block_scale_layout(const PackedWeight& weight);
+TensorView placed(TensorView layout, const void* data);
+TensorView row_scale_column(const PackedParts& parts);
+
+/// Copies a matrix of floats to one of any float type.
+void convert_scales(const TensorView& from, const TensorView& to, const Backend& backend, const LaunchContext& context);
 
 /// Refuses a value that is no format, and a K that cuts one of its groups.
 FormatInfo checked_info(WeightFormat format, int64_t k);
@@ -40,7 +62,8 @@ struct ValueCheck {
 ValueCheck finite_check(std::string_view name, const TensorView& matrix);
 
 /// Throws std::invalid_argument with the message of the first check that fails. It takes a workspace byte for each,
-/// and waits for the stream.
-void run_checks(std::span<const ValueCheck> checks, const Backend& backend, const LaunchContext& context);
+/// and waits for the stream once. `checks_of` gives each expert's, which differ only in where they look.
+void run_checks(int64_t experts, const std::function<std::vector<ValueCheck>(int64_t)>& checks_of,
+                const Backend& backend, const LaunchContext& context);
 
 }  // namespace tilewright

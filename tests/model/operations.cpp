@@ -64,8 +64,14 @@ double activated(Activation activation, double x) {
     case Activation::silu:
     case Activation::swiglu: return x / (1 + std::exp(-x));
     case Activation::relu2: return x > 0 ? x * x : 0;
+    case Activation::swiglu_clamped: return std::min(x, 7.0) / (1 + std::exp(-1.702 * std::min(x, 7.0)));
   }
   throw std::logic_error("there is no such activation");
+}
+
+/// What a gated activation multiplies by.
+double up_factor(Activation activation, double up) {
+  return activation == Activation::swiglu_clamped ? std::clamp(up, -7.0, 7.0) + 1 : up;
 }
 
 template <class A, class W>
@@ -89,7 +95,7 @@ struct Finish {
     if (random.coin()) epilogue.residual = residual.fill(random, 4).view();
     for (int64_t i = 0; i < size.m * cols; ++i) {
       const auto biased = [&](int64_t col) { return sums[(i / cols * size.n) + col] + bias[col]; };
-      const double up = is_gated(activation) ? biased((i % cols) + cols) : 1;
+      const double up = is_gated(activation) ? up_factor(activation, biased((i % cols) + cols)) : 1;
       result.expected.push_back((activated(activation, biased(i % cols)) * up) + residual[i]);
     }
   }

@@ -15,8 +15,9 @@ def zeros(device, *shape, dtype=BF16):
 
 
 def assert_every_algo_gives_infinity(op, *args, **kwargs):
+    expected = 7 * 8 if kwargs.get("activation") == "swiglu_clamped" else math.inf  # It clamps infinity too.
     results = {algo: op(*args, **kwargs, algo=algo) for algo in algos_of(op, *args, **kwargs)}
-    assert_no_faults({algo: not (y == math.inf).all() and f"gave {y.flatten()[0]}" for algo, y in results.items()})
+    assert_no_faults({algo: not (y == expected).all() and f"gave {y.flatten()[0]}" for algo, y in results.items()})
 
 
 def test_the_binding_and_the_reference_know_the_same_activations():
@@ -43,11 +44,24 @@ def gelu_tanh(x):
         ("silu", [silu(-1), silu(3)]),
         ("swiglu", [silu(-1) * 3]),
         ("geglu", [gelu_tanh(-1) * 3]),
+        ("swiglu_clamped", [-1 / (1 + math.exp(1.702)) * (3 + 1)]),
     ],
 )
 def test_the_reference_follows_the_formula(activation, expected):
     found = reference.ACTIVATIONS[activation](torch.tensor([-1.0, 3.0], dtype=torch.float64))
     assert found.tolist() == pytest.approx(expected, rel=1e-12)
+
+
+def test_swiglu_clamped_clamps_the_gate_from_above_and_up_on_both_sides(device):
+    pairs = [(9, 9), (9, -9), (-9, 0), (7, 6.5), (1, -7.5), (math.nan, 0), (0, math.nan), (-200, 3)]
+    bias = torch.tensor(pairs, device=device).T.flatten()
+    gates, ups = [7, 7, -9, 7, 1, math.nan, 0, -200], [7, -7, 0, 6.5, -7, 0, math.nan, 3]
+    expected = [(u + 1) * g / (1 + math.exp(-1.702 * g)) for g, u in zip(gates, ups, strict=True)]
+    assert reference.ACTIVATIONS["swiglu_clamped"](bias.double()).tolist() == pytest.approx(expected, nan_ok=True)
+    operands, options = (zeros(device, 1, 64), zeros(device, 16, 64), bias), {"activation": "swiglu_clamped"}
+    for algo in algos_of(tw.linear, *operands, **options):
+        found = tw.linear(*operands, **options, out_dtype=F32, algo=algo)[0].tolist()
+        assert found == pytest.approx(expected, rel=2e-5, nan_ok=True), algo
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -21,6 +21,7 @@ class Case(NamedTuple):
     ours: Call
     peers: dict[str, Call]
     rounds_input: bool = False  # `ours` may round x to E4M3, which `expected` does not.
+    products: int = 1  # So many follow one another, and each may round.
 
 
 Builder = Callable[..., Case]

@@ -52,9 +52,9 @@ def _cpu_timer(calls: list[Call]) -> Timer:
     return seconds
 
 
-def _matches(actual: Tensor, expected: Tensor, rounds_input: bool = False) -> bool:
+def _matches(actual: Tensor, expected: Tensor, rounds_input: bool = False, products: int = 1) -> bool:
     """Close as a whole, and in every element. Rounding to bf16 alone costs 1.7e-3, and rounding x to E4M3 2.7e-2."""
-    tolerance = 4e-2 if rounds_input else 1e-5 if actual.dtype == torch.float32 else 4e-3
+    tolerance = products * (4e-2 if rounds_input else 1e-5 if actual.dtype == torch.float32 else 4e-3)
     error, size = (actual.double() - expected).abs(), expected.abs()
     return bool(error.norm() <= tolerance * size.norm() and (error <= 8 * tolerance * (size + size.mean())).all())
 
@@ -70,7 +70,7 @@ def _accepts(peer: Call) -> bool:
 def measure(build: Callable[[], Case], on_gpu: bool) -> dict[str, Any]:
     first = build()
     expected = first.expected()
-    correct = _matches(first.ours(), expected, first.rounds_input)
+    correct = _matches(first.ours(), expected, first.rounds_input, first.products)
     row: dict[str, Any] = {"flops": first.flops, "bytes": first.bytes, "correct": correct}
     copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / first.bytes)) if on_gpu else 2
     every = [first, *(build() for _ in range(copies - 1))]

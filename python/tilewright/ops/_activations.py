@@ -11,11 +11,12 @@ from tilewright._lazy import torch
 
 class Activation(NamedTuple):
     function: Callable[[Tensor], Tensor]
-    gated: bool = False  # Columns are [gate; up], and the result is function(gate) * up.
+    gated: bool = False  # Columns are [gate; up], and the result is function(gate) * of_up(up).
+    of_up: Callable[[Tensor], Tensor] = lambda up: up
 
     def apply(self, x: Tensor) -> Tensor:
         half = x.shape[-1] // 2 if self.gated else None
-        return self.function(x) if half is None else self.function(x[..., :half]) * x[..., half:]
+        return self.function(x) if half is None else self.function(x[..., :half]) * self.of_up(x[..., half:])
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:
@@ -24,6 +25,11 @@ def _gelu_tanh(x: Tensor) -> Tensor:
 
 def _silu(x: Tensor) -> Tensor:
     return torch.nn.functional.silu(x)
+
+
+def _clamped_gate(x: Tensor) -> Tensor:
+    gate = x.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid()
 
 
 ACTIVATIONS: dict[str | None, Activation] = {
@@ -36,6 +42,7 @@ ACTIVATIONS: dict[str | None, Activation] = {
     "swish": Activation(_silu),
     "swiglu": Activation(_silu, gated=True),
     "geglu": Activation(_gelu_tanh, gated=True),
+    "swiglu_clamped": Activation(_clamped_gate, gated=True, of_up=lambda up: up.clamp(-7, 7) + 1),
 }
 
 

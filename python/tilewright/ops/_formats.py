@@ -106,6 +106,21 @@ FORMATS = {
 }
 
 
+def stacked_samples(format: str, experts: int, n: int, k: int) -> Samples:
+    """Samples in which every expert has tensors of its own."""
+    each = [FORMATS[format].samples(n, k) for _ in range(experts)]
+    return {
+        kind: {key: torch.stack([samples[kind][key] for samples in each]) for key in tensors}
+        for kind, tensors in each[0].items()
+    }
+
+
+def _of_expert(part: Any, expert: int) -> Any:
+    """A part with one value serves every expert."""
+    is_stacked = isinstance(part, torch.Tensor) and part.dim() > 0 and part.shape[0] > 1
+    return part[expert] if is_stacked else part[0] if getattr(part, "ndim", 0) else part
+
+
 def dequantize(
     data: Tensor,
     scale: Tensor,
@@ -114,7 +129,10 @@ def dequantize(
     zero_point: Tensor | None = None,
     group_index: Tensor | None = None,
 ) -> Tensor:
-    """The float64 weight that a checkpoint's tensors stand for."""
+    """The float64 weight that a checkpoint's tensors stand for. They may be a stack's."""
+    if data.dim() == 3:
+        parts = data, scale, format, global_scale, zero_point, group_index
+        return torch.stack([dequantize(*(_of_expert(part, e) for part in parts)) for e in range(len(data))])
     others = {"zero_point": zero_point, "group_index": group_index}
     weight = FORMATS[format].decode(data, scale, **{key: value for key, value in others.items() if value is not None})
     if isinstance(global_scale, torch.Tensor):

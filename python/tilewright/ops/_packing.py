@@ -8,7 +8,7 @@ from tilewright import _weights
 from tilewright._frameworks import Tensor
 from tilewright._lazy import torch
 from tilewright.ops._definition import Check, Op
-from tilewright.ops._formats import FORMATS, dequantize
+from tilewright.ops._formats import FORMATS, dequantize, stacked_samples
 from tilewright.ops._gemm import CHECK_K, CHECK_N
 from tilewright.ops._inputs import powers_of_two
 
@@ -37,6 +37,8 @@ def _packing_checks() -> Iterator[Check]:
         for kind, tensors in format.samples(CHECK_N, CHECK_K).items():
             for gated in (False, True):
                 yield Check(f"{name} {kind}{' gated' if gated else ''}", {**tensors, "format": name, "gated": gated})
+        for kind, tensors in stacked_samples(name, 3, CHECK_N, 160).items():
+            yield Check(f"{name} {kind} stack", {**tensors, "format": name, "gated": True})
 
 
 def quantize_weight(weight: Tensor, format: str) -> Tensor:

@@ -93,6 +93,10 @@ def _either_operator(x: Tensor, weight: Tensor, description: tuple[Any, ...] | N
         if options[-1] is not None:
             raise ValueError("quantize_input needs a packed fp8 weight, but weight is not packed")
         return _DENSE(x, weight, *operands, options[:-1])
+    if len(description) > 8:
+        raise ValueError(
+            f"weight is a stack of {description[8]} experts but must be (N, K): grouped_linear and moe take stacks"
+        )
     if len(description) > 5:
         return _PACKED(x, weight, *description, *rest)
     if options[-1] is not None:

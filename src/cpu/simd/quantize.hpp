@@ -64,7 +64,7 @@ inline float quantize_group(const QuantizeRowsProblem& problem, int64_t row, int
 }
 
 inline void quantize_row(const QuantizeRowsProblem& problem, int64_t row, Scratch& scratch) {
-  const RowGroups groups{problem.cols, problem.group_size};
+  const ColumnGroups groups{problem.cols, problem.group_size};
   for (int64_t group = 0; group < groups.count(); ++group) {
     const int64_t first = group * groups.size;
     problem.scale[(row * problem.scale_stride) + (group * problem.scale_group_stride)] =

@@ -25,6 +25,29 @@ struct VectorRef {
   DType dtype = DType::f32;
 };
 
+/// Integers of i32 or i64, or one-byte flags. They are absent when `data` is null.
+struct IndexRef {
+  const TW_GLOBAL void* data = nullptr;
+  int64_t stride = 0;
+  DType dtype = DType::i32;
+};
+
+TW_FN int64_t index_or(IndexRef indices, int64_t at, int64_t absent) {
+  if (indices.data == nullptr) return absent;
+  if (indices.dtype == DType::i32) return static_cast<const TW_GLOBAL int32_t*>(indices.data)[at * indices.stride];
+  if (indices.dtype == DType::i64) return static_cast<const TW_GLOBAL int64_t*>(indices.data)[at * indices.stride];
+  return static_cast<const TW_GLOBAL uint8_t*>(indices.data)[at * indices.stride];
+}
+
+/// Rows offsets[e] to offsets[e + 1] of a product meet expert e. There are no groups when `offsets` is null.
+/// Routes neither read nor write the rows that are in no group.
+struct RowGroups {
+  const TW_GLOBAL int32_t* offsets = nullptr;  ///< There are count + 1. They never decrease, and lie within [0, m].
+  const TW_GLOBAL int32_t* sources = nullptr;  ///< If they are present, row i of the product reads row sources[i] of A.
+  int32_t count = 0;
+  int64_t source_rows = 0;  ///< With `sources`, A has this many rows.
+};
+
 /// A convolution seen as a GEMM: m = (image, p, q), k = (r, s, c) with c fastest, and one batch entry for each group.
 /// The image's channel stride is 1.
 struct ConvGeometry {

@@ -7,20 +7,6 @@ namespace tilewright {
 
 TW_CONSTANT int kMaxConv1dWidth = 8;
 
-/// One integer for each sequence: i32, i64, or a one-byte flag. It is absent when `data` is null.
-struct IndexRef {
-  const TW_GLOBAL void* data = nullptr;
-  int64_t stride = 0;
-  DType dtype = DType::i32;
-};
-
-TW_FN int64_t index_or(IndexRef indices, int64_t at, int64_t absent) {
-  if (indices.data == nullptr) return absent;
-  if (indices.dtype == DType::i32) return static_cast<const TW_GLOBAL int32_t*>(indices.data)[at * indices.stride];
-  if (indices.dtype == DType::i64) return static_cast<const TW_GLOBAL int64_t*>(indices.data)[at * indices.stride];
-  return static_cast<const TW_GLOBAL uint8_t*>(indices.data)[at * indices.stride];
-}
-
 /// Every matrix has channels for rows. Each of them and the bias has a float type of its own.
 struct Conv1dParams {
   MatrixRef x, out;  ///< These are (sequence, channel, token). The batch stride is 0 if there are offsets.

@@ -7,7 +7,8 @@
 #include "kernels/common/arithmetic.hpp"
 #include "kernels/common/registers.hpp"
 
-#define TW_FOR_EACH_ACTIVATION(X) X(none) X(relu) X(gelu) X(gelu_tanh) X(silu) X(swiglu) X(relu2) X(geglu)
+#define TW_FOR_EACH_ACTIVATION(X) \
+  X(none) X(relu) X(gelu) X(gelu_tanh) X(silu) X(swiglu) X(relu2) X(geglu) X(swiglu_clamped)
 
 namespace tilewright {
 
@@ -101,6 +102,19 @@ struct ActivationOp<Activation::geglu> {
   template <class T>
   static TW_FN T apply(T gate, T up) {
     return unfused_multiply(ActivationOp<Activation::gelu_tanh>::apply(gate), up);
+  }
+};
+
+/// This is gpt-oss's: (clamp(up, -7, 7) + 1) * g * sigmoid(1.702 * g), where g = min(gate, 7). Comparisons keep NaN.
+template <>
+struct ActivationOp<Activation::swiglu_clamped> {
+  TW_STATIC ActivationKind kKind = ActivationKind::gated;
+  template <class T>
+  static TW_FN T apply(T gate, T up) {
+    const T limit(7.0F);
+    const T g = if_negative(limit - gate, limit, gate);
+    const T u = if_negative(limit - up, limit, if_negative(limit + up, T(-7.0F), up));
+    return unfused_multiply(g * sigmoid_base2(g, 1.702F * kLog2E), u + T(1.0F));
   }
 };
 

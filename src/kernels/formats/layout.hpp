@@ -27,7 +27,26 @@ struct PackedRef {
   const TW_GLOBAL uint32_t* group_words = nullptr;
   /// In `fragments`, a format that exceeds fp16's range has each stored row's largest scale byte. Padding is 0.
   const TW_GLOBAL uint8_t* row_max_scales = nullptr;
+  /// In a stack, all of an expert's tables lie this far after those of the one before. It is a multiple of 256.
+  int64_t expert_bytes = 0;
 };
+
+/// A table that is absent stays so.
+template <class T>
+TW_FN const TW_GLOBAL T* advanced(const TW_GLOBAL T* table, int64_t bytes) {
+  return table != nullptr ? table + (static_cast<uint64_t>(bytes) / sizeof(T)) : table;
+}
+
+/// One weight of a stack.
+TW_FN PackedRef expert_of(PackedRef stack, int64_t expert) {
+  const int64_t bytes = expert * stack.expert_bytes;
+  stack.codes += bytes;
+  stack.group_scales = advanced(stack.group_scales, bytes);
+  stack.block_scales = advanced(stack.block_scales, bytes);
+  stack.group_words = advanced(stack.group_words, bytes);
+  stack.row_max_scales = advanced(stack.row_max_scales, bytes);
+  return stack;
+}
 
 /// The codes from one row to the next in the `rows` layout. One group may have any even length, so its rows are padded.
 TW_FN constexpr int64_t row_pitch(int64_t k, FormatInfo format) {

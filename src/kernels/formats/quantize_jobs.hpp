@@ -28,7 +28,7 @@ TW_FN float largest_magnitude(MatrixRef x, int64_t row, int64_t first, int64_t c
 }
 
 /// A row's columns, cut into groups of `size`, of which the last may be short. A size of 0 makes one group of all.
-struct RowGroups {
+struct ColumnGroups {
   int64_t cols = 0, size = 0;
 
   [[nodiscard]] TW_FN int64_t count() const { return size > 0 ? ceil_div(cols, size) : 1; }
@@ -43,7 +43,7 @@ struct RowMaxima {
   MatrixRef x;
   TW_GLOBAL float* out;
   int64_t rows;
-  RowGroups groups;
+  ColumnGroups groups;
   float divisor;
 
   [[nodiscard]] TW_FN int64_t count() const { return rows * groups.count(); }
@@ -60,7 +60,7 @@ struct QuantizeElements {
   const TW_GLOBAL float* maxima;
   TW_GLOBAL float* scale;
   int64_t scale_stride, scale_group_stride, rows;
-  RowGroups groups;
+  ColumnGroups groups;
 
   [[nodiscard]] TW_FN int64_t count() const { return rows * greater<int64_t>(groups.cols, 1); }
 

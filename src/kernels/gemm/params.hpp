@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/epilogue/stock.hpp"
+#include "kernels/experts/groups.hpp"
 #include "kernels/formats/layout.hpp"
 #include "kernels/gemm/morton.hpp"
 
@@ -34,14 +35,17 @@ struct GemmParams {
   bool a_vectors = false;  ///< The rows of A are dense and start on 16-byte boundaries.
   bool w_vectors = false;
   MatrixRef a_block_scales, w_block_scales;
+  RowGroups groups;
+  int32_t tile_rows = 0;
 };
 
 struct Assignment {
   TileIndex tile;
-  int64_t batch;
+  int64_t batch;  ///< With groups of rows, this is the expert.
   int64_t slice;  ///< This is split * batches + batch.
   int64_t k_begin, k_end;
   bool exists;
+  int64_t first_row, end_row;  ///< The tile starts at the first. Its group, or else the matrix, ends at the second.
 };
 
 TW_FN Assignment find_work(const TW_THREAD GemmParams& params, uint32_t block) {
@@ -51,12 +55,29 @@ TW_FN Assignment find_work(const TW_THREAD GemmParams& params, uint32_t block) {
   const TileIndex tile = morton_tile(params.grid, static_cast<uint64_t>(index - (slice << tile_bits)));
   const int64_t split = params.batch == 1 ? slice : slice / params.batch;
   const int64_t k_begin = params.k_begin + (split * params.k_per_split);
-  return {tile,
-          slice - (split * params.batch),
-          slice,
-          k_begin,
-          lesser(params.k_end, k_begin + params.k_per_split),
-          tile.row < params.grid.rows && tile.col < params.grid.cols};
+  Assignment work{tile,
+                  slice - (split * params.batch),
+                  slice,
+                  k_begin,
+                  lesser(params.k_end, k_begin + params.k_per_split),
+                  tile.row < params.grid.rows && tile.col < params.grid.cols,
+                  int64_t{tile.row} * params.tile_rows,
+                  params.m};
+  if (params.groups.offsets != nullptr && work.exists) {
+    const GroupTile group = find_group_tile(params.groups, tile.row, static_cast<uint32_t>(params.tile_rows));
+    work.batch = group.expert;
+    work.exists = group.first_row < group.end_row;
+    work.first_row = group.first_row;
+    work.end_row = group.end_row;
+  }
+  return work;
+}
+
+/// The launch as one block sees it: the matrix ends where the block's group does, and the packed weight is its expert.
+TW_FN GemmParams narrowed(GemmParams params, const TW_THREAD Assignment& work) {
+  params.m = work.end_row;
+  params.packed = expert_of(params.packed, work.batch);
+  return params;
 }
 
 /// How far the second half of a tile's weight rows lies from the first, which is `rows` long.

@@ -156,15 +156,17 @@ TW_DEVICE void finish(const TW_THREAD GemmParams& params, const TW_THREAD Assign
 }
 
 template <class Parts>
-TW_DEVICE void body(const TW_THREAD GemmParams& params, ThreadId id) {
+TW_DEVICE void body(const TW_THREAD GemmParams& launch, ThreadId id) {
   using Op = typename Parts::Op;
   using Acc = typename Op::Acc;
-  const Assignment work = find_work(params, id.block);
+  const Assignment work = find_work(launch, id.block);
   if (!work.exists) return;
+  const GemmParams params = narrowed(launch, work);
   const auto group = static_cast<int>(id.local / kLanes);
   const LaneCoord coord = Op::lane_coord(static_cast<int>(id.local % kLanes));
   const int block_cols = params.gated ? kHalfCols : kBlock;
   Span rows = tile_span(work.tile.row, kTile, params.m, params.clamped);
+  if (params.groups.offsets != nullptr) rows = {work.first_row, lesser(work.first_row + kTile, work.end_row)};
   Span cols = tile_span(work.tile.col, 2 * block_cols, params.cols, params.clamped);
   rows.first += group / 2 * kBlock;
   cols.first += group % 2 * block_cols;

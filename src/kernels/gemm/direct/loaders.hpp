@@ -19,13 +19,16 @@ class MatrixLoader {
   TW_FN MatrixLoader(const TW_THREAD GemmParams& params, Block block, LaneCoord coord)
       : first_k_(FragmentLayout::first_k(coord)) {
     const MatrixRef matrix = IsWeight ? params.w : params.a;
+    const bool gathers = !IsWeight && params.groups.sources != nullptr;
+    const int64_t first = IsWeight ? block.col : block.row;
     base_ = static_cast<const TW_GLOBAL Bits<kBytes>*>(matrix.data) +
-            offset_of(matrix, block.batch, IsWeight ? block.col : block.row, block.k + first_k_);
+            offset_of(matrix, block.batch, gathers ? 0 : first, block.k + first_k_);
     TW_UNROLL
     for (int i = 0; i < FragmentLayout::kRows; ++i) {
       const OperandRow row = IsWeight ? weight_at(params, block, FragmentLayout::row(coord, i))
                                       : row_at(params, block, FragmentLayout::row(coord, i));
-      offsets_[i] = static_cast<Index>(row.index * matrix.row_stride);
+      const int64_t index = gathers && row.present ? params.groups.sources[first + row.index] : row.index;
+      offsets_[i] = static_cast<Index>(index * matrix.row_stride);
       present_ |= static_cast<uint32_t>(row.present) << i;
     }
   }

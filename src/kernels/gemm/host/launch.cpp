@@ -12,6 +12,10 @@ int64_t k_per_split(int64_t k, int64_t k_unit, int64_t splits) {
   return ceil_div(ceil_div(k, k_unit), splits) * k_unit;
 }
 
+int64_t row_tiles(const GemmProblem& problem, int rows) {
+  return problem.is_grouped() ? group_tile_count(problem.groups, problem.m, rows) : ceil_div(problem.m, rows);
+}
+
 }  // namespace
 
 int64_t tile_count(const GemmProblem& problem, int rows, int cols) {
@@ -33,7 +37,7 @@ GemmParams gemm_params(const GemmProblem& problem, const Tiling& tiling) {
           .packed = problem.packed,
           .conv = problem.conv,
           .epilogue = problem.epilogue,
-          .grid = morton_grid(ceil_div(problem.m, tiling.rows), ceil_div(problem.n, tiling.lines)),
+          .grid = morton_grid(row_tiles(problem, tiling.rows), ceil_div(problem.n, tiling.lines)),
           .batch = problem.batch,
           .m = problem.m,
           .cols = split ? problem.n : problem.out_cols(),
@@ -41,10 +45,12 @@ GemmParams gemm_params(const GemmProblem& problem, const Tiling& tiling) {
           .k_per_split = k_per_split(problem.k, tiling.k_unit, greater(tiling.splits, 1)),
           .gated = !split && problem.gated(),
           .raw = split,
-          .a_vectors = has_vector_rows(problem.a, problem.batch, problem.m),
-          .w_vectors = has_vector_rows(problem.w, problem.batch, problem.n),
+          .a_vectors = has_vector_rows(problem.a, problem.batch, problem.a_rows()),
+          .w_vectors = has_vector_rows(problem.w, problem.weight_batch(), problem.n),
           .a_block_scales = problem.a_block_scales,
-          .w_block_scales = problem.w_block_scales};
+          .w_block_scales = problem.w_block_scales,
+          .groups = problem.groups,
+          .tile_rows = tiling.rows};
 }
 
 void launch_tiles(const GemmKernels& kernels, int instance, GemmParams params, int64_t slices,

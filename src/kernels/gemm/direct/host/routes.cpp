@@ -56,7 +56,8 @@ int narrow_instance(const GemmProblem& problem) {
   DirectKind kind = wide_kind(problem);
   kind.narrow = true;
   const int64_t w_rows = direct::kBlock + (problem.gated() ? problem.epilogue.up_offset : 0);
-  return fits_32_bits(problem.a, direct::kBlock) && fits_32_bits(problem.w, w_rows) ? index_of(kind) : -1;
+  const int64_t a_rows = direct::kBlock + (problem.groups.sources != nullptr ? problem.groups.source_rows : 0);
+  return fits_32_bits(problem.a, a_rows) && fits_32_bits(problem.w, w_rows) ? index_of(kind) : -1;
 }
 
 /// A multiple of every op's k tile, and for block scales of their depth.
@@ -119,7 +120,9 @@ std::string_view DirectRoute::name() const {
 
 Features DirectRoute::features() const {
   if (passes_ == Passes::clamp_chain) return kDenseProducts | Features{Feature::f32_inputs, Feature::half_inputs};
-  return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
+  const Features groups =
+      passes_ == Passes::single ? Features{Feature::grouped_rows, Feature::gathered_rows} : Features{};
+  return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue | groups |
          Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
 }
 

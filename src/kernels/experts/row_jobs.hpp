@@ -1,0 +1,134 @@
+// What comes before and after a grouped product: safe offsets, gathered rows, zeros, and the sum over slots.
+#pragma once
+
+#include "kernels/epilogue/stock.hpp"
+#include "kernels/experts/groups.hpp"
+#include "kernels/experts/sort_jobs.hpp"
+
+namespace tilewright {
+
+/// Writes a span of offsets that routes can trust: each is the largest given so far, kept within [0, rows].
+struct ClampOffsets {
+  IndexRef given;
+  TW_GLOBAL int32_t* offsets;
+  int32_t entries, rows;
+
+  [[nodiscard]] TW_FN int32_t span() const { return ceil_div(entries, kMostScanSpans); }
+  [[nodiscard]] TW_FN int64_t count() const { return ceil_div(entries, span()); }
+
+  TW_FN void operator()(int64_t index) const {
+    const int32_t first = static_cast<int32_t>(index) * span();
+    int64_t largest = 0;
+    for (int32_t at = 0; at < first; ++at) largest = greater(largest, index_or(given, at, 0));
+    for (int32_t at = first; at < lesser(first + span(), entries); ++at) {
+      largest = greater(largest, index_or(given, at, 0));
+      offsets[at] = static_cast<int32_t>(lesser<int64_t>(largest, rows));
+    }
+  }
+};
+
+/// Zeroes the rows that are in no group. There are seldom any, so few threads look at each row.
+struct ZeroUngroupedRows {
+  RowGroups groups;
+  MatrixRef out;
+  int64_t rows, cols;
+
+  TW_STATIC int kThreadsPerRow = 8;
+  TW_STATIC int kRun = 4;
+
+  [[nodiscard]] TW_FN int64_t count() const { return rows * kThreadsPerRow; }
+
+  TW_FN void operator()(int64_t index) const {
+    const int64_t row = index / kThreadsPerRow;
+    if (is_in_a_group(groups, row)) return;
+    for (int64_t col = index % kThreadsPerRow * kRun; col < cols; col += int64_t{kThreadsPerRow} * kRun) {
+      store_vec(out, offset_of(out, 0, row, col), static_cast<int>(lesser<int64_t>(kRun, cols - col)),
+                Array<float, kRun>{});
+    }
+  }
+};
+
+/// Writes 16 bytes of the rows that a grouped product reads, as dense rows. Padding, and rows in no group, are zeros.
+struct GatherRows {
+  MatrixRef x;
+  RowGroups groups;
+  const TW_GLOBAL int32_t* order;  ///< If it is present, column j of the first expert's rows is x's column order[j].
+  int64_t order_stride;            ///< Each expert's order lies this far after that of the one before.
+  TW_GLOBAL uint8_t* target;
+  int64_t rows, k, row_chunks;
+
+  [[nodiscard]] TW_FN int64_t count() const { return rows * row_chunks; }
+
+  TW_FN void operator()(int64_t index) const {
+    const int64_t row = index / row_chunks;
+    const int64_t chunk = index - (row * row_chunks);
+    Chunk words{};
+    if (is_in_a_group(groups, row)) words = x.dtype == DType::f32 ? load<4>(row, chunk) : load<2>(row, chunk);
+    store_words(target + (index * kChunkBytes), words);
+  }
+
+  template <int Bytes>
+  [[nodiscard]] TW_FN Chunk load(int64_t row, int64_t chunk) const {
+    constexpr int kRun = kChunkBytes / Bytes;
+    const int64_t first = chunk * kRun;
+    Chunk words{};
+    if (first >= k) return words;
+    const auto present = static_cast<int>(lesser<int64_t>(kRun, k - first));
+    const TW_GLOBAL Bits<Bytes>* source = static_cast<const TW_GLOBAL Bits<Bytes>*>(x.data) +
+                                          offset_of(x, 0, groups.sources != nullptr ? groups.sources[row] : row, 0);
+    if (order == nullptr) return load_elements<Bytes, 4>(source + (first * x.col_stride), x.col_stride, present);
+    const TW_GLOBAL int32_t* columns = order + (group_of_row(groups, row) * order_stride) + first;
+    TW_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      if (i < present) set_element<Bytes>(words, i, source[columns[i] * x.col_stride]);
+    }
+    return words;
+  }
+};
+
+/// Sums a run of one token's columns.
+struct CombineSlots {
+  CombineSlotsProblem problem;
+
+  TW_STATIC int kRun = 8;
+
+  [[nodiscard]] TW_FN int64_t count() const { return problem.tokens * ceil_div(problem.cols, kRun); }
+
+  TW_FN void operator()(int64_t index) const {
+    const int64_t token = index / ceil_div(problem.cols, kRun);
+    const int64_t col = (index - (token * ceil_div(problem.cols, kRun))) * kRun;
+    const auto present = static_cast<int>(lesser<int64_t>(kRun, problem.cols - col));
+    Array<float, kRun> sums{};
+    for (int32_t slot = 0; slot < problem.slots; ++slot) {
+      const int32_t row = problem.positions[(token * problem.slots) + slot];
+      if (row < 0) continue;
+      const float weight =
+          load_float(problem.weights.data, problem.weights.dtype, offset_of(problem.weights, 0, token, slot));
+      const Array<float, kRun> values =
+          load_vec<kRun>(problem.rows.data, problem.rows.dtype, (row * problem.rows.row_stride) + col, 1, present);
+      TW_UNROLL
+      for (int i = 0; i < kRun; ++i) sums[i] = fused_multiply_add(weight, values[i], sums[i]);
+    }
+    if (problem.residual.data != nullptr) {
+      add_residual(problem.residual, offset_of(problem.residual, 0, token, col), present, sums);
+    }
+    store(offset_of(problem.out, 0, token, col), present, sums);
+  }
+
+  /// Metal has no store of more than 16 bytes.
+  TW_FN void store(int64_t offset, int present, Array<float, kRun> sums) const {
+    const MatrixRef out = problem.out;
+    if (out.dtype != DType::f32) {
+      return store_elements<2>(static_cast<TW_GLOBAL uint16_t*>(out.data) + offset, out.col_stride, present,
+                               out.dtype == DType::bf16 ? encode<DType::bf16>(sums) : encode<DType::f16>(sums));
+    }
+    TW_UNROLL
+    for (int first = 0; first < kRun; first += 4) {
+      if (first >= present) continue;
+      const Array<float, 4> part{{sums[first], sums[first + 1], sums[first + 2], sums[first + 3]}};
+      store_vec(out, offset + (first * out.col_stride), lesser(present - first, 4), part);
+    }
+  }
+};
+
+}  // namespace tilewright
