@@ -14,6 +14,7 @@ target_sources(tilewright PRIVATE
   gemm/direct.cu
   gemm/pingpong.cu
   gemm/split_k_reduce.cu
+  gemm/stream.cu
   launch.cpp
   quantize_rows.cu
 )

@@ -13,7 +13,7 @@ RouteTable list_routes() {
 #ifdef TILEWRIGHT_WITH_HOPPER
   table.add(hopper_route());
 #endif
-  table.add(pingpong_route());
+  table.add(stream_route(), pingpong_route());
   add_direct_routes(table);
   table.add(quantize_rows_route());
   table.add(step_conv1d_route(), short_conv1d_route(), vectors_conv1d_route(), rows_conv1d_route(),

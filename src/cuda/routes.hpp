@@ -15,6 +15,7 @@ const GemmRoute& depthwise_route();
 const GemmRoute& few_filters_route();
 const GemmRoute& few_channels_route();
 const GemmRoute& hopper_route();
+const GemmRoute& stream_route();
 const GemmRoute& pingpong_route();
 void add_direct_routes(RouteTable& table);
 

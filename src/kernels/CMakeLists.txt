@@ -4,4 +4,5 @@ target_sources(tilewright PRIVATE
   gemm/direct/host/routes.cpp
   gemm/host/launch.cpp
   gemm/pingpong/host/route.cpp
+  gemm/stream/host/route.cpp
 )

@@ -53,6 +53,9 @@ struct PingpongGpu : gpu::nvidia::Traits {
   template <class Barrier>
   static TW_DEVICE void pinned(bool runs, Barrier barrier) {
     if (!runs) return;
+#if NOPIN
+    return barrier();
+#endif
     uint32_t times = gridDim.y;
     TW_NO_UNROLL
     do {

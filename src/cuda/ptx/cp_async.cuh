@@ -1,4 +1,4 @@
-// cp.async and ldmatrix (sm_80 and later). Addresses are 32-bit ones in shared memory.
+// cp.async, ldmatrix and loads with cache hints (sm_80 and later). Addresses are 32-bit ones in shared memory.
 #pragma once
 
 #include "kernels/common/registers.hpp"
@@ -26,6 +26,16 @@ TW_DEVICE void cp_async_mbarrier_arrive_noinc(uint32_t barrier) {
 }
 
 TW_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// Loads what no one will read again, so that it pushes nothing else out of L1 or L2.
+TW_DEVICE Chunk ld_global_once(const void* address) {
+  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+  Chunk chunk;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+               : "l"(address), "l"(kEvictFirst));
+  return chunk;
+}
 
 TW_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

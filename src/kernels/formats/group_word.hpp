@@ -27,8 +27,9 @@ TW_FN constexpr int span_for(int64_t k, int64_t groups) {
   return span;
 }
 
-/// The entry that covers a k. The spans are 32, 64 and 128, so this needs no division.
-TW_FN constexpr int64_t entry_of(int64_t k, int span) { return k >> (5 + (span >> 6)); }
+/// The spans are 32, 64 and 128, so finding the entry that covers a k needs no division.
+TW_FN constexpr int span_shift(int span) { return 5 + (span >> 6); }
+TW_FN constexpr int64_t entry_of(int64_t k, int span) { return k >> span_shift(span); }
 
 /// The words of one row, padding included.
 TW_FN constexpr int64_t entries(int64_t k, int span) { return entry_of(round_up(k, kLongestSpan), span); }

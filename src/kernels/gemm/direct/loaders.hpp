@@ -31,6 +31,13 @@ class MatrixLoader {
       offsets_[i] = static_cast<Index>(index * matrix.row_stride);
       present_ |= static_cast<uint32_t>(row.present) << i;
     }
+    if constexpr (kMayTranspose) {
+      bool in_fours = matrix.col_stride % 4 == 0;
+      TW_UNROLL
+      for (int i = 0; i < FragmentLayout::kRows; ++i)
+        in_fours = in_fours && (i % 4 == 0 ? is_aligned(base_ + offsets_[i], 4 * kBytes) : offsets_[i] == offsets_[i - 1] + 1);
+      present_ |= static_cast<uint32_t>(in_fours) << kInFours;
+    }
   }
 
   template <bool Bounded>
@@ -43,6 +50,8 @@ class MatrixLoader {
       for (int i = 0; i < FragmentLayout::kRows; ++i) {
         if (!Bounded || has(i)) stored[i] = load_words<kWords>(base_ + offsets_[i]);
       }
+    } else if (kMayTranspose && !Bounded && has(kInFours)) {
+      stored = load_transposed(stride);
     } else {
       TW_UNROLL
       for (int i = 0; i < FragmentLayout::kRows; ++i) {
@@ -61,7 +70,25 @@ class MatrixLoader {
   TW_STATIC int kBytes = size_of(Stored);
   TW_STATIC int kWords = FragmentLayout::kVec * kBytes / 4;
 
+  TW_STATIC bool kMayTranspose = IsWeight && FragmentLayout::kRows % 4 == 0;
+
+  /// This bit of `present_` says that each four of the lane's rows are one aligned vector, as in a (K, N) weight.
+  TW_STATIC int kInFours = 31;
+
   [[nodiscard]] TW_FN bool has(int row) const { return ((present_ >> row) & 1U) != 0; }
+
+  [[nodiscard]] TW_FN Fragment<Stored, FragmentLayout> load_transposed(Index stride) const {
+    Fragment<Stored, FragmentLayout> stored{};
+    TW_UNROLL
+    for (int i = 0; i < FragmentLayout::kRows / 4 * FragmentLayout::kVec; ++i) {
+      const int first = i / FragmentLayout::kVec * 4;
+      const int k = i % FragmentLayout::kVec;
+      const Words<kBytes> four = load_words<kBytes>(base_ + offsets_[first] + (k * stride));
+      TW_UNROLL
+      for (int row = 0; row < 4; ++row) set_element<kBytes>(stored[first + row], k, element_of<kBytes>(four, row));
+    }
+    return stored;
+  }
 
   const TW_GLOBAL Bits<kBytes>* base_;
   Array<Index, FragmentLayout::kRows> offsets_;

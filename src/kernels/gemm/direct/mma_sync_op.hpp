@@ -13,11 +13,12 @@ struct MmaSyncOp {
   static constexpr int kDepth = 4 * kVec;
   using AFragmentLayout = RowFragmentLayout<kVec, kDepth>;
 
-  /// An instruction leaves a lane two adjacent columns. These rows make those of two instructions adjacent as well.
+  /// An instruction leaves a lane two columns. With these rows, four instructions leave it four adjacent ones in each
+  /// half of the block, and the rows that it loads are adjacent too.
   struct WFragmentLayout {
     static constexpr int kRows = 4, kVec = AFragmentLayout::kVec;
     static TW_FN int row(LaneCoord coord, int i) {
-      return (i / 2 * kHalfCols) + (coord.g / 2 * 4) + (i % 2 * 2) + (coord.g % 2);
+      return (coord.g % 2 * kHalfCols) + (coord.g / 2 * 4) + i;
     }
     static TW_FN int first_k(LaneCoord coord) { return AFragmentLayout::first_k(coord); }
   };
@@ -33,10 +34,7 @@ struct MmaSyncOp {
         const Words<4> left{{a[i].word[k], a[i + 1].word[k], a[i].word[k + 1], a[i + 1].word[k + 1]}};
         TW_UNROLL
         for (int j = 0; j < 4; ++j) {
-          Array<Acc, 4>& upper = acc[i][j / 2];
-          Array<Acc, 4>& lower = acc[i + 1][j / 2];
-          const int c = j % 2 * 2;
-          Mma::run(upper[c], upper[c + 1], lower[c], lower[c + 1], left, {{w[j].word[k], w[j].word[k + 1]}});
+          Mma::run(acc[i][0][j], acc[i][1][j], acc[i + 1][0][j], acc[i + 1][1][j], left, {{w[j].word[k], w[j].word[k + 1]}});
         }
       }
     }

@@ -135,12 +135,18 @@ class Pipeline {
   /// The groups take turns to move data. Passing the turn need not wait, so a group may multiply as soon as it can.
   template <int Phase, bool Bounded, bool Multiplies = true>
   TW_DEVICE void phase(int stage, int k) {
+#if EARLY
+    Gpu::template wait_for_copies<kInFlight - 1, 0>();
+    Gpu::pass_turn(group_, true);
+#endif
     read(Phase + 1, Phase + 1 == kHalvesPerStage ? Tile::kStageBytes - stage : stage);
     copy<Bounded>((Phase + kHalvesPerStage - kLag) % kHalvesPerStage, Phase < kLag ? Tile::kStageBytes - stage : stage);
     typename Registers::Factors scales{};
     if constexpr (Multiplies) scales = factors(Phase % 2, k);
+#if !EARLY
     await<Phase + 2>();
     Gpu::pass_turn(group_, true);
+#endif
     if constexpr (Multiplies) {
       Gpu::template set_priority<1>();
       registers_.multiply(Phase / 2, Phase % 2, scales);

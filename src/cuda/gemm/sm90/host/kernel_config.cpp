@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/gemm/host/settings.hpp"
+#include "kernels/gemm/host/settings.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {

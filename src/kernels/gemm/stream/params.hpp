@@ -1,0 +1,60 @@
+// One launch of the `stream` body, and each block's share of it.
+#pragma once
+
+#include "kernels/common/fast_divmod.hpp"
+#include "kernels/experts/params.hpp"
+#include "kernels/gemm/params.hpp"
+
+namespace tilewright::stream {
+
+TW_CONSTANT int kFragmentRows = 16;
+TW_CONSTANT int kRun = 8;            ///< A lane gives an MMA op this many consecutive k of a row.
+TW_CONSTANT int kStep = 4 * kRun;    ///< One call of the op takes a run from each of four quarters of the lanes.
+
+struct Params {
+  MatrixRef a, w;
+  PackedRef packed;
+  EpilogueParams epilogue;
+  RowGroups groups;
+  /// If it has slots, each row is one pair, meets the expert that it names, and has a block to itself.
+  Routing routing;
+  FastDivmod row_tiles, col_tiles;
+  int32_t pairs_per_input = 1;  ///< With routing, this many rows of the product read one row of A.
+  int32_t m = 0, n = 0, k = 0;
+  int32_t waves = 0;
+  int32_t k_waves = 1;         ///< This many waves share the same weight rows and take turns along k. It divides `waves`.
+  int32_t ahead = 0;
+  int32_t prefetch_turns = 0;  ///< Each wave asks L2 for this many of its turns while the previous kernel ends.
+  bool gated = false;
+  bool knows_rows_early = false;  ///< `find_rows` reads nothing that the previous kernel may write.
+};
+
+/// The rows of the product that a block takes. It has nothing to do if `count` is not positive.
+struct Rows {
+  int32_t weight;  ///< This is the batch entry or the expert.
+  int32_t first, count;
+};
+
+TW_FN Rows find_rows(const TW_THREAD Params& params, int batch, int row_tile, int tile_rows) {
+  if (params.routing.slots > 0) {
+    const int32_t expert = params.routing.expert(row_tile);
+    return {expert, row_tile, expert >= 0 ? 1 : 0};
+  }
+  if (params.groups.offsets == nullptr) return {batch, row_tile * tile_rows, lesser(params.m - (row_tile * tile_rows), tile_rows)};
+  const GroupTile tile = find_group_tile(params.groups, static_cast<uint32_t>(row_tile), static_cast<uint32_t>(tile_rows));
+  return {tile.expert, tile.first_row, lesser(tile.end_row - tile.first_row, tile_rows)};
+}
+
+/// Where a wave stands. Weight rows count in stored order, in which gate and up rows alternate as gating.hpp says.
+struct Seat {
+  int lane;
+  int32_t weight;
+  int32_t first_row;
+};
+
+/// The weight row at a stored position. Padding repeats the last row, as its accumulators are never stored.
+TW_FN int64_t weight_row(const TW_THREAD Params& params, int32_t stored) {
+  return lesser<int64_t>(fragments::weight_row(stored, params.n, params.gated), params.n - 1);
+}
+
+}  // namespace tilewright::stream
