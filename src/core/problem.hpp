@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 #include "core/features.hpp"
@@ -64,6 +65,12 @@ inline Features features_of(const GemmProblem& problem) {
   features.add_if(problem.is_grouped(), Feature::grouped_rows);
   features.add_if(problem.groups.sources != nullptr, Feature::gathered_rows);
   return features;
+}
+
+/// This many groups have rows, on average, if each row picks its group at random.
+inline int64_t likely_groups(int64_t rows, int64_t groups) {
+  const auto count = static_cast<double>(groups);
+  return greater<int64_t>(std::llround(count * (1 - std::pow(1 - (1 / count), static_cast<double>(rows)))), 1);
 }
 
 /// A product with a stack of weights, before staging.

@@ -10,6 +10,8 @@ target_sources(tilewright PRIVATE
   conv2d/few_channels.cu
   conv2d/few_filters.cu
   copy.cu
+  experts/sort.cu
+  experts/token_tiles.cu
   for_each.cu
   gemm/direct.cu
   gemm/pingpong.cu

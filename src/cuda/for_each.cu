@@ -1,3 +1,4 @@
+#include "cuda/gpu.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/routes.hpp"
 
@@ -9,6 +10,7 @@ constexpr int64_t kMaxBlocks = 1 << 20;
 
 template <class Body>
 __global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constant__ Body body) {
+  Gpu::pdl_wait();
   const int64_t count = body.count();
   const int64_t step = int64_t{gridDim.x} * kThreads;
   for (int64_t index = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; index < count; index += step) body(index);
@@ -17,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constan
 template <class Body>
 void launch_body(const Body& body, const LaunchContext& context) {
   const auto blocks = static_cast<unsigned>(lesser(ceil_div(body.count(), kThreads), kMaxBlocks));
-  if (blocks > 0) launch(for_each_kernel<Body>, {.grid = blocks, .block = kThreads}, body, context);
+  if (blocks > 0) launch(for_each_kernel<Body>, {.grid = blocks, .block = kThreads, .use_pdl = true}, body, context);
 }
 
 __global__ void do_nothing() {}

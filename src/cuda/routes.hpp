@@ -19,6 +19,9 @@ const GemmRoute& stream_route();
 const GemmRoute& pingpong_route();
 void add_direct_routes(RouteTable& table);
 
+// Experts
+const Route<SortByExpertProblem>& histogram_sort_route();
+
 // quantize_rows
 const QuantizeRowsRoute& quantize_rows_route();
 

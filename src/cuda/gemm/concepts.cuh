@@ -42,25 +42,36 @@ concept Loader = LoaderResources<T, Params> && requires(T loader, const Params& 
   loader.issue(Stage{});
 };
 
-/// Stands for one of two loaders, which have the same resources. `First::applies(params)` chooses at run time.
+/// Stands for one of two loaders, of which `First::applies(params)` chooses at run time. The second has one warp, and
+/// needs no more of anything than the first.
 template <class FirstLoader, class SecondLoader>
 struct EitherLoader : SecondLoader {
   using SecondLoader::SecondLoader;
   using First = FirstLoader;
   using Second = SecondLoader;
-  static_assert(First::kWarps == Second::kWarps && First::kArrivals == Second::kArrivals);
+  static constexpr int kWarps = First::kWarps, kRegisters = First::kRegisters;
+  static_assert(Second::kWarps == 1 && Second::kRegisters <= kRegisters);
 };
+
+template <class AnyLoader>
+TW_DEVICE int arrivals_of(const auto& params) {
+  if constexpr (requires { typename AnyLoader::First; }) {
+    if (AnyLoader::First::applies(params)) return AnyLoader::First::kArrivals;
+  }
+  return AnyLoader::kArrivals;
+}
 
 /// The loaders that fill a stage, in the order of their warps.
 template <class... Loaders>
 struct LoaderList {
   static constexpr int kWarps = (Loaders::kWarps + ...);
-  static constexpr int kArrivals = (Loaders::kArrivals + ...);
   static constexpr int kRegisters = [] {
     int most = 0;
     ((most = greater(most, Loaders::kRegisters)), ...);
     return most;
   }();
+
+  static TW_DEVICE int arrivals(const auto& params) { return (arrivals_of<Loaders>(params) + ...); }
 
   template <class Params>
   static constexpr bool kAreLoaders = (Loader<Loaders, Params> && ...);

@@ -28,22 +28,22 @@ TW_DEVICE void produce_with(const Params& params, Scheduler scheduler, ClusterCo
   }
 }
 
+/// `warp` counts the loader's own.
 template <class AnyLoader, class Params, TileScheduler Scheduler>
-TW_DEVICE void produce(const Params& params, const Scheduler& scheduler, ClusterCoord coord, Pipeline pipeline) {
-  if (!AnyLoader::takes_part()) return;
+TW_DEVICE void produce(const Params& params, const Scheduler& scheduler, ClusterCoord coord, Pipeline pipeline, int warp) {
   if constexpr (requires { typename AnyLoader::First; }) {
-    AnyLoader::First::applies(params) ? produce_with<typename AnyLoader::First>(params, scheduler, coord, pipeline)
-                                      : produce_with<typename AnyLoader::Second>(params, scheduler, coord, pipeline);
-  } else {
+    if (AnyLoader::First::applies(params)) return produce<typename AnyLoader::First>(params, scheduler, coord, pipeline, warp);
+    if (AnyLoader::kWarps == 1 || warp == 0) produce<typename AnyLoader::Second>(params, scheduler, coord, pipeline, warp);
+  } else if (AnyLoader::takes_part()) {
     produce_with<AnyLoader>(params, scheduler, coord, pipeline);
+    if (params.cluster.multicasts()) pipeline.producer_tail();
   }
-  if (params.cluster.multicasts()) pipeline.producer_tail();
 }
 
-/// Calls `action.operator()<Loader>()` for the loader that owns a producer warp, if any does.
+/// Calls `action.operator()<Loader>(warp)` for the loader that owns a producer warp, if any does.
 template <class First, class... Others, class Action>
 TW_DEVICE void with_loader_of(LoaderList<First, Others...> /*loaders*/, int producer_warp, Action action) {
-  if (producer_warp < First::kWarps) return action.template operator()<First>();
+  if (producer_warp < First::kWarps) return action.template operator()<First>(producer_warp);
   if constexpr (sizeof...(Others) > 0) with_loader_of(LoaderList<Others...>{}, producer_warp - First::kWarps, action);
 }
 

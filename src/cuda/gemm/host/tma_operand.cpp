@@ -12,8 +12,9 @@ constexpr int kRowBytes = 128;
 /// A transposed tile is loaded in boxes of this many rows, which fill one swizzle atom with 16-bit elements.
 constexpr int kTransposedRows = 64;
 
+/// The rows of a grouped product have no batch stride.
 int64_t batches_of(const GemmProblem& problem, const MatrixRef& matrix) {
-  return matrix.batch_stride == 0 ? 1 : problem.batch;
+  return matrix.batch_stride == 0 ? 1 : problem.weight_batch();
 }
 
 TmaOperand blank_operand(const TmaTiling& tiling) {
@@ -45,12 +46,13 @@ TmaOperand row_major_operand(int64_t extent, const TmaTiling& tiling, MapShape s
 
 int block_lines(const PackedRef& packed) { return fragments::block_bytes(info_of(packed.format)) / kRowBytes; }
 
-/// The map's axes are the byte in a line of 128, the line in a row block, and the row block.
-TensorMap packed_map(const PackedRef& packed, int box_lines, int box_row_blocks) {
+/// The map's axes are the byte in a line of 128, the line in a row block, the row block, and the expert.
+TensorMap packed_map(const GemmProblem& problem, int box_lines, int box_row_blocks) {
+  const PackedRef& packed = problem.packed;
   const int64_t row_lines = block_lines(packed) * ceil_div(packed.k, fragments::kBlock);
   return encode_tiled({.data = packed.codes,
-                       .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), 1},
-                       .strides = {1, kRowBytes, row_lines * kRowBytes, 0},
+                       .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), problem.weight_batch()},
+                       .strides = {1, kRowBytes, row_lines * kRowBytes, packed.expert_bytes},
                        .box = {kRowBytes, box_lines, box_row_blocks, 1},
                        .swizzle_bytes = kNoSwizzle});
 }
@@ -66,6 +68,13 @@ TmaOperand k_major_operand(const GemmProblem& problem, const MatrixRef& matrix, 
                        .strides = {1, matrix.row_stride, matrix.batch_stride, 0}};
   TmaOperand operand = row_major_operand(extent, tiling, shape, encode_tiled);
   operand.per_batch.z = batches > 1 ? 1 : 0;
+  return operand;
+}
+
+TmaOperand grouped_rows_operand(const GemmProblem& problem, const TmaTiling& tiling) {
+  TmaOperand operand = row_major_operand(tiling.rows, tiling, {.data = problem.a.data, .dtype = problem.a.dtype, .extents = {problem.k, problem.a_rows(), 1, 1}, .strides = {1, problem.a.row_stride, 0, 0}}, encode_tiled);
+  operand.per_tile.y = 1;
+  operand.edge_y = INT32_MAX;
   return operand;
 }
 
@@ -97,44 +106,52 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling) {
   operand.per_tile.w = tiling.rows / gating::kPair;
   operand.per_part.w = operand.per_tile.w / tiling.parts;
   operand.per_k_tile.x = tiling.tile_k;
+  // The map has no axis left for experts, so they follow each other along that of the runs.
+  const int64_t batches = batches_of(problem, w);
+  operand.per_batch.w = batches > 1 ? static_cast<int>(w.batch_stride / (gating::kRows * w.row_stride)) : 0;
   operand.edge_map = operand.map =
       encode_tiled({.data = w.data,
                     .dtype = w.dtype,
-                    .extents = {problem.k, gating::kRows, 2, middle / gating::kRows},
+                    .extents = {problem.k, gating::kRows, 2, ((batches - 1) * operand.per_batch.w) + (middle / gating::kRows)},
                     .strides = {1, w.row_stride, middle * w.row_stride, gating::kRows * w.row_stride},
                     .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w}});
   return operand;
 }
 
-TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling) {
+TmaOperand packed_operand(const GemmProblem& problem, const TmaTiling& tiling) {
+  const PackedRef& packed = problem.packed;
   TmaOperand operand;
+  operand.per_batch.w = 1;
   operand.per_tile.z = tiling.rows / fragments::kBlock;
   operand.per_part.z = operand.per_tile.z / tiling.parts;
   operand.per_k_tile.y = block_lines(packed) * tiling.tile_k / fragments::kBlock;
   operand.part_bytes = operand.part_pitch = operand.per_part.z * operand.per_k_tile.y * kRowBytes;
-  operand.edge_map = operand.map = packed_map(packed, operand.per_k_tile.y, operand.per_part.z);
+  operand.edge_map = operand.map = packed_map(problem, operand.per_k_tile.y, operand.per_part.z);
   return operand;
 }
 
-TmaOperand packed_fp8_operand(const PackedRef& packed, const TmaTiling& tiling) {
+TmaOperand packed_fp8_operand(const GemmProblem& problem, const TmaTiling& tiling) {
+  const PackedRef& packed = problem.packed;
   TmaOperand operand = blank_operand(tiling);
+  operand.per_batch.w = 1;
   operand.per_tile.z = tiling.rows / fragments::kBlock;
   operand.per_part.y = operand.per_box.y = block_lines(packed);
   operand.per_k_tile.y = 2 * block_lines(packed);
   operand.boxes = 2 / tiling.parts;
   operand.box_pitch = tiling.rows * fragments::kLineBytes;
-  operand.edge_map = operand.map = packed_map(packed, block_lines(packed), operand.per_tile.z);
+  operand.edge_map = operand.map = packed_map(problem, block_lines(packed), operand.per_tile.z);
   return operand;
 }
 
-GroupWordsOperand group_words_operand(const PackedRef& packed, const TmaTiling& tiling, int offset) {
+GroupWordsOperand group_words_operand(const GemmProblem& problem, const TmaTiling& tiling, int offset) {
+  const PackedRef& packed = problem.packed;
   constexpr int kEntryBytes = 4 * fragments::kBlock;
   const int64_t entries = round_up(packed.k, kScaleBlock) / packed.group_span;
   const int per_k_tile = ceil_div(tiling.tile_k, packed.group_span);
   const int row_blocks = tiling.rows / fragments::kBlock;
   return {.map = encode_tiled({.data = packed.group_words,
-                               .extents = {kEntryBytes, entries, fragments::row_blocks(packed.n, packed.gated), 1},
-                               .strides = {1, kEntryBytes, entries * kEntryBytes, 0},
+                               .extents = {kEntryBytes, entries, fragments::row_blocks(packed.n, packed.gated), problem.weight_batch()},
+                               .strides = {1, kEntryBytes, entries * kEntryBytes, packed.expert_bytes},
                                .box = {kEntryBytes, per_k_tile, row_blocks, 1},
                                .swizzle_bytes = kNoSwizzle}),
           .bytes = kEntryBytes * per_k_tile * row_blocks,

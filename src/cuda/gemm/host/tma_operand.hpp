@@ -18,6 +18,9 @@ struct TmaTiling {
 TmaOperand k_major_operand(const GemmProblem& problem, const MatrixRef& matrix, int64_t extent,
                            const TmaTiling& tiling);
 
+/// A tile of a grouped product's tokens starts at any row, and may read on into the next group.
+TmaOperand grouped_rows_operand(const GemmProblem& problem, const TmaTiling& tiling);
+
 /// The matrix is dense along its `extent` rows instead.
 TmaOperand transposed_operand(const GemmProblem& problem, const MatrixRef& matrix, int64_t extent,
                               const TmaTiling& tiling);
@@ -26,14 +29,14 @@ TmaOperand transposed_operand(const GemmProblem& problem, const MatrixRef& matri
 TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling);
 
 /// Blocks of the `fragments` layout are copied as they lie.
-TmaOperand packed_operand(const PackedRef& packed, const TmaTiling& tiling);
+TmaOperand packed_operand(const GemmProblem& problem, const TmaTiling& tiling);
 
 /// For wgmma to read E4M3 blocks itself, those with the same k must lie together. Two CTAs that share a tile load one
 /// of a k-tile's two blocks each.
-TmaOperand packed_fp8_operand(const PackedRef& packed, const TmaTiling& tiling);
+TmaOperand packed_fp8_operand(const GemmProblem& problem, const TmaTiling& tiling);
 
 /// The words land `offset` bytes into a stage.
-GroupWordsOperand group_words_operand(const PackedRef& packed, const TmaTiling& tiling, int offset);
+GroupWordsOperand group_words_operand(const GemmProblem& problem, const TmaTiling& tiling, int offset);
 
 /// A filter's taps have an axis of their own, so that a short last k-tile reads zeros and not the next tap.
 TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling);

@@ -24,7 +24,7 @@ class BlockScaleLoader {
   /// Rows past the edge read the last row's scales.
   TW_DEVICE BlockScaleLoader(const auto& params, ClusterCoord /*coord*/, const WorkTile& work)
       : scales_(Operand == MmaOperand::a ? params.loaders.a_scales : params.loaders.b_scales),
-        next_(scales_.data + (work.k_tile_begin * scales_.k_stride)) {
+        next_(scales_.data + (work.batch * scales_.batch_stride) + (work.k_tile_begin * scales_.k_stride)) {
     TW_UNROLL
     for (int i = 0; i < kEach; ++i) {
       const int within = Step == 1 ? lane() + (32 * i) : (lane() / 2 * Step) + (lane() % 2 * gating::kRows);

@@ -50,7 +50,7 @@ struct Im2colParams {
   bool enabled = false;  ///< The activations' map is an im2col one.
 };
 
-/// The words of a packed weight's affine groups, as (word of a row block, group, row block).
+/// The words of a packed weight's affine groups, as (word of a row block, group, row block, expert).
 struct GroupWordsOperand {
   TensorMap map;
   int bytes = 0;   ///< A k-tile brings this many. It is 0 for other formats.
@@ -59,13 +59,21 @@ struct GroupWordsOperand {
   int span_shift = 0;  ///< A word covers 2^span_shift of k.
 };
 
-/// The scale of a row for k-tile t is data[(row >> row_shift) * row_stride + t * k_stride].
+/// The scale of a row for k-tile t is data[(row >> row_shift) * row_stride + t * k_stride], after that of its batch entry.
 struct BlockScaleOperand {
   const float* data = nullptr;
-  int64_t k_stride = 0;
+  int64_t k_stride = 0, batch_stride = 0;
   int row_stride = 0, row_shift = 0;
   int rows = 0;
   bool gated = false;  ///< The tile's rows are interleaved as gating.hpp says.
+};
+
+/// Row i of the product reads row sources[i] of `data`.
+struct GatherOperand {
+  const uint8_t* data = nullptr;
+  const int32_t* sources = nullptr;
+  uint32_t pitch_chunks = 0;  ///< Rows lie this many times 16 bytes apart.
+  int row_bytes = 0;
 };
 
 struct LoaderParams {
@@ -73,6 +81,7 @@ struct LoaderParams {
   GroupWordsOperand group_words;
   BlockScaleOperand a_scales, b_scales;
   Im2colParams im2col;
+  GatherOperand gather;
 };
 
 }  // namespace tilewright::cuda

@@ -41,7 +41,7 @@ class TmaPackedLoader : public TmaTiledLoader<MmaOperand::a> {
   }
 
  private:
-  [[nodiscard]] TW_DEVICE int4 box_at(int k) const { return {0, k >> words_.span_shift, row_block_, 0}; }
+  [[nodiscard]] TW_DEVICE int4 box_at(int k) const { return {0, k >> words_.span_shift, row_block_, box_.w}; }
 
   const GroupWordsOperand& words_;
   int row_block_, k_;

@@ -8,6 +8,8 @@
 
 namespace tilewright::cuda {
 
+struct TokenTiles;
+
 /// A cluster tile is the tiles that one cluster takes together. They are numbered down a raster group of a few rows
 /// along M, then across N, and then by group, so that those in flight share their operands in L2.
 class PersistentScheduler {
@@ -30,6 +32,8 @@ class PersistentScheduler {
     FastDivmod tiles_per_batch, tiles_per_group, group_rows, last_group_rows, batches;
     int k_tiles_each = 0;
     int longer_splits = 0;  ///< The first splits take one more k-tile each.
+    const TokenTiles* token_tiles = nullptr;  ///< Only the grouped scheduler has these two.
+    FastDivmod weight_tiles;
   };
 
   static Params make_params(const Problem& problem) {

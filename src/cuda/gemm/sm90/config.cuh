@@ -5,9 +5,11 @@
 
 #include "cuda/gemm/concepts.cuh"
 #include "cuda/gemm/loader/block_scales.cuh"
+#include "cuda/gemm/loader/gather.cuh"
 #include "cuda/gemm/loader/tma_im2col.cuh"
 #include "cuda/gemm/loader/tma_packed.cuh"
 #include "cuda/gemm/loader/tma_tiled.cuh"
+#include "cuda/gemm/scheduler/grouped.hpp"
 #include "cuda/gemm/sm90/epilogue/epilogue.cuh"
 #include "cuda/gemm/sm90/mainloop/dispatch.cuh"
 
@@ -19,17 +21,19 @@ struct DefaultConfig {
   static constexpr MmaOperand kActivations = T.swap_ab() ? MmaOperand::b : MmaOperand::a;
   static constexpr MmaOperand kWeights = T.swap_ab() ? MmaOperand::a : MmaOperand::b;
 
-  /// Convolutions have neither packed weights nor FP8 inputs, so those tiles leave the im2col loader out.
-  using ActivationLoader =
-      std::conditional_t<T.packed() || T.promotes(), TmaTiledLoader<kActivations>,
-                         EitherLoader<TmaIm2colLoader<kActivations>, TmaTiledLoader<kActivations>>>;
+  /// Convolutions have neither packed weights nor FP8 inputs, so those tiles leave the im2col loader out. A grouped
+  /// product's FP8 input was gathered as it was rounded.
+  using OtherLoader = std::conditional_t<T.grouped(), GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>,
+                                         TmaIm2colLoader<kActivations>>;
+  using ActivationLoader = std::conditional_t<T.promotes() || (T.packed() && !T.grouped()), TmaTiledLoader<kActivations>,
+                                              EitherLoader<OtherLoader, TmaTiledLoader<kActivations>>>;
   using WeightLoader = std::conditional_t<T.packed(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
   using AScaleLoader = BlockScaleLoader<MmaOperand::a, T.m, 1, T.block_scales_offset()>;
   using BScaleLoader = BlockScaleLoader<MmaOperand::b, T.block_scales_along_n(), T.rows_per_block_scale(),
                                         T.block_scales_offset() + (4 * T.m)>;
 
   using Params = sm90::Params;
-  using Scheduler = PersistentScheduler;
+  using Scheduler = std::conditional_t<T.grouped(), GroupedScheduler<T.swap_ab()>, PersistentScheduler>;
   using Loaders =
       std::conditional_t<T.block_scaled(), LoaderList<ActivationLoader, WeightLoader, AScaleLoader, BScaleLoader>,
                          LoaderList<ActivationLoader, WeightLoader>>;

@@ -3,7 +3,8 @@
 // Warp roles
 //   Warps 0 to 4C - 1   C consumer warpgroups (1 to 3) run the mainloop and the epilogue. They share a tile, or, in a
 //                       ping-pong kernel, two of them own alternate tiles.
-//   The warps after     Each loader has its own producer warps. The TMA loaders use one elected thread of one warp.
+//   The warps after     Each loader has its own producer warps. The TMA loaders use one elected thread of one warp,
+//                       and those that gather use every lane.
 //
 // Barriers
 //   Name             Kind      Waited on by       Arrivals
@@ -73,10 +74,10 @@ class GemmKernel {
     // Set up the barriers and fetch the descriptors. No CTA may multicast to another before that one has done so.
     if (ptx::elect_sync()) {
       if (warp < kConsumerWarps) {
-        pipeline.initialize(warp, kConsumerWarps, Loaders::kArrivals, T.warpgroups_per_tile() * kWarpgroupWarps,
+        pipeline.initialize(warp, kConsumerWarps, Loaders::arrivals(params), T.warpgroups_per_tile() * kWarpgroupWarps,
                             params.cluster);
       } else {
-        with_loader_of(Loaders{}, warp - kConsumerWarps, [&]<class L>() { L::prefetch_descriptors(params); });
+        with_loader_of(Loaders{}, warp - kConsumerWarps, [&]<class L>(int) { L::prefetch_descriptors(params); });
         Epilogue::prefetch_descriptors(params, warp - kConsumerWarps);
         if (warp == kConsumerWarps + 1 && params.cluster.k > 1) split_k.initialize();
       }
@@ -91,7 +92,7 @@ class GemmKernel {
     if (warp >= kConsumerWarps) {
       if constexpr (T.reallocates_registers()) ptx::setmaxnreg_dec<Loaders::kRegisters>();
       with_loader_of(Loaders{}, warp - kConsumerWarps,
-                     [&]<class L>() { produce<L>(params, scheduler, coord, pipeline); });
+                     [&]<class L>(int own) { produce<L>(params, scheduler, coord, pipeline, own); });
     } else {
       if constexpr (T.reallocates_registers()) ptx::setmaxnreg_inc<kConsumerRegisters>();
       consume(params, scheduler, coord, pipeline, split_k, fixed, warp);

@@ -5,6 +5,7 @@
 #include "cuda/gemm/pipeline_params.hpp"
 #include "cuda/gemm/scheduler/persistent.hpp"
 #include "kernels/epilogue/params.hpp"
+#include "kernels/formats/layout.hpp"
 
 namespace tilewright::cuda::sm90 {
 
@@ -20,6 +21,14 @@ struct PackedScales {
   int groups_per_k_tile = 1;
   bool changes_units = false;  ///< The weight has blocks or affine groups.
   int k_tile_mask = 0;         ///< A group or a block starts with each k-tile whose index has none of these bits.
+  int64_t expert_bytes = 0;
+
+  [[nodiscard]] TW_FN PackedScales of_expert(int expert) const {
+    PackedScales scales = *this;
+    scales.blocks = advanced(blocks, expert * expert_bytes);
+    scales.row_max_scales = advanced(row_max_scales, expert * expert_bytes);
+    return scales;
+  }
 };
 
 struct MainloopParams {

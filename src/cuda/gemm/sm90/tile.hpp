@@ -25,6 +25,7 @@ enum TileTrait : unsigned char {
   kPacked = 4,        ///< The weights are A, and are decoded on their way through registers.
   kPromote = 8,       ///< The operands are E4M3, so each k-tile is summed from zero and then added in fp32.
   kBlockScaled = 16,  ///< A stage also holds block scales, by which it is promoted.
+  kGrouped = 32,      ///< The tokens lie in groups, each with its own weight. A tile holds tokens of one group.
 };
 
 struct Tile {
@@ -39,6 +40,7 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr bool pingpong() const { return (traits & kPingpong) != 0; }
   [[nodiscard]] TW_FN constexpr bool packed() const { return (traits & kPacked) != 0; }
   [[nodiscard]] TW_FN constexpr bool block_scaled() const { return (traits & kBlockScaled) != 0; }
+  [[nodiscard]] TW_FN constexpr bool grouped() const { return (traits & kGrouped) != 0; }
   [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromote) != 0; }
 
   [[nodiscard]] TW_FN constexpr int warpgroups_per_tile() const {
@@ -82,7 +84,7 @@ struct Tile {
 
   /// The kernel has mainloops from this width up to `n`. Narrower ones belong to a smaller tile.
   [[nodiscard]] TW_FN constexpr int min_n() const {
-    return promotes() || n <= 64 ? n : ((n - 1) / 64 * 64) + (packed() ? kPackedNStep : 8);
+    return promotes() || n <= 64 || (grouped() && swap_ab()) ? n : ((n - 1) / 64 * 64) + (packed() ? kPackedNStep : 8);
   }
 
   /// The epilogue finishes this many rows of B at a time. 64 makes the best stores, but takes the most registers.
@@ -175,6 +177,16 @@ inline constexpr std::array kTiles = {
     Tile{128, 256, kPacked},
     Tile{192, 192, kPacked},
     Tile{256, 128, kPacked},
+    Tile{128, 256, kGrouped},
+    Tile{128, 128, kGrouped},
+    Tile{128, 192, kGrouped | kPingpong},
+    Tile{128, 192, kGrouped | kPromote},
+    Tile{128, 192, kGrouped | kPromote | kBlockScaled},
+    Tile{128, 128, kGrouped | kPromote | kBlockScaled},
+    Tile{192, 128, kGrouped | kPromote | kBlockScaled},
+    Tile{128, 32, kGrouped | kPacked, 2},
+    Tile{256, 64, kGrouped | kPacked},
+    Tile{128, 192, kGrouped | kPacked},
 };
 
 }  // namespace tilewright::cuda::sm90

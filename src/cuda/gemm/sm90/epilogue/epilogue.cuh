@@ -45,9 +45,10 @@ class WarpEpilogue {
       TW_UNROLL
       for (auto& mma_tile : acc) ptx::fence_operand(mma_tile);
     }
-    const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile};
+    const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile,
+ T.grouped() ? (T.swap_ab() ? work.n_end : work.m_end) : 0};
     if constexpr (Plain::kStoreStages > 0) {
-      if (output_.fast_store) {
+      if (output_.fast_store && is_within_group(origin)) {
         // Packed tiles lack the registers for an unrolled activation, so they have none on this path.
         if constexpr (!T.packed()) apply_cheap_activation(acc);
         output_.epilogue.out.dtype == DType::bf16 ? store_fast<DType::bf16>(origin, acc)
@@ -84,12 +85,19 @@ class WarpEpilogue {
   /// Where the warp's first subtile lies.
   struct Origin {
     int out_batch, m, n_tile;
+    int group_end;
   };
+
+  /// TMA would store past the end of a group, into the next one's rows.
+  static TW_DEVICE bool is_within_group(Origin origin) {
+    return !T.grouped() || (T.swap_ab() ? origin.n_tile + T.n : origin.m + ((T.mma_tiles_m() - 1) * kMmaM) + 16) <= origin.group_end;
+  }
 
   template <class Subtile>
   [[nodiscard]] TW_DEVICE SubtileCoord coord_of(Origin origin, int subtile) const {
     const int m = origin.m + (subtile / kSubtilesAlongN * kMmaM);
-    return Subtile::coord(output_, origin.out_batch, m, origin.n_tile, subtile % kSubtilesAlongN * T.subtile_n());
+    return Subtile::coord(output_, origin.out_batch, m, origin.n_tile, subtile % kSubtilesAlongN * T.subtile_n(),
+ T.grouped() ? origin.group_end : output_.rows);
   }
 
   template <class Op>
@@ -186,7 +194,7 @@ class WarpEpilogue {
   ScaleBias<T> scale_bias_;
   StoreStaging staging_;
   int row_in_tile_;
-  Origin deferred_origin_{-1, 0, 0};
+  Origin deferred_origin_{-1, 0, 0, 0};
   Plain::Pairs deferred_[greater(kDeferred, 1)];
 };
 

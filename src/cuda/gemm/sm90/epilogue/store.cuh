@@ -39,13 +39,17 @@ struct EpiSubtile {
   using Values = float[2 * kPairs];
   using Pairs = uint32_t[kPairs];
 
-  /// `m` and `within` count accumulators, of which a gated activation makes half as many outputs.
-  static TW_DEVICE SubtileCoord coord(const OutputParams& output, int out_batch, int m, int n_tile, int within) {
+  static TW_DEVICE int first_along_n(const OutputParams& output, int n_tile) {
+    return T.grouped() && kTransposed ? n_tile : n_tile * output.tile_span;
+  }
+
+  /// `m` and `within` count accumulators, of which a gated activation makes half as many outputs. The rows end at `rows`.
+  static TW_DEVICE SubtileCoord coord(const OutputParams& output, int out_batch, int m, int n_tile, int within, int rows) {
     if constexpr (Gated) (kTransposed ? m : within) /= 2;
-    const int n = (n_tile * output.tile_span) + within;
-    const int n_left = lesser((kTransposed ? output.rows : output.cols) - n, output.tile_span - within);
+    const int n = first_along_n(output, n_tile) + within;
+    const int n_left = lesser((kTransposed ? rows : output.cols) - n, output.tile_span - within);
     if constexpr (kTransposed) return {out_batch, n, m, n_left, output.cols - m, n_tile, within};
-    return {out_batch, m, n, output.rows - m, n_left, n_tile, within};
+    return {out_batch, m, n, rows - m, n_left, n_tile, within};
   }
 
   static TW_DEVICE int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
@@ -129,12 +133,12 @@ struct EpiSubtile {
     ptx::fence_proxy_async();
     __syncwarp();
     const bool clipped = T.min_n() < T.n && at.n_tile < output.clipped_tiles;
-    const int n = at.within + (clipped ? 0 : at.n_tile * output.tile_span);
+    const int n = at.within + (clipped ? 0 : first_along_n(output, at.n_tile));
     const int4 box{kTransposed ? at.col : n, kTransposed ? n : at.row, clipped ? at.n_tile : 0, at.out_batch};
     if (ptx::elect_sync()) ptx::tma_store(clipped ? &output.tile_map : &output.map, box, buffer);
   }
 
-  /// This is for 16-bit outputs that TMA cannot address. Staging them gives neighbouring lanes neighbouring columns.
+  /// This is for 16-bit outputs that TMA cannot address or clip. Staging them gives neighbouring lanes neighbouring columns.
   static TW_DEVICE void store_by_lanes(const OutputParams& output, SubtileCoord at, const Pairs& pairs,
                                        uint32_t buffer) {
     __syncwarp();
@@ -178,9 +182,10 @@ struct EpiSubtile {
     if constexpr (kStoreStages == 0 || kPairs % 4 != 0) {
       for_each<uint16_t, 1>(
           out, at, [&](int i, uint16_t& element) { element = static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16)); });
-    } else if (output.by_tma) {
+    } else if (output.by_tma && (!T.grouped() || at.rows >= kRows)) {
       store_by_tma(output, at, pairs, staging);
     } else {
+      if constexpr (T.grouped()) ptx::tma_store_wait_read<0>();
       store_by_lanes(output, at, pairs, staging.address);
     }
   }

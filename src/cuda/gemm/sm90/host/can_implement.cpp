@@ -24,8 +24,8 @@ MatrixRef transposed(MatrixRef matrix) {
 
 /// wgmma transposes 16-bit operands only.
 bool is_loadable(const GemmProblem& problem, const MatrixRef& matrix, int64_t rows) {
-  return tma_addresses(matrix, problem.batch, rows) || (size_of(matrix.dtype) == 2 && !problem.is_packed &&
-                                                        tma_addresses(transposed(matrix), problem.batch, problem.k));
+  return tma_addresses(matrix, problem.weight_batch(), rows) || (size_of(matrix.dtype) == 2 && !problem.is_packed &&
+                                                        tma_addresses(transposed(matrix), problem.weight_batch(), problem.k));
 }
 
 bool axis_fits_im2col(int64_t extent, int64_t out_extent, int64_t pad, int64_t stride, int64_t reach) {
@@ -69,7 +69,26 @@ std::string_view why_no_mainloop(const GemmProblem& problem) {
   return {};
 }
 
+std::string_view why_no_groups(const GemmProblem& problem) {
+  if (size_of(problem.a.dtype) != 2) return "it takes groups of bf16 or fp16 rows";
+  if (problem.gated() && !joins_gates(problem)) return "with groups, the gate and up rows must be aligned, or packed as gated";
+  if (!tma_addresses(problem.a, 1, problem.a_rows())) return "rows must be dense and aligned to 16 bytes";
+  // The gathering loader copies whole chunks, and counts them in 32 bits.
+  constexpr int64_t kPerChunk = kChunkBytes / 2;
+  const bool gathers_chunks = problem.k % kPerChunk == 0 && problem.k < kMaxExtent / 2 && problem.a.row_stride / kPerChunk <= UINT32_MAX / problem.a_rows();
+  return problem.groups.sources == nullptr || gathers_chunks ? "" : "it gathers rows of whole chunks, within 64 GiB";
+}
+
 }  // namespace
+
+bool joins_gates(const GemmProblem& problem) {
+  if (problem.is_packed) return problem.packed.gated;
+  const MatrixRef& w = problem.w;
+  const int64_t batch = problem.weight_batch();
+  if (problem.n % gating::kPair != 0 || !tma_addresses(w, batch, problem.n)) return false;
+  const int64_t run = gating::kRows * w.row_stride;
+  return batch == 1 || (w.batch_stride % run == 0 && w.batch_stride / run < kMaxExtent / batch);
+}
 
 bool tma_addresses(const MatrixRef& matrix, int64_t batch, int64_t rows) {
   return has_vector_rows(matrix, batch, rows) && is_tma_stride(matrix.row_stride, rows) &&
@@ -79,7 +98,7 @@ bool tma_addresses(const MatrixRef& matrix, int64_t batch, int64_t rows) {
 std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) {
   if (device.architecture != 90) return "it needs a Hopper GPU";
   if (problem.k == 0) return "there is nothing to multiply";
-  const double tiles = static_cast<double>(problem.batch) * static_cast<double>(ceil_div(problem.m, 16) + 1) *
+  const double tiles = static_cast<double>(problem.batch) * static_cast<double>(ceil_div(problem.m, 16) + problem.groups.count + 1) *
                        static_cast<double>(ceil_div(problem.n, 64) + 1);
   if (std::max({problem.m, problem.n, problem.k}) > kMaxExtent || tiles > kMaxExtent / 2.0) {
     return "its coordinates are 32-bit";
@@ -90,7 +109,8 @@ std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& 
     return "rows of the output and the residual must be dense";
   }
   if (problem.is_conv) return why_no_convolution(problem);
-  if (!is_loadable(problem, problem.a, problem.m) ||
+  if (const std::string_view reason = problem.is_grouped() ? why_no_groups(problem) : ""; !reason.empty()) return reason;
+  if (!is_loadable(problem, problem.a, problem.a_rows()) ||
       (!problem.is_packed && !is_loadable(problem, problem.w, problem.n))) {
     return "rows must be dense and aligned to 16 bytes";
   }

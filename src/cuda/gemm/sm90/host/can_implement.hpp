@@ -9,10 +9,13 @@ namespace tilewright::cuda::sm90 {
 
 inline constexpr Features kFeatures =
     kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-    Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
+    Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales, Feature::grouped_rows, Feature::gathered_rows};
 
 /// Why the kernel cannot run a problem that has only those features. It is empty if the kernel can.
 std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device);
+
+/// Whether a gated weight can be loaded such that its gate and up rows meet in one thread.
+bool joins_gates(const GemmProblem& problem);
 
 /// Whether TMA can address a matrix with its rows as they lie.
 bool tma_addresses(const MatrixRef& matrix, int64_t batch, int64_t rows);

@@ -198,7 +198,16 @@ class Model {
 double estimate(const KernelConfig& config, const ProblemKey& key) { return estimate(config, key, kFittedConstants); }
 
 double estimate(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants) {
-  return Model(config, key, constants).total();
+  if (!key.grouped()) return Model(config, key, constants).total();
+  // Groups differ in size, so the estimate is the mean of batched products whose rows lie around the mean.
+  constexpr std::array kTenths = {6, 8, 10, 12, 14};
+  double sum = 0;
+  for (const int tenths : kTenths) {
+    ProblemKey batched = key;
+    batched.m = ceil_div(key.m * tenths, 10);
+    sum += Model(config, batched, constants).total();
+  }
+  return sum / kTenths.size();
 }
 
 }  // namespace tilewright::cuda::sm90

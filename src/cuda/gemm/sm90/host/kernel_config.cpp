@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "cuda/gemm/scheduler/grouped.hpp"
 #include "kernels/gemm/host/settings.hpp"
 
 namespace tilewright::cuda::sm90 {
@@ -30,6 +31,7 @@ std::string name_of(const Tile& tile, int tile_n) {
   if (tile.swap_ab()) name += tile.packed() ? "-packed" : "-swapped";
   if (tile.pingpong()) name += "-pingpong";
   if (tile.promotes()) name += tile.block_scaled() ? "-scaled" : "-promoted";
+  if (tile.grouped()) name += "-grouped";
   return name;
 }
 
@@ -47,6 +49,7 @@ KernelConfig parse_tile(std::string_view name) {
 }
 
 bool suits_operands(const Tile& tile, const ProblemKey& key) {
+  if (tile.grouped() != key.grouped()) return false;
   if (tile.packed()) return key.packed;
   if (key.packed && !key.may_round_input) return false;
   return tile.promotes() == (key.promotes || key.packed) && tile.block_scaled() == key.block_scaled;
@@ -78,6 +81,7 @@ std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& 
 
 std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKey& key) {
   const Tile& tile = kTiles[config.tile];
+  if (key.grouped() && config.cluster_size() * config.splits > 1) return "groups take no clusters and no splits";
   if (config.cluster_m == 3) return "cluster_m is 1, 2 or 4";
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
@@ -160,6 +164,16 @@ std::string_view why_invalid(const KernelConfig& config, const ProblemKey& key) 
 
 PersistentScheduler::Params scheduler_params(const KernelConfig& config, const ProblemKey& key,
                                              const DerivedSizes& sizes) {
+  if (key.grouped()) {
+    const int64_t weight_tiles = sizes.tile.swap_ab() ? sizes.cluster_tiles_m : sizes.cluster_tiles_n;
+    const int64_t most = TokenTiles::most(key.grouped_rows, key.experts, sizes.tokens_per_tile()) * weight_tiles;
+    return {.m = static_cast<int>(sizes.m),
+            .n = static_cast<int>(sizes.n),
+            .tile_n = sizes.tile_n,
+            .clusters = static_cast<int>(std::min<int64_t>(most, config.ctas)),
+            .k_tiles_each = static_cast<int>(sizes.k_tiles),
+            .weight_tiles = FastDivmod::of(weight_tiles)};
+  }
   return PersistentScheduler::make_params({.m = sizes.m,
                                            .n = sizes.n,
                                            .batch = key.batch,

@@ -52,6 +52,7 @@ struct DerivedSizes {
 
   DerivedSizes(const ProblemKey& key, const KernelConfig& config);
 
+  [[nodiscard]] int tokens_per_tile() const { return tile.swap_ab() ? tile_n : tile.m; }
   [[nodiscard]] int shared_bytes(int stages) const { return (stages * stage_bytes) + tile.fixed_bytes(); }
   [[nodiscard]] int most_stages(const ProblemKey& key, int ctas_per_sm) const;
   [[nodiscard]] int fewest_stages(const KernelConfig& config) const;

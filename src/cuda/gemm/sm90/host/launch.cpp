@@ -5,6 +5,7 @@
 
 #include "core/errors.hpp"
 #include "core/work.hpp"
+#include "cuda/experts/token_tiles.hpp"
 #include "cuda/gemm/sm90/host/can_implement.hpp"
 #include "cuda/gemm/sm90/host/make_params.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
@@ -28,9 +29,12 @@ Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const Kernel
       sizes_(key, completed_),
       cache_(std::make_shared<Cache>()) {}
 
-RoundedInput Launch::rounded_input() const { return {sizes_.rounds_input ? key_.m : 0, key_.tap_k, key_.block_scaled}; }
+RoundedInput Launch::rounded_input() const { return {sizes_.rounds_input ? (key_.grouped() ? key_.grouped_rows : key_.m) : 0, key_.tap_k, key_.block_scaled}; }
 
 size_t Launch::workspace_bytes() const {
+  if (key_.grouped()) {
+    return rounded_input().bytes() + sizeof(TokenTiles) + (sizeof(TokenTile) * TokenTiles::most(key_.grouped_rows, key_.experts, sizes_.tokens_per_tile()));
+  }
   const int64_t partials = sizes_.uses_workspace_split_k ? completed_.splits * key_.batch * key_.m * key_.n : 0;
   return rounded_input().bytes() + (sizeof(float) * partials);
 }
@@ -38,16 +42,18 @@ size_t Launch::workspace_bytes() const {
 void Launch::run(const GemmProblem& problem, const LaunchContext& context) const {
   if (!sizes_.rounds_input) return multiply(problem, context);
   const RoundedInput input = rounded_input();
-  quantize_rows_for_packed(input.rounding(problem, context.workspace), context);
+  quantize_rows_for_packed(input.rounding(problem, context.workspace), problem.groups, context);
   multiply(input.product(problem, context.workspace),
            {context.device, context.stream, context.workspace + input.bytes()});
 }
 
 void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) const {
-  auto* const partials = reinterpret_cast<float*>(context.workspace);
+  if (key_.grouped()) {
+    list_token_tiles({problem.groups, reinterpret_cast<TokenTiles*>(context.workspace), sizes_.tokens_per_tile(), completed_.raster_group}, context);
+  }
   const std::scoped_lock lock(cache_->mutex);
   if (!cache_->params || cache_->workspace != context.workspace) {
-    cache_->params = make_params(problem, key_, completed_, sizes_, partials);
+    cache_->params = make_params(problem, key_, completed_, sizes_, context.workspace);
     cache_->workspace = context.workspace;
   }
   const Params& params = *cache_->params;
@@ -58,7 +64,7 @@ void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) 
           .cluster = params.cluster.size(),
           .use_pdl = true},
          &params, context);
-  if (sizes_.uses_workspace_split_k) reduce_partials(problem, partials, completed_.splits, context);
+  if (sizes_.uses_workspace_split_k) reduce_partials(problem, reinterpret_cast<float*>(context.workspace), completed_.splits, context);
 }
 
 Call plan_custom(const CompiledKernel& kernel, const GemmProblem& problem, Device device) {

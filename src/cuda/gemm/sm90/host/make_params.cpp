@@ -11,6 +11,7 @@ namespace {
 
 TmaOperand activations_operand(const GemmProblem& problem, const ProblemKey& key, const TmaTiling& tiling) {
   if (key.conv) return im2col_operand(problem, tiling);
+  if (key.grouped()) return grouped_rows_operand(problem, tiling);
   return key.x_transposed ? transposed_operand(problem, problem.a, problem.m, tiling)
                           : k_major_operand(problem, problem.a, problem.m, tiling);
 }
@@ -18,8 +19,8 @@ TmaOperand activations_operand(const GemmProblem& problem, const ProblemKey& key
 TmaOperand weights_operand(const GemmProblem& problem, const ProblemKey& key, const TmaTiling& tiling, bool joins_gates,
                            bool rounds_input) {
   if (key.conv) return filter_operand(problem, tiling);
-  if (rounds_input) return packed_fp8_operand(problem.packed, tiling);
-  if (key.packed) return packed_operand(problem.packed, tiling);
+  if (rounds_input) return packed_fp8_operand(problem, tiling);
+  if (key.packed) return packed_operand(problem, tiling);
   if (joins_gates) return gated_operand(problem, tiling);
   return key.w_transposed ? transposed_operand(problem, problem.w, problem.n, tiling)
                           : k_major_operand(problem, problem.w, problem.n, tiling);
@@ -96,7 +97,8 @@ PackedScales packed_scales(const GemmProblem& problem, const ProblemKey& key, co
           .words_offset = sizes.b_bytes + sizes.a_bytes,
           .groups_per_k_tile = sizes.groups_per_k_tile,
           .changes_units = key.block_scaled || key.group_span > 0,
-          .k_tile_mask = ceil_div(span, sizes.tile_k) - 1};
+          .k_tile_mask = ceil_div(span, sizes.tile_k) - 1,
+ .expert_bytes = packed.expert_bytes};
 }
 
 MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key, const DerivedSizes& sizes) {
@@ -112,6 +114,7 @@ MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key
 BlockScaleOperand block_scale_operand(const MatrixRef& scales, int64_t rows, int rows_per_scale, bool gated) {
   return {.data = static_cast<const float*>(scales.data),
           .k_stride = scales.col_stride,
+          .batch_stride = scales.batch_stride,
           .row_stride = static_cast<int>(scales.row_stride),
           .row_shift = std::countr_zero(static_cast<unsigned>(rows_per_scale)),
           .rows = static_cast<int>(rows),
@@ -121,9 +124,9 @@ BlockScaleOperand block_scale_operand(const MatrixRef& scales, int64_t rows, int
 }  // namespace
 
 Params make_params(const GemmProblem& problem, const ProblemKey& key, const KernelConfig& config,
-                   const DerivedSizes& sizes, float* partials) {
+                   const DerivedSizes& sizes, std::byte* workspace) {
   const bool swap_ab = sizes.tile.swap_ab();
-  Params params{.output = output_params(problem, key, sizes, partials),
+  Params params{.output = output_params(problem, key, sizes, reinterpret_cast<float*>(workspace)),
                 .scheduler = scheduler_params(config, key, sizes),
                 .cluster = config.cluster(),
                 .pipeline = {config.stages, sizes.stage_bytes, config.pdl_distance},
@@ -140,7 +143,7 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
   weights = weights_operand(problem, key, swap_ab ? a_tiling : b_tiling, params.output.gated, sizes.rounds_input);
   loaders.a.offset = sizes.b_bytes;
   if (key.group_span > 0) {
-    loaders.group_words = group_words_operand(problem.packed, a_tiling, params.mainloop.packed.words_offset);
+    loaders.group_words = group_words_operand(problem, a_tiling, params.mainloop.packed.words_offset);
   }
   if (sizes.tile.block_scaled()) {
     (swap_ab ? loaders.b_scales : loaders.a_scales) = block_scale_operand(problem.a_block_scales, problem.m, 1, false);
@@ -148,6 +151,13 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
         block_scale_operand(problem.w_block_scales, problem.n, kScaleBlock, params.output.gated);
   }
   loaders.im2col = im2col_params(problem, sizes.k_tiles_per_tap);
+  if (key.grouped()) {
+    params.scheduler.token_tiles = reinterpret_cast<const TokenTiles*>(workspace);
+    loaders.gather = {.data = static_cast<const uint8_t*>(problem.a.data),
+                      .sources = problem.groups.sources,
+                      .pitch_chunks = static_cast<uint32_t>(problem.a.row_stride * size_of(key.type) / kChunkBytes),
+                      .row_bytes = static_cast<int>(problem.k * size_of(key.type))};
+  }
   if (config.evict_first == 1) {
     weights.policy = kEvictFirst;
     weights.prefetch_k_tiles = config.prefetch;

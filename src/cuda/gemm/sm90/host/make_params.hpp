@@ -6,8 +6,8 @@
 
 namespace tilewright::cuda::sm90 {
 
-/// The configuration must have no open setting. One that splits k through the workspace writes to `partials`.
+/// The configuration must have no open setting. The workspace holds partial sums, or the list of a grouped product's tiles.
 Params make_params(const GemmProblem& problem, const ProblemKey& key, const KernelConfig& config,
-                   const DerivedSizes& sizes, float* partials);
+                   const DerivedSizes& sizes, std::byte* workspace);
 
 }  // namespace tilewright::cuda::sm90

@@ -26,6 +26,12 @@ size_t ProblemKey::Hash::operator()(const ProblemKey& key) const {
 ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
   const EpilogueParams& epilogue = problem.epilogue;
   ProblemKey key{.batch = problem.batch, .m = problem.m, .n = problem.n, .tap_k = problem.k, .type = problem.a.dtype};
+  if (problem.is_grouped()) {
+    key.experts = problem.groups.count;
+    key.grouped_rows = problem.m;
+    key.batch = likely_groups(problem.m, problem.groups.count);
+    key.m = ceil_div(problem.m, key.batch);
+  }
   key.packed = problem.is_packed;
   key.conv = problem.is_conv;
   key.gated = problem.gated();
@@ -34,7 +40,7 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
     key.taps = problem.k / key.tap_k;
     key.x_straddles = straddles(problem.conv.pixel_stride, key.type);
   } else {
-    key.x_transposed = !tma_addresses(problem.a, problem.batch, problem.m);
+    key.x_transposed = !tma_addresses(problem.a, problem.batch, problem.a_rows());
     key.x_straddles = straddles(problem.a);
   }
   if (problem.is_packed) {
@@ -42,16 +48,14 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
     key.block_scaled = problem.packed.block_scales != nullptr;
     key.group_span = problem.packed.group_words != nullptr ? problem.packed.group_span : 0;
     key.may_round_input = problem.may_quantize_input;
-    key.needs_workspace = key.gated && !problem.packed.gated;
     key.allows_workspace = !problem.packed.gated;
   } else {
     key.block_scaled = problem.a_block_scales.data != nullptr;
     key.promotes = key.type == DType::e4m3 && (problem.precision == Precision::full || key.block_scaled);
-    key.w_transposed = !tma_addresses(problem.w, problem.batch, problem.n);
+    key.w_transposed = !tma_addresses(problem.w, problem.weight_batch(), problem.n);
     key.w_straddles = straddles(problem.w);
-    const bool batched = problem.batch > 1 && problem.w.batch_stride != 0;
-    key.needs_workspace = key.gated && (problem.n % gating::kPair != 0 || key.w_transposed || batched);
   }
+  key.needs_workspace = key.gated && !joins_gates(problem);
   key.activates = epilogue.activation != Activation::none;
   key.looped_activation = key.activates && !is_kind(epilogue.activation, ActivationKind::cheap);
   key.adds_residual = epilogue.residual.data != nullptr;

@@ -6,7 +6,8 @@
 namespace tilewright::cuda::sm90 {
 
 struct ProblemKey {
-  int64_t batch = 1, m = 0, n = 0;
+  int64_t batch = 1, m = 0, n = 0;  ///< For groups, these two are the experts that are likely in use, and their mean rows.
+  int64_t experts = 0, grouped_rows = 0;
   int64_t taps = 1, tap_k = 0;  ///< The problem's k is their product.
   DType type = DType::bf16;
   WeightFormat format = WeightFormat::fp8;
@@ -29,6 +30,8 @@ struct ProblemKey {
   int processors = 0, shared_bytes = 0;
   ClusterCounts clusters{};
   double memory_bandwidth = 0;
+
+  [[nodiscard]] bool grouped() const { return experts > 0; }
 
   /// Packed tiles lack the registers for an unrolled activation.
   [[nodiscard]] bool allows_fast_store(bool packed_tile) const {

@@ -31,9 +31,11 @@ struct RoundedInput {
     const QuantizeRowsProblem rounded = rounding(problem, workspace);
     problem.a = rounded.q;
     problem.k = round_up(k, 16);
+    problem.groups.sources = nullptr;
     if (by_blocks) {
       problem.a_block_scales = {.data = rounded.scale, .row_stride = 1, .col_stride = m};
       problem.w_block_scales = {.data = const_cast<float*>(problem.packed.block_scales),
+                                .batch_stride = problem.packed.expert_bytes / size_of(DType::f32),
                                 .row_stride = pitch() / kScaleBlock,
                                 .col_stride = 1};
     } else {

@@ -101,6 +101,12 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
   const int ctas_per_sm = ctas_per_sm_for(config, key, sizes);
   fill(config.stages, sizes.most_stages(key, ctas_per_sm));
   fill(config.ctas, resident_ctas(key, config.cluster_size(), ctas_per_sm));
+  if (key.grouped()) {
+    // The scheduler waits for the previous kernel before it knows a tile, so there is nothing to prefetch.
+    fill(config.raster_group, kRasterRows / sizes.tokens_per_tile());
+    fill(config.evict_first, key.m <= sizes.tokens_per_tile() / 2 ? 1 : 0);
+    fill(config.prefetch, 0);
+  }
   // Multiprocessors that read the same weights at the same time can have their requests merged, so with few tokens
   // those are made neighbours.
   const bool few_tokens = tile.swap_ab() && config.cluster_n == 1 && sizes.cluster_tiles_n <= 4;

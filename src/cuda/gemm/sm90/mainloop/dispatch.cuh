@@ -47,6 +47,8 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
     const DType type = params.mainloop.type;
     if (type == DType::bf16) {
       dispatch_16bit<DType::bf16>(params, context, acc);
+    } else if constexpr (T.grouped()) {
+      dispatch_16bit<DType::f16>(params, context, acc);
     } else if (type == DType::i8) {
       dispatch_n<DType::i8>(params.tile_n, context, acc);
     } else if (type == DType::f16) {
@@ -58,7 +60,7 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
     }
   }
 
-  static TW_DEVICE bool accumulates_integers(const auto& params) { return params.mainloop.type == DType::i8; }
+  static TW_DEVICE bool accumulates_integers(const auto& params) { return !T.grouped() && params.mainloop.type == DType::i8; }
 
   static TW_DEVICE float finalize(const auto& params, Accumulators<T>& acc) {
     if (accumulates_integers(params)) {
@@ -75,7 +77,7 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
   /// Transposed operands have loops only at the tile's whole width.
   template <DType Type>
   static TW_DEVICE void dispatch_16bit(const auto& params, const auto& context, Accumulators<T>& acc) {
-    const bool a_transposed = params.mainloop.a_transposed;
+    const bool a_transposed = !T.grouped() && params.mainloop.a_transposed;
     if constexpr (T.n % 64 == 0) {
       if (params.mainloop.b_transposed) {
         a_transposed ? mainloop_ss<Type, T.n, true, true>(context, acc)
@@ -96,7 +98,7 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
 template <Tile T>
 struct Fp8Mainloop : MainloopBase<T, Fp8Mainloop<T>> {
   static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
-    params.mainloop.packed_codes ? multiply_as<true>(params, context, acc) : multiply_as<false>(params, context, acc);
+    T.grouped() || params.mainloop.packed_codes ? multiply_as<true>(params, context, acc) : multiply_as<false>(params, context, acc);
   }
 
  private:
@@ -139,7 +141,10 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
   template <DType Type, class Hooks>
   static TW_DEVICE void multiply_as(const auto& params, const MainloopContext<T, Hooks>& context,
                                     Accumulators<T>& acc) {
-    const PackedScales& scales = params.mainloop.packed;
+    const PackedScales& scales = [&]() -> decltype(auto) {
+      if constexpr (T.grouped()) return params.mainloop.packed.of_expert(context.work.batch);
+      else return (params.mainloop.packed);
+    }();
     visit_valid(params.mainloop.format, [&]<class Format>(Format) {
       constexpr Scaling kScaling = Format::info().scaling;
       if constexpr (kScaling == Scaling::affine_groups) {
