@@ -22,6 +22,9 @@ const Route<CombineSlotsProblem>& simple_combine_slots_route();
 /// It sorts, multiplies twice and combines, each by the back end's best route for that step.
 const MoeRoute& sorted_moe_route();
 
+/// This suits a back end that has a route for `pair_rows`.
+const MoeRoute& unsorted_moe_route();
+
 /// A back end's routes for each type of problem, in order of preference. An operation that has a route made of jobs
 /// starts with that one, so a back end lists only what it tunes.
 class RouteTable {

@@ -29,6 +29,7 @@ namespace tilewright {
   X(residual, "a residual")                                                   \
   X(grouped_rows, "rows in groups, with a weight for each")                   \
   X(gathered_rows, "gathered rows")                                           \
+  X(pair_rows, "rows that each name their expert")                             \
   X(packed_sequences, "packed sequences")                                     \
   X(circular_states, "circular states")                                       \
   X(row_groups, "groups within a row")

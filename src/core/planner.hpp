@@ -90,6 +90,12 @@ struct Planner {
   }
 };
 
+/// This plans a step of a larger operation, as it lies. The problem must outlive the planner.
+template <class Problem>
+Planner<Problem> planner_for(const Problem& problem, const DeviceFacts& device) {
+  return {.routes = backend_for(device.kind).routes().of<Problem>(), .forms = {&problem, 1}, .device = device};
+}
+
 /// A problem that runs as it came, on one route of a list.
 template <class Problem>
 class RoutedWork : public Work {

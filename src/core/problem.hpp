@@ -34,10 +34,12 @@ struct GemmProblem {
   /// A row's group selects w, the bias and col_scale by their batch strides, and the packed weight by `expert_of`.
   /// Batch is then 1, the inputs are floats, and there are no row scales, block scales on `a`, or residual.
   RowGroups groups;
+  PairRows pairs;  ///< These select a weight as groups do, and `groups` then has only its count.
 
   [[nodiscard]] bool is_grouped() const { return groups.offsets != nullptr; }
-  [[nodiscard]] int64_t a_rows() const { return groups.sources != nullptr ? groups.source_rows : m; }
-  [[nodiscard]] int64_t weight_batch() const { return is_grouped() ? groups.count : batch; }
+  [[nodiscard]] bool has_pair_rows() const { return pairs.routing.slots > 0; }
+  [[nodiscard]] int64_t a_rows() const { return groups.sources != nullptr ? groups.source_rows : m / pairs.per_input; }
+  [[nodiscard]] int64_t weight_batch() const { return is_grouped() || has_pair_rows() ? groups.count : batch; }
   [[nodiscard]] bool gated() const { return is_gated(epilogue.activation); }
   [[nodiscard]] int64_t out_cols() const { return gated() ? n / 2 : n; }
   [[nodiscard]] bool has_input_block_scales() const { return a_block_scales.data != nullptr; }
@@ -64,6 +66,7 @@ inline Features features_of(const GemmProblem& problem) {
   features.add_if(epilogue.residual.data != nullptr, Feature::residual);
   features.add_if(problem.is_grouped(), Feature::grouped_rows);
   features.add_if(problem.groups.sources != nullptr, Feature::gathered_rows);
+  features.add_if(problem.has_pair_rows(), Feature::pair_rows);
   return features;
 }
 

@@ -15,7 +15,7 @@ RouteTable list_routes() {
 #endif
   table.add(stream_route(), pingpong_route());
   add_direct_routes(table);
-  table.add(histogram_sort_route());
+  table.add(unsorted_moe_route(), histogram_sort_route());
   table.add(quantize_rows_route());
   table.add(step_conv1d_route(), short_conv1d_route(), vectors_conv1d_route(), rows_conv1d_route(),
             tiled_conv1d_route());

@@ -7,6 +7,7 @@ target_sources(tilewright PRIVATE
   linear.cpp
   moe.cpp
   moe_routes.cpp
+  moe_unsorted.cpp
   pack_weight.cpp
   quantize.cpp
   weights.cpp

@@ -39,6 +39,11 @@ GemmCall grouped_call(const GroupedProduct& product);
 /// Lists the operands that the products of a plan of `sorted_moe_route` copy.
 void add_staged_by_sorted(const Plan& plan, std::vector<std::string>& staged);
 
+inline CombineSlotsProblem combine_problem(const MoeProblem& moe, MatrixRef rows, const int32_t* positions) {
+  return {.rows = rows, .weights = moe.weights, .residual = moe.residual, .out = moe.out, .positions = positions,
+          .routing = moe.routing, .cols = moe.down.problem.n};
+}
+
 /// Hands out aligned parts of a workspace. With no workspace, they get addresses that are fit only for planning.
 class WorkspaceParts {
  public:
@@ -49,6 +54,11 @@ class WorkspaceParts {
     const uintptr_t address = base_ + bytes_;
     bytes_ += round_up(static_cast<size_t>(count) * size_of(dtype), kWorkspaceAlignment);
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  MatrixRef take_rows(int64_t rows, int64_t cols, DType dtype) {
+    const int64_t pitch = padded_columns(cols, dtype);
+    return {.data = take(rows * pitch, dtype), .row_stride = pitch, .col_stride = 1, .dtype = dtype};
   }
 
   int32_t* take_indices(int64_t count) { return static_cast<int32_t*>(take(count, DType::i32)); }

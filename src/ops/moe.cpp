@@ -34,7 +34,9 @@ class MoeWork final : public Work {
     bind(problem_, with_copies(parts));
     copy_bytes_ = parts.bytes();
     const std::string_view name = algo.substr(0, algo.find(':'));
-    const auto is_named = [&](const MoeRoute* route) { return route->name() == name; };
+    const auto is_named = [&](const MoeRoute* route) {
+      return route->name() == name || (algo == kPortableAlgo && route->is_portable() && planner().first_form(*route, true));
+    };
     if (algo.empty() || std::ranges::any_of(planner().routes, is_named)) {
       selection_ = planner().choose(algo);
     } else {

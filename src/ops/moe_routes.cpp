@@ -43,27 +43,15 @@ struct Steps {
   Steps(const MoeProblem& moe, std::byte* workspace) : gate_up(moe.gate_up), down(moe.down) {
     WorkspaceParts parts(workspace);
     const int64_t pairs = moe.routing.pairs();
-    const DType dtype = moe.x().dtype;
-    const auto take_rows = [&](int64_t cols) {
-      const int64_t pitch = padded_columns(cols, dtype);
-      return MatrixRef{.data = parts.take(pairs * pitch, dtype), .row_stride = pitch, .col_stride = 1, .dtype = dtype};
-    };
     sort = {.routing = moe.routing,
             .offsets = parts.take_indices(moe.routing.experts + 1),
             .sources = parts.take_indices(pairs),
             .positions = parts.take_indices(pairs)};
     gate_up.problem.groups.offsets = down.problem.groups.offsets = sort.offsets;
     gate_up.problem.groups.sources = sort.sources;
-    gate_up.problem.epilogue.out = down.problem.a = take_rows(down.problem.k);
-    down.problem.epilogue.out = take_rows(down.problem.n);
-    combine = {.rows = down.problem.epilogue.out,
-               .weights = moe.weights,
-               .residual = moe.residual,
-               .out = moe.out,
-               .positions = sort.positions,
-               .tokens = moe.routing.tokens,
-               .cols = down.problem.n,
-               .slots = moe.routing.slots};
+    gate_up.problem.epilogue.out = down.problem.a = parts.take_rows(pairs, down.problem.k, moe.x().dtype);
+    down.problem.epilogue.out = parts.take_rows(pairs, down.problem.n, moe.x().dtype);
+    combine = combine_problem(moe, down.problem.epilogue.out, sort.positions);
     bytes = parts.bytes();
   }
 
@@ -72,11 +60,6 @@ struct Steps {
   CombineSlotsProblem combine;
   size_t bytes;
 };
-
-template <class Problem>
-Planner<Problem> planner_for(const Problem& problem, const DeviceFacts& device) {
-  return {.routes = backend_for(device.kind).routes().of<Problem>(), .forms = {&problem, 1}, .device = device};
-}
 
 /// The algos of the steps. One name serves both products. Otherwise the variant is "gate_up+down", which "+sort" and
 /// then "+combine" may follow, and an empty name leaves that step to the planner.

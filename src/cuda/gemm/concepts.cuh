@@ -82,8 +82,6 @@ struct LoaderList {
 struct NoHooks {
   TW_DEVICE void on_overlap_point() {}
   TW_DEVICE void on_last_mma_issued() {}
-  TW_DEVICE void await_turn() {}
-  TW_DEVICE void pass_turn() {}
 };
 
 /// `run` consumes and releases the tile's k-tiles. The mainloop alone knows what its accumulators hold:

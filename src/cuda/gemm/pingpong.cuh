@@ -38,31 +38,16 @@ struct PingpongGpu : gpu::nvidia::Traits {
 
   /// Each group waits for its turn at a barrier of its own.
   static TW_DEVICE void await_turn(int group, bool joins) {
-    pinned(joins, [&] { ptx::bar_sync_1_or_2<kThreads>(group != 0); });
+    if (joins) ptx::bar_sync_1_or_2<kThreads>(group != 0);
   }
   static TW_DEVICE void pass_turn(int group, bool joins) {
-    pinned(joins, [&] { ptx::bar_arrive_1_or_2<kThreads>(group == 0); });
+    if (joins) ptx::bar_arrive_1_or_2<kThreads>(group == 0);
   }
 
   template <int Priority>
   static TW_DEVICE void set_priority() {}
 
  private:
-  /// ptxas moves tensor-core instructions freely across a barrier, but not across a loop. This one runs once: grids
-  /// have one dimension, which the compiler does not know.
-  template <class Barrier>
-  static TW_DEVICE void pinned(bool runs, Barrier barrier) {
-    if (!runs) return;
-#if NOPIN
-    return barrier();
-#endif
-    uint32_t times = gridDim.y;
-    TW_NO_UNROLL
-    do {
-      barrier();
-    } while (--times != 0);
-  }
-
   static TW_DEVICE uint8_t* pipeline() {
     extern __shared__ __align__(128) uint8_t pingpong_ring[];
     return pingpong_ring;

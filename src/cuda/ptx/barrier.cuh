@@ -42,22 +42,6 @@ __device__ __forceinline__ void bar_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-template <int Threads>
-__device__ __forceinline__ void bar_sync_if(bool condition, int name) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p bar.sync %1, %2;\n}" ::"r"(static_cast<uint32_t>(condition)),
-      "r"(name), "n"(Threads)
-      : "memory");
-}
-
-template <int Threads>
-__device__ __forceinline__ void bar_arrive_if(bool condition, int name) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p bar.arrive %1, %2;\n}" ::"r"(static_cast<uint32_t>(condition)),
-      "r"(name), "n"(Threads)
-      : "memory");
-}
-
 /// Barrier 1, or else 2. A name in a register would wait until earlier loads had let go of that register.
 template <int Threads>
 __device__ __forceinline__ void bar_sync_1_or_2(bool second) {

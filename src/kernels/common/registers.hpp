@@ -64,7 +64,9 @@ TW_FN void store_words(TW_GLOBAL void* target, Words<N> words) {
   *static_cast<device metal::vec<uint32_t, N>*>(target) = vector;
 #elif defined(__CUDA_ARCH__)
   // nvcc splits a plain assignment in order to share its last word with a neighbouring branch.
-  if constexpr (N == 2) {
+  if constexpr (N == 1) {
+    *static_cast<uint32_t*>(target) = words.word[0];
+  } else if constexpr (N == 2) {
     __stwb(static_cast<uint2*>(target), bit_cast<uint2>(words));
   } else {
     TW_UNROLL

@@ -30,6 +30,14 @@ struct Routing {
   [[nodiscard]] TW_FN int32_t expert(int32_t pair) const { return expert(pair / slots, pair % slots); }
 };
 
+/// If the routing has slots, row p of a product is pair p and meets the expert that it names. A pair that names none is
+/// not written.
+struct PairRows {
+  Routing routing;
+  int32_t per_input = 1;     ///< This many neighbouring rows of the product read one row of A.
+  bool known_early = false;  ///< The previous kernel has itself waited for the routing before it let this one start.
+};
+
 /// Gives each pair that names an expert a row, such that each expert's rows lie together, in any order.
 struct SortByExpertProblem {
   Routing routing;
@@ -41,13 +49,19 @@ struct SortByExpertProblem {
 /// out[t] = the sum over slots s of weights[t, s] * rows[positions[t, s]], in fp32 and in order, plus residual[t].
 /// A slot whose position is -1 is left out.
 struct CombineSlotsProblem {
-  MatrixRef rows;      ///< They are dense, and start on 16-byte boundaries.
+  MatrixRef rows;      ///< They are dense, and are padded to start on 16-byte boundaries.
   MatrixRef weights;   ///< This is (tokens, slots), of any float type.
   MatrixRef residual;  ///< It is absent when its data is null, and may be `out` itself.
   MatrixRef out;
-  const TW_GLOBAL int32_t* positions = nullptr;
-  int64_t tokens = 0, cols = 0;
-  int32_t slots = 0;
+  const TW_GLOBAL int32_t* positions = nullptr;  ///< Without them, a pair that names an expert has the row of its index.
+  Routing routing;
+  int64_t cols = 0;
+
+  [[nodiscard]] TW_FN int32_t position(int32_t token, int32_t slot) const {
+    const int32_t pair = (token * routing.slots) + slot;
+    if (positions != nullptr) return positions[pair];
+    return routing.expert(token, slot) >= 0 ? pair : -1;
+  }
 };
 
 }  // namespace tilewright

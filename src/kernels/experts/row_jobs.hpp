@@ -92,22 +92,53 @@ struct CombineSlots {
 
   TW_STATIC int kRun = 8;
 
-  [[nodiscard]] TW_FN int64_t count() const { return problem.tokens * ceil_div(problem.cols, kRun); }
+  /// This many slots are loaded before any is added, so that their latencies overlap.
+  TW_STATIC int kSlotsAtOnce = 8;
+
+  [[nodiscard]] TW_FN int64_t count() const { return problem.routing.tokens * ceil_div(problem.cols, kRun); }
+
+  template <DType Type>
+  TW_FN void add_slots(int32_t token, int32_t first, int64_t col, TW_THREAD Array<float, kRun>& sums) const {
+    constexpr int kBytes = size_of(Type);
+    constexpr int kSlots = kSlotsAtOnce * 2 / kBytes;
+    Array<int32_t, kSlots> rows;
+    Array<float, kSlots> weights;
+    Array<Vec<Type, kRun>, kSlots> vecs{};
+    TW_UNROLL
+    for (int i = 0; i < kSlots; ++i) rows[i] = first + i < problem.routing.slots ? problem.position(token, first + i) : -1;
+    TW_UNROLL
+    for (int i = 0; i < kSlots * kBytes / 2; ++i) {
+      // A run of fp32 is two chunks, of which the second may lie beyond the padding.
+      const int slot = i % kSlots;
+      const int part = i / kSlots * 4;
+      if (rows[slot] < 0 || col + part >= problem.cols) continue;
+      const Chunk chunk = load_words<4>(static_cast<const TW_GLOBAL Bits<kBytes>*>(problem.rows.data) + (rows[slot] * problem.rows.row_stride) + col + part);
+      TW_UNROLL
+      for (int j = 0; j < 4; ++j) vecs[slot].word[part + j] = chunk.word[j];
+    }
+    TW_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const int64_t offset = offset_of(problem.weights, 0, token, lesser(first + i, problem.routing.slots - 1));
+      weights[i] = load_float(problem.weights.data, problem.weights.dtype, offset);
+    }
+    TW_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const Array<float, kRun> values = decode<Type, kRun>(vecs[i]);
+      TW_UNROLL
+      for (int j = 0; j < kRun; ++j) sums[j] = fused_multiply_add(rows[i] >= 0 ? weights[i] : 0.0F, values[j], sums[j]);
+    }
+  }
 
   TW_FN void operator()(int64_t index) const {
-    const int64_t token = index / ceil_div(problem.cols, kRun);
+    const auto token = static_cast<int32_t>(index / ceil_div(problem.cols, kRun));
     const int64_t col = (index - (token * ceil_div(problem.cols, kRun))) * kRun;
     const auto present = static_cast<int>(lesser<int64_t>(kRun, problem.cols - col));
+    const DType dtype = problem.rows.dtype;
     Array<float, kRun> sums{};
-    for (int32_t slot = 0; slot < problem.slots; ++slot) {
-      const int32_t row = problem.positions[(token * problem.slots) + slot];
-      if (row < 0) continue;
-      const float weight =
-          load_float(problem.weights.data, problem.weights.dtype, offset_of(problem.weights, 0, token, slot));
-      const Array<float, kRun> values =
-          load_vec<kRun>(problem.rows.data, problem.rows.dtype, (row * problem.rows.row_stride) + col, 1, present);
-      TW_UNROLL
-      for (int i = 0; i < kRun; ++i) sums[i] = fused_multiply_add(weight, values[i], sums[i]);
+    for (int32_t slot = 0; slot < problem.routing.slots; slot += kSlotsAtOnce * 2 / size_of(dtype)) {
+      if (dtype == DType::bf16) add_slots<DType::bf16>(token, slot, col, sums);
+      if (dtype == DType::f16) add_slots<DType::f16>(token, slot, col, sums);
+      if (dtype == DType::f32) add_slots<DType::f32>(token, slot, col, sums);
     }
     if (problem.residual.data != nullptr) {
       add_residual(problem.residual, offset_of(problem.residual, 0, token, col), present, sums);

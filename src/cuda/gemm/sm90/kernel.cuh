@@ -120,15 +120,6 @@ class GemmKernel {
     Epilogue& epilogue;
     int consumer;
     bool other_has_work;
-    bool takes_turns;
-
-    TW_DEVICE void await_turn() const {
-      if (T.may_take_turns()) ptx::bar_sync_if<2 * kWarpgroupThreads>(takes_turns, kTurnBarrier + consumer);
-    }
-    TW_DEVICE void pass_turn() const {
-      const int next = consumer + 1 == T.consumers() ? 0 : consumer + 1;
-      if (T.may_take_turns()) ptx::bar_arrive_if<2 * kWarpgroupThreads>(takes_turns, kTurnBarrier + next);
-    }
 
     TW_DEVICE void on_overlap_point() { epilogue.overlap(kEpilogueBarrier); }
     TW_DEVICE void on_last_mma_issued() const {
@@ -144,8 +135,6 @@ class GemmKernel {
     Epilogue epilogue(params, fixed, warp);
     if (T.pingpong() && consumer == 1) scheduler.advance();
 
-    if (consumer + 1 == T.consumers())
-      MainloopHooks{epilogue, consumer, false, params.mainloop.takes_turns}.pass_turn();
     while (scheduler.has_work()) {
       const WorkTile work = scheduler.work();
       if (scheduler.is_among_first(kTilesPerTurn)) ptx::pdl_wait();
@@ -158,8 +147,7 @@ class GemmKernel {
       }
 
       typename Mainloop::Accumulators acc;
-      MainloopHooks hooks{epilogue, consumer, scheduler.has_next(),
-                          params.mainloop.takes_turns && work.m_begin + T.m - (T.mma_tiles_m() * kMmaM) < work.m_end};
+      MainloopHooks hooks{epilogue, consumer, scheduler.has_next()};
       Mainloop::run(params, work, pipeline, consumer % T.warpgroups_per_tile(), hooks, acc);
 
       // A cluster that splits k has only one tile, so a warp that has sent its accumulators away is done.

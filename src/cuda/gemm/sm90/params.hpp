@@ -35,7 +35,6 @@ struct MainloopParams {
   DType type = DType::bf16;
   WeightFormat format = WeightFormat::fp8;
   bool a_transposed = false, b_transposed = false;
-  bool takes_turns = false;
   bool packed_codes = false;  ///< The weight is packed. An FP8 mainloop then multiplies its codes as they lie.
   PackedScales packed;
 };

@@ -49,10 +49,6 @@ struct Tile {
   }
   [[nodiscard]] TW_FN constexpr int consumers() const { return pingpong() ? 2 : warpgroups_per_tile(); }
 
-  [[nodiscard]] TW_FN constexpr bool may_take_turns() const {
-    return consumers() > 1 && (promotes() || (packed() && n > 64));
-  }
-
   /// Each consumer has this many MMA tiles along M.
   [[nodiscard]] TW_FN constexpr int mma_tiles_m() const { return m / kMmaM / warpgroups_per_tile(); }
 

@@ -83,11 +83,11 @@ class Pipeline {
   static constexpr int kDepth = Tile::kRowBytes / size_of(Op::kOperand);
   static constexpr int kLead = Parts::kCopiesAsynchronously ? 2 : 3;  ///< Loads run this many stages ahead.
 
-  /// Where a wave passes its turn without waiting, its last reads may be under way, so their slot is left for a phase.
+  /// Where a wave passes its turn before it reads, the slot that it reads is left for one more phase.
   static constexpr int kLag = Gpu::kPassesWithoutWaiting ? 1 : 0;
 
   /// The halves that are on their way behind the one that a phase waits for.
-  static constexpr int kInFlight = kRingHalves - 2 - kLag;
+  static constexpr int kInFlight = kRingHalves - 2 - (2 * kLag);
 
   static TW_FN constexpr int copies_behind(int item) {
     int copies = 0;
@@ -132,21 +132,22 @@ class Pipeline {
     return factors;
   }
 
-  /// The groups take turns to move data. Passing the turn need not wait, so a group may multiply as soon as it can.
+  /// The groups take turns to move data. Where passing the turn need not wait, a group does so before it moves any, so
+  /// that the compiler may spread its reads among its MMAs.
   template <int Phase, bool Bounded, bool Multiplies = true>
   TW_DEVICE void phase(int stage, int k) {
-#if EARLY
-    Gpu::template wait_for_copies<kInFlight - 1, 0>();
-    Gpu::pass_turn(group_, true);
-#endif
+    if constexpr (Gpu::kPassesWithoutWaiting) {
+      await<Phase + 2>();
+      Gpu::pass_turn(group_, true);
+    }
     read(Phase + 1, Phase + 1 == kHalvesPerStage ? Tile::kStageBytes - stage : stage);
     copy<Bounded>((Phase + kHalvesPerStage - kLag) % kHalvesPerStage, Phase < kLag ? Tile::kStageBytes - stage : stage);
     typename Registers::Factors scales{};
     if constexpr (Multiplies) scales = factors(Phase % 2, k);
-#if !EARLY
-    await<Phase + 2>();
-    Gpu::pass_turn(group_, true);
-#endif
+    if constexpr (!Gpu::kPassesWithoutWaiting) {
+      await<Phase + 2>();
+      Gpu::pass_turn(group_, true);
+    }
     if constexpr (Multiplies) {
       Gpu::template set_priority<1>();
       registers_.multiply(Phase / 2, Phase % 2, scales);

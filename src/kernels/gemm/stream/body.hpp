@@ -38,7 +38,7 @@ class Mainloop {
       : lane_(seat.lane), first_k_(k_wave * kTurnK), stride_(params.k_waves * kTurnK) {
     TW_UNROLL
     for (int i = 0; i < kFragments; ++i)
-      weights_[i].start(params, {seat.lane, seat.weight, seat.first_row + (i * kFragmentRows)});
+      weights_[i].start(params, seat, i * kFragmentRows);
   }
 
   TW_DEVICE void prefetch(const TW_THREAD Params& params) const {

@@ -31,18 +31,19 @@ class FragmentsLoader {
     return kRun * (kInfo.bits == 8 ? (2 * quarter) + step : quarter + (4 * step));
   }
 
-  TW_DEVICE void start(const Params& params, Seat seat) {
+  /// A wave's fragments lie in one block, so all their addresses are constant offsets from those of the first.
+  TW_DEVICE void start(const Params& params, Seat seat, int first) {
     const PackedRef weight = expert_of(params.packed, seat.weight);
-    // The last row block is padded, so a fragment past it repeats the last one.
-    const auto last = static_cast<int>((fragments::row_blocks(params.n, params.gated) * fragments::kBlock) - kFragmentRows);
-    const int stored = lesser(seat.first_row, last) + Op::row(seat.lane, 0);
-    const fragments::Place at{int64_t{stored / fragments::kBlock} * ceil_div(params.k, fragments::kBlock) * kBlockBytes,
-                              stored % fragments::kBlock, 0};
+    const auto last_block = static_cast<int>(fragments::row_blocks(params.n, params.gated) - 1);
+    const int row_block = lesser(seat.first_row / fragments::kBlock, last_block);
+    const fragments::Place at{int64_t{row_block} * ceil_div(params.k, fragments::kBlock) * kBlockBytes,
+                              (seat.first_row % fragments::kBlock) + Op::row(seat.lane, 0), 0};
     quarter_ = Op::quarter(seat.lane);
-    codes_ = weight.codes + at.block + fragments::chunk_offset(kInfo.bits == 8 ? at.row : at.row_pair(), quarter_);
-    if constexpr (kHasBlocks) blocks_.start(params, seat);
-    if constexpr (kHasWords) scales_ = weight.group_words + group_word_index(weight, WeightLayout::fragments, stored, 0);
-    if constexpr (kScaleWords > 0) scales_ = weight.codes + fragments::scale_offset(at, kInfo);
+    codes_ = (weight.codes + at.block + fragments::chunk_offset(kInfo.bits == 8 ? at.row : at.row_pair(), quarter_)) +
+             (first * fragments::code_bytes(kInfo) / fragments::kBlock);
+    if constexpr (kHasBlocks) blocks_.start(params, seat, first);
+    if constexpr (kHasWords) scales_ = weight.group_words + group_word_index(weight, WeightLayout::fragments, (row_block * fragments::kBlock) + at.row, 0) + first;
+    if constexpr (kScaleWords > 0) scales_ = weight.codes + fragments::scale_offset(at, kInfo) + (first / 2 * 4 * kScaleWords);
   }
 
   TW_DEVICE void prefetch(const Params& params, int k, int ahead) const {

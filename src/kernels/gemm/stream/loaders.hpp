@@ -32,7 +32,7 @@ class TokenLoader {
     for (int i = 0; i < Op::kTokensPerLane; ++i) {
       int32_t row = rows.first + lesser(first + Op::token(lane, i), rows.count - 1);
       if (params.groups.sources != nullptr) row = params.groups.sources[row];
-      if (params.pairs_per_input > 1) row /= params.pairs_per_input;
+      if (params.pairs.per_input > 1) row /= params.pairs.per_input;
       rows_[i] = static_cast<const TW_GLOBAL uint16_t*>(params.a.data) + offset_of(params.a, rows.weight, row, 0) + own_k;
     }
   }
@@ -55,10 +55,10 @@ class TokenLoader {
 /// The scales of a fragment's two halves of eight rows, in a weight that may have 128 x 128 blocks.
 class BlockScales {
  public:
-  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat) {
+  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
     TW_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int64_t block = weight_row(params, seat.first_row + (8 * i)) / kScaleBlock * ceil_div(params.k, kScaleBlock);
+      const int64_t block = weight_row(params, seat.first_row + first + (8 * i)) / kScaleBlock * ceil_div(params.k, kScaleBlock);
       offsets_[i] = static_cast<int32_t>(block);
     }
     table_ = expert_of(params.packed, seat.weight).block_scales;
@@ -84,11 +84,11 @@ class DenseLoader {
 
   static TW_FN int first_k(int quarter, int step) { return (step * kStep) + (quarter * kRun); }
 
-  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat) {
+  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
     own_k_ = first_k(Op::quarter(seat.lane), 0);
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
-      const int64_t row = weight_row(params, seat.first_row + Op::row(seat.lane, i));
+      const int64_t row = weight_row(params, seat.first_row + first + Op::row(seat.lane, i));
       rows_[i] = static_cast<const TW_GLOBAL uint16_t*>(params.w.data) + offset_of(params.w, seat.weight, row, 0) + own_k_;
     }
   }
@@ -141,12 +141,12 @@ class RowsLoader {
 
   static TW_FN int first_k(int quarter, int step) { return (quarter * kOwn) + (step * kRun); }
 
-  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat) {
+  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
     const PackedRef weight = expert_of(params.packed, seat.weight);
     own_k_ = first_k(Op::quarter(seat.lane), 0);
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
-      const int64_t row = weight_row(params, seat.first_row + Op::row(seat.lane, i));
+      const int64_t row = weight_row(params, seat.first_row + first + Op::row(seat.lane, i));
       codes_[i] = weight.codes + (row * (params.k * kBits / 8));
       if constexpr (kScaling == Scaling::affine_groups) {
         scales_[i] = weight.group_words + group_word_index(weight, WeightLayout::rows, row, 0);
@@ -154,7 +154,7 @@ class RowsLoader {
         scales_[i] = weight.group_scales + (row * (params.k / Format::info().group_size));
       }
     }
-    if constexpr (kStepsPerScale > 0) blocks_.start(params, seat);
+    if constexpr (kStepsPerScale > 0) blocks_.start(params, seat, first);
   }
 
   TW_DEVICE void prefetch(const TW_THREAD Params& /*params*/, int k, int ahead) const {

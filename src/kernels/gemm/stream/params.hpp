@@ -16,10 +16,8 @@ struct Params {
   PackedRef packed;
   EpilogueParams epilogue;
   RowGroups groups;
-  /// If it has slots, each row is one pair, meets the expert that it names, and has a block to itself.
-  Routing routing;
+  PairRows pairs;  ///< Each of these has a tile of rows to itself.
   FastDivmod row_tiles, col_tiles;
-  int32_t pairs_per_input = 1;  ///< With routing, this many rows of the product read one row of A.
   int32_t m = 0, n = 0, k = 0;
   int32_t waves = 0;
   int32_t k_waves = 1;         ///< This many waves share the same weight rows and take turns along k. It divides `waves`.
@@ -36,8 +34,8 @@ struct Rows {
 };
 
 TW_FN Rows find_rows(const TW_THREAD Params& params, int batch, int row_tile, int tile_rows) {
-  if (params.routing.slots > 0) {
-    const int32_t expert = params.routing.expert(row_tile);
+  if (params.pairs.routing.slots > 0) {
+    const int32_t expert = params.pairs.routing.expert(row_tile);
     return {expert, row_tile, expert >= 0 ? 1 : 0};
   }
   if (params.groups.offsets == nullptr) return {batch, row_tile * tile_rows, lesser(params.m - (row_tile * tile_rows), tile_rows)};

@@ -23,7 +23,6 @@ constexpr std::array kSettings = std::to_array<Setting<KernelConfig>>({
     {"prefetch", "prefetch", &KernelConfig::prefetch, 0, 1024},
     {"pdl_distance", "lead", &KernelConfig::pdl_distance, 0, 65536},
     {"evict_first", "streams", &KernelConfig::evict_first, 0, 1},
-    {"turns", "turns", &KernelConfig::turns, 0, 1},
 });
 
 std::string name_of(const Tile& tile, int tile_n) {

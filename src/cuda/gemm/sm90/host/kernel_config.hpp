@@ -25,7 +25,6 @@ struct KernelConfig {
   int prefetch = kOpen;
   int pdl_distance = kOpen;
   int evict_first = kOpen;
-  int turns = kOpen;
 
   [[nodiscard]] ClusterShape cluster() const { return {cluster_m, cluster_n, cluster_k}; }
   [[nodiscard]] int cluster_size() const { return cluster().size(); }

@@ -132,7 +132,6 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
                 .pipeline = {config.stages, sizes.stage_bytes, config.pdl_distance},
                 .mainloop = mainloop_params(problem, key, sizes),
                 .tile_n = sizes.tile_n};
-  params.mainloop.takes_turns = config.turns == 1;
   LoaderParams& loaders = params.loaders;
   const TmaTiling a_tiling{
       .rows = sizes.tile.m, .parts = config.cluster_n, .tile_k = sizes.tile_k, .k_atoms = sizes.tile.k_atoms()};

@@ -42,9 +42,7 @@ TW_DEVICE void mainloop_fp8(const MainloopContext<T, Hooks>& context, Accumulato
     TW_UNROLL
     for (int mma_tile = 0; mma_tile < T.mma_tiles_m(); ++mma_tile) {
       const bool last = mma_tile == T.mma_tiles_m() - 1;
-      context.hooks.await_turn();
       issue_fp8_k_tile<Packed>(context, mma_tile, partial);
-      context.hooks.pass_turn();
       promotion.read(context, mma_tile);
       ptx::wgmma_wait_group<0>();
       if (last && !Promotion::kReadsLate) pipeline.consumer_release(pipeline.index());

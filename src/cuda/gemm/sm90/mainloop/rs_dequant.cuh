@@ -106,7 +106,6 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
   decode(0);
   TW_NO_UNROLL
   do {
-    context.hooks.await_turn();
     multiply(0);
     TW_UNROLL
     for (int part = 1; part < kParts; ++part) {
@@ -124,7 +123,6 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
       }
       multiply(part);
     }
-    context.hooks.pass_turn();
     const int finished = pipeline.index();
     const bool more = k_tile + 1 < work.k_tiles;
     const bool new_unit =

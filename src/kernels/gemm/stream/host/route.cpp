@@ -24,6 +24,7 @@ bool serves(const StreamKind& kind, const GemmProblem& problem) {
 }
 
 int64_t row_tiles(const GemmProblem& problem, int tokens) {
+  if (problem.has_pair_rows()) return problem.m;
   return problem.is_grouped() ? group_tile_count(problem.groups, problem.m, tokens) : ceil_div(problem.m, tokens);
 }
 
@@ -85,6 +86,7 @@ void StreamRoute::launch(const GemmProblem& problem, const Plan& plan, const Lau
                               .packed = problem.packed,
                               .epilogue = problem.epilogue,
                               .groups = problem.groups,
+.pairs = problem.pairs,
                               .row_tiles = FastDivmod::of(row_tiles(problem, kind.tokens)),
                               .col_tiles = FastDivmod::of(col_tiles(problem, kind, config)),
                               .m = static_cast<int32_t>(problem.m),
@@ -95,7 +97,7 @@ void StreamRoute::launch(const GemmProblem& problem, const Plan& plan, const Lau
                               .ahead = config.ahead,
 .prefetch_turns = config.prefetch,
                               .gated = problem.gated(),
-                              .knows_rows_early = !problem.is_grouped()};
+                              .knows_rows_early = problem.has_pair_rows() ? problem.pairs.known_early : !problem.is_grouped()};
   kernels_.launch(config.instance, params, params.row_tiles.value * params.col_tiles.value * static_cast<uint32_t>(problem.batch),
                   4 * config.waves * kind.tokens * stream::sums_pitch(kind.fragments), context);
 }

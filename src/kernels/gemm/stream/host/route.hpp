@@ -28,7 +28,7 @@ class StreamRoute final : public GemmRoute {
   [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override {
     return Features{Feature::half_inputs, Feature::zero_points, Feature::weight_beyond_f16, Feature::grouped_rows,
-                    Feature::gathered_rows} |
+                    Feature::gathered_rows, Feature::pair_rows} |
            kDenseProducts | kPackedProducts | kStockEpilogue;
   }
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;
