@@ -125,7 +125,7 @@ def _through_operator(
 
 
 _HIDDEN, _INNER, _SLOTS = 96, 32, 3
-_ROUNDED_SLACK = {"bfloat16": 0.05, "float16": 0.01, "float32": ACTIVATION_SLACK}  # Intermediates may be rounded.
+_FLOAT16_SLACK = 0.01  # Intermediates may be rounded.
 
 
 def _routed(dtype: str, tokens: int) -> dict[str, Any]:
@@ -134,10 +134,15 @@ def _routed(dtype: str, tokens: int) -> dict[str, Any]:
     return {"x": integers(dtype, tokens, _HIDDEN), "expert_ids": ids, "expert_weights": powers_of_two(tokens, _SLOTS)}
 
 
+def _one_hot(dtype: str, *shape: int) -> Tensor:
+    return torch.eye(shape[-1])[torch.randint(shape[-1], shape[:-1])].to(getattr(torch, dtype))
+
+
 def _dense_stacks(dtype: str, activation: str | None) -> dict[str, Any]:
+    """gate_up only picks elements of x, so with "relu" every intermediate is a small integer in any type."""
     experts, n = _stacks.CHECK_EXPERTS, _INNER * (2 if ACTIVATIONS[activation].gated else 1)
     return {
-        "gate_up": integers(dtype, experts, n, _HIDDEN) / 4,
+        "gate_up": _one_hot(dtype, experts, n, _HIDDEN),
         "down": integers(dtype, experts, _HIDDEN, _INNER),
         "gate_up_bias": integers("float32", experts, n),
         "down_bias": integers(dtype, experts, _HIDDEN),
@@ -145,31 +150,40 @@ def _dense_stacks(dtype: str, activation: str | None) -> dict[str, Any]:
     }
 
 
+def _packed_checks(tokens: int) -> Iterator[Check]:
+    """In bf16, x picks a column of gate_up and the bias lets one row through, so that nothing needs rounding."""
+    downs = _stacks.packed_stacks(_HIDDEN, _INNER, gated=False)
+    plain, gated = _stacks.packed_stacks(_INNER, _HIDDEN, False), _stacks.packed_stacks(2 * _INNER, _HIDDEN, True)
+    for (label, down), (_, up), (_, gate_up) in zip(downs, plain, gated, strict=True):
+        arguments = _routed("float16", tokens) | {"gate_up": gate_up, "down": down, "activation": "swiglu_clamped"}
+        small = {"x": arguments["x"] / 64, "expert_weights": arguments["expert_weights"] / 16}
+        yield Check(
+            f"{label} T={tokens} float16", arguments | small | {"residual": torch.ones(tokens, _HIDDEN)}, _FLOAT16_SLACK
+        )
+        bias = 1024 * (_one_hot("float32", _stacks.CHECK_EXPERTS, _INNER) - 1)
+        picks = {"x": _one_hot("bfloat16", tokens, _HIDDEN), "gate_up": up, "gate_up_bias": bias, "activation": "relu"}
+        yield Check(f"{label} T={tokens} bfloat16", arguments | picks)
+
+
 def _rounded_input_check(tokens: int) -> Check:
-    """gate_up only picks elements of x, so both products' inputs are 0, 1 or 2 in size, and E4M3 holds them."""
+    """Both products' inputs are 0, or a half or all of their row's largest, and E4M3 holds those."""
     experts = _stacks.CHECK_EXPERTS
-    picks = torch.eye(_HIDDEN)[torch.randint(_HIDDEN, (experts, _INNER))].to(getattr(torch, FP8))
-    codes = {"gate_up": picks, "down": integers(FP8, experts, _HIDDEN, _INNER)}
+    codes = {"gate_up": _one_hot(FP8, experts, _INNER, _HIDDEN), "down": integers(FP8, experts, _HIDDEN, _INNER)}
     stacks = {name: pack_weight(data, 0.5, "fp8") for name, data in codes.items()}
     arguments = _routed("bfloat16", tokens) | stacks | {"activation": "relu", "quantize_input": "fp8"}
-    return Check(f"fp8 T={tokens} quantize_input", arguments, _ROUNDED_SLACK["bfloat16"])
+    return Check(f"fp8 T={tokens} quantize_input", arguments, 1e-3)
 
 
 def _checks() -> Iterator[Check]:
     for tokens in (2, 50):
         for dtype in FLOATS:
             extras = {"expert_map": indices(4, -1, 0, 1, 2), "residual": integers(dtype, tokens, _HIDDEN)}
-            arguments = _routed(dtype, tokens) | _dense_stacks(dtype, "swiglu") | extras
-            yield Check(f"{dtype} T={tokens}", arguments, _ROUNDED_SLACK[dtype])
-        pairs = _stacks.packed_stacks(2 * _INNER, _HIDDEN, gated=True), _stacks.packed_stacks(_HIDDEN, _INNER, False)
-        for (label, gate_up), (_, down) in zip(*pairs, strict=True):
-            arguments = _routed("bfloat16", tokens) | {"gate_up": gate_up, "down": down, "activation": "swiglu_clamped"}
-            yield Check(f"{label} T={tokens}", arguments, _ROUNDED_SLACK["bfloat16"])
+            yield Check(f"{dtype} T={tokens}", _routed(dtype, tokens) | _dense_stacks(dtype, "relu") | extras)
+        yield from _packed_checks(tokens)
         yield _rounded_input_check(tokens)
     for name in ACTIVATIONS:
         yield Check(str(name), _routed("float32", 7) | _dense_stacks("float32", name), 5 * ACTIVATION_SLACK)
-    exact = _routed("float32", 7) | _dense_stacks("float32", "relu")
-    yield from option_checks("float32", exact, 7, _HIDDEN)
+    yield from option_checks("float32", _routed("float32", 7) | _dense_stacks("float32", "relu"), 7, _HIDDEN)
 
 
 def _swiglu(x: Tensor) -> Tensor:

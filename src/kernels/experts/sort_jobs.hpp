@@ -68,7 +68,7 @@ struct ScanChunks {
   ChunkedSort state;
 
   /// This many counters are loaded before any is stored, so that their latencies overlap.
-  TW_STATIC int kRun = 16;
+  TW_STATIC int kRun = 8;
 
   [[nodiscard]] TW_FN int64_t count() const { return state.sort.routing.experts; }
 

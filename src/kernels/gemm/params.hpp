@@ -73,13 +73,6 @@ TW_FN Assignment find_work(const TW_THREAD GemmParams& params, uint32_t block) {
   return work;
 }
 
-/// The launch as one block sees it: the matrix ends where the block's group does, and the packed weight is its expert.
-TW_FN GemmParams narrowed(GemmParams params, const TW_THREAD Assignment& work) {
-  params.m = work.end_row;
-  params.packed = expert_of(params.packed, work.batch);
-  return params;
-}
-
 /// How far the second half of a tile's weight rows lies from the first, which is `rows` long.
 TW_FN int64_t second_half_offset(const TW_THREAD GemmParams& params, int cols) {
   return params.gated ? params.epilogue.up_offset : cols;

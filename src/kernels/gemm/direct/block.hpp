@@ -48,6 +48,7 @@ struct ColumnFragmentLayout {
 /// Where a group's rows and columns start.
 struct Block {
   int64_t batch, row, col, k;
+  int rows = kBlock;  ///< With fewer, an expert's rows or the matrix end inside the block.
 };
 
 /// Rows of one operand, counted from the block's first. An absent one is never read.
@@ -57,7 +58,7 @@ struct OperandRow {
 };
 
 TW_FN OperandRow row_at(const TW_THREAD GemmParams& params, Block block, int row) {
-  return {row, block.row + row < params.m};
+  return {row, row < block.rows && block.row + row < params.m};
 }
 
 TW_FN OperandRow weight_at(const TW_THREAD GemmParams& params, Block block, int row) {

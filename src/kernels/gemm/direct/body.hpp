@@ -83,7 +83,8 @@ TW_FN void add_scaled(const TW_THREAD GemmParams& params, TW_THREAD Accumulators
   for (int j = 0; j < 8; ++j) {
     const OperandRow w_row = weight_at(params, block, ColumnFragmentLayout<1, 1>::row(coord, j));
     const bool scaled = params.packed.block_scales != nullptr && w_row.present;
-    const float scale = scaled ? block_scale_at(params.packed, block.col + w_row.index, k) : 1.0F;
+    const float scale =
+        scaled ? block_scale_at(expert_of(params.packed, block.batch), block.col + w_row.index, k) : 1.0F;
     TW_UNROLL
     for (int i = 0; i < 4; ++i)
       acc[i][j / 4][j % 4] = fused_multiply_add(part[i][j / 4][j % 4], scale, acc[i][j / 4][j % 4]);
@@ -156,24 +157,23 @@ TW_DEVICE void finish(const TW_THREAD GemmParams& params, const TW_THREAD Assign
 }
 
 template <class Parts>
-TW_DEVICE void body(const TW_THREAD GemmParams& launch, ThreadId id) {
+TW_DEVICE void body(const TW_THREAD GemmParams& params, ThreadId id) {
   using Op = typename Parts::Op;
   using Acc = typename Op::Acc;
-  const Assignment work = find_work(launch, id.block);
+  const Assignment work = find_work(params, id.block);
   if (!work.exists) return;
-  const GemmParams params = narrowed(launch, work);
   const auto group = static_cast<int>(id.local / kLanes);
   const LaneCoord coord = Op::lane_coord(static_cast<int>(id.local % kLanes));
   const int block_cols = params.gated ? kHalfCols : kBlock;
-  Span rows = tile_span(work.tile.row, kTile, params.m, params.clamped);
-  if (params.groups.offsets != nullptr) rows = {work.first_row, lesser(work.first_row + kTile, work.end_row)};
+  Span rows = params.clamped ? tile_span(work.tile.row, kTile, params.m, true)
+                             : Span{work.first_row, lesser(work.first_row + kTile, work.end_row)};
   Span cols = tile_span(work.tile.col, 2 * block_cols, params.cols, params.clamped);
   rows.first += group / 2 * kBlock;
   cols.first += group % 2 * block_cols;
   if (rows.first >= rows.end || cols.first >= cols.end) return;
 
-  const Block block{work.batch, rows.first, cols.first, work.k_begin};
-  const bool inside = block.row + kBlock <= params.m && block.col + block_cols <= params.cols;
+  const Block block{work.batch, rows.first, cols.first, work.k_begin, at_most(work.end_row - rows.first, kBlock)};
+  const bool inside = block.rows == kBlock && block.col + block_cols <= params.cols;
   typename Parts::ALoader a(params, block, coord);
   typename Parts::WLoader w(params, block, coord);
   Accumulators<Acc> acc{};

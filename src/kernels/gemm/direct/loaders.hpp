@@ -143,7 +143,7 @@ class PackedLoader {
 
   /// An absent row repeats the block's first, whose accumulators in that place are never stored.
   TW_FN PackedLoader(const TW_THREAD GemmParams& params, Block block, LaneCoord coord)
-      : k_(block.k + FragmentLayout::first_k(coord)) {
+      : k_(block.k + FragmentLayout::first_k(coord)), expert_(static_cast<int32_t>(block.batch)) {
     TW_UNROLL
     for (int i = 0; i < FragmentLayout::kRows; ++i) {
       const OperandRow row = weight_at(params, block, FragmentLayout::row(coord, i));
@@ -157,7 +157,7 @@ class PackedLoader {
     if (!Bounded || k_ < params.packed.k) {
       TW_UNROLL
       for (int i = 0; i < FragmentLayout::kRows; ++i)
-        vecs[i] = fetch_weight_vec<Layout, FragmentLayout::kVec>(params.packed, rows_[i], k_);
+        vecs[i] = fetch_weight_vec<Layout, FragmentLayout::kVec>(expert_of(params.packed, expert_), rows_[i], k_);
     }
     Fragment<Op::kOperand, FragmentLayout> values;
     TW_UNROLL
@@ -171,6 +171,7 @@ class PackedLoader {
  private:
   Array<int64_t, FragmentLayout::kRows> rows_;
   int64_t k_;
+  int32_t expert_;
 };
 
 }  // namespace tilewright::direct

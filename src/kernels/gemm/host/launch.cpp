@@ -19,6 +19,11 @@ int64_t row_tiles(const GemmProblem& problem, int rows) {
 }  // namespace
 
 int64_t tile_count(const GemmProblem& problem, int rows, int cols) {
+  if (problem.is_grouped()) {
+    // The offsets lie on the device, so this takes the rows to be dealt evenly.
+    const int64_t used = lesser<int64_t>(problem.groups.count, problem.m);
+    return used * ceil_div(ceil_div(problem.m, used), rows) * ceil_div(problem.n, cols);
+  }
   return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, cols);
 }
 

@@ -69,7 +69,7 @@ class Pipeline {
     int k = 0;
     const auto depth = static_cast<int>(block_.k_end - block_.k_begin);
     if constexpr (Parts::kHasUnboundedPath) {
-      const bool inside = block_.row + (2 * Tile::kHalfRows) <= params_.m &&
+      const bool inside = block_.rows == 2 * Tile::kHalfRows &&
                           block_.col + ((params_.gated ? 1 : 2) * Tile::kHalfCols) <= params_.cols;
       multiply_until</*Bounded=*/false>(inside ? ((depth / kDepth) - kLead) * kDepth : 0, stage, k);
     }
@@ -126,7 +126,7 @@ class Pipeline {
       TW_UNROLL
       for (int c = 0; c < Tile::kVec; ++c) {
         const int64_t row = weight_row(params_, block_.col, Tile::kHalfCols, half, registers_.first_column() + c);
-        factors[c] = block_scale_at(params_.packed, row, block_.k_begin + k);
+        factors[c] = block_scale_at(expert_of(params_.packed, block_.batch), row, block_.k_begin + k);
       }
     }
     return factors;
@@ -182,7 +182,7 @@ TW_DEVICE bool is_plain(const GemmParams& params, const Block& block) {
 
 /// The stock epilogue without its branches, which nothing hides where a processor holds one block.
 template <class Tile, class Registers>
-TW_DEVICE void finish_plainly(const EpilogueParams& params, int64_t m, const Block& block, Registers& registers) {
+TW_DEVICE void finish_plainly(const EpilogueParams& params, const Block& block, Registers& registers) {
   constexpr int kVec = Tile::kVec;
   TW_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -193,7 +193,7 @@ TW_DEVICE void finish_plainly(const EpilogueParams& params, int64_t m, const Blo
     TW_UNROLL
     for (int i = 0; i < Registers::kRows; ++i) {
       const int64_t row = block.row + registers.row(i);
-      if (row >= m) continue;
+      if (registers.row(i) >= block.rows) continue;
       const float row_scale = element_or(params.row_scale, block.batch, row, 1.0F);
       Array<float, kVec> values;
       TW_UNROLL
@@ -213,7 +213,7 @@ TW_DEVICE void finish(const GemmParams& params, const Assignment& work, const Bl
   using Epilogue = typename Parts::Epilogue;
   constexpr int kRows = Registers::kRows;
   if constexpr (std::is_same_v<Epilogue, StockEpilogue>) {
-    if (is_plain<Tile>(params, block)) return finish_plainly<Tile>(params.epilogue, params.m, block, registers);
+    if (is_plain<Tile>(params, block)) return finish_plainly<Tile>(params.epilogue, block, registers);
   }
   typename Registers::Vecs vecs = registers.vecs(0);
   typename Registers::Vecs second = registers.vecs(1);
@@ -225,7 +225,8 @@ TW_DEVICE void finish(const GemmParams& params, const Assignment& work, const Bl
     const int count = at_most(params.cols - col, Tile::kVec);
     if (step == kRows) vecs = second;
     if (step % kRows == 0) columns = Epilogue::template columns<Tile::kVec>(params.epilogue, work.batch, col, count);
-    if (row < params.m && count > 0) deliver<Epilogue>(params, work, columns, row, col, count, vecs[0], second[0]);
+    if (registers.row(step % kRows) < block.rows && count > 0)
+      deliver<Epilogue>(params, work, columns, row, col, count, vecs[0], second[0]);
     TW_UNROLL
     for (int next = 1; next < kRows; ++next) vecs[next - 1] = vecs[next];
     if (!params.gated) continue;
@@ -239,8 +240,8 @@ TW_DEVICE void body(const GemmParams& params, ThreadId id) {
   using Tile = typename Parts::Tile;
   const Assignment work = find_work(params, id.block);
   if (!work.exists) return;
-  const Block block{work.batch, int64_t{work.tile.row} * 2 * Tile::kHalfRows,
-                    int64_t{work.tile.col} * (params.gated ? 1 : 2) * Tile::kHalfCols, work.k_begin, work.k_end};
+  const Block block{work.batch,   work.first_row, int64_t{work.tile.col} * (params.gated ? 1 : 2) * Tile::kHalfCols,
+                    work.k_begin, work.k_end,     at_most(work.end_row - work.first_row, 2 * Tile::kHalfRows)};
   Pipeline<Parts> pipeline(params, block, static_cast<int>(id.local % Tile::kThreads));
   finish<Parts>(params, work, block, pipeline.run());
 }

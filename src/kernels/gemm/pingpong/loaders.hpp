@@ -132,7 +132,7 @@ class PackedLoader {
   static constexpr int kCopies = 0;
 
   TW_DEVICE PackedLoader(const GemmParams& params, const Block& block, ChunkCoord cell)
-      : k_(static_cast<uint32_t>(block.k_begin) + (cell.chunk * kVec)) {
+      : k_(static_cast<uint32_t>(block.k_begin) + (cell.chunk * kVec)), expert_(static_cast<int32_t>(block.batch)) {
     TW_UNROLL
     for (int i = 0; i < 2 * kPasses; ++i) {
       const int row = cell.row + (i % kPasses * Tile::kPassRows);
@@ -161,7 +161,8 @@ class PackedLoader {
   TW_DEVICE void refill(const GemmParams& params, int half) {
     TW_UNROLL
     for (int i = half * kPasses; i < (half + 1) * kPasses; ++i) {
-      held_[i] = k_ < params.packed.k ? fetch_weight_vec<Layout, kVec>(params.packed, rows_[i], k_) : WeightVec<kVec>{};
+      held_[i] = k_ < params.packed.k ? fetch_weight_vec<Layout, kVec>(expert_of(params.packed, expert_), rows_[i], k_)
+                                      : WeightVec<kVec>{};
     }
     if (half == 1) k_ += kDepth;
   }
@@ -169,6 +170,7 @@ class PackedLoader {
   Array<uint32_t, 2 * kPasses> rows_;
   Array<WeightVec<kVec>, 2 * kPasses> held_;
   uint32_t k_;
+  int32_t expert_;
 };
 
 }  // namespace tilewright::pingpong

@@ -23,7 +23,7 @@ class MatrixSource {
       : bytes_left_(static_cast<int>(block.k_end - block.k_begin) * size_of(Stored)), first_byte_(cell.chunk * Bytes) {
     const MatrixRef& matrix = IsWeight ? params.w : params.a;
     const int64_t first = IsWeight ? block.col : block.row;
-    const int rows = at_most((IsWeight ? params.cols : params.m) - first, 2 * kHalf);
+    const int rows = IsWeight ? at_most(params.cols - first, 2 * kHalf) : block.rows;
     next_ = static_cast<const uint8_t*>(matrix.data) + first_byte_ +
             (offset_of(matrix, block.batch, first + cell.row, block.k_begin) * size_of(Stored));
     rows_left_ = rows - cell.row;

@@ -34,6 +34,7 @@ struct ChunkCoord {
 /// Where a block's rows and columns start, and its share of k.
 struct Block {
   int64_t batch, row, col, k_begin, k_end;
+  int rows;  ///< The matrix, or the expert's group, has this many of the tile's rows.
 };
 
 /// The weight row behind a column of a half. An absent one repeats the block's first, as its accumulators are never

@@ -41,7 +41,7 @@ std::vector<PingpongPlan> candidates(const GemmProblem& problem, const DeviceFac
     if (!serves(kind, problem, device)) continue;
     int previous = 0;
     for (const int limit : kSplitLimits) {
-      const int count = split_count(problem.k, kSplitUnit, problem.batch_invariant ? 1 : limit);
+      const int count = split_count(problem.k, kSplitUnit, problem.batch_invariant || problem.is_grouped() ? 1 : limit);
       if (std::exchange(previous, count) == count) continue;
       const int splits = count > 1 ? count : 0;
       plans.push_back({{instance, kind.shape.rows, kind.shape.cols, kSplitUnit, splits}, kind.widened});
@@ -87,7 +87,7 @@ std::string_view PingpongRoute::why_unsupported(const GemmProblem& problem, cons
   }
   const bool a_fits =
       problem.is_conv ? has_vector_pixels(problem) : has_vector_rows(problem.a, problem.batch, problem.m);
-  if (!a_fits || !(problem.is_packed || has_vector_rows(problem.w, problem.batch, problem.n))) {
+  if (!a_fits || !(problem.is_packed || has_vector_rows(problem.w, problem.weight_batch(), problem.n))) {
     return "it needs rows, and each pixel's channels in a group, that start on 16-byte boundaries";
   }
   return {};

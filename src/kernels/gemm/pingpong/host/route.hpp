@@ -18,8 +18,8 @@ class PingpongRoute final : public GemmRoute {
   [[nodiscard]] std::string_view name() const override { return "pingpong"; }
   [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override {
-    return Features{Feature::half_inputs, Feature::byte_inputs, Feature::zero_points} | kDenseProducts |
-           kDenseConvolutions | kPackedProducts | kStockEpilogue;
+    return Features{Feature::half_inputs, Feature::byte_inputs, Feature::zero_points, Feature::grouped_rows} |
+           kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue;
   }
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override;
