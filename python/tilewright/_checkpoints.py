@@ -176,7 +176,11 @@ def load_weight(
     for key, stored in scheme.tensors.items():
         if stored.name in layer:
             arguments[key] = 1 / as_float32(layer[stored.name]) if stored.inverted else layer[stored.name]
-    if not FORMATS[scheme.format].has_group_scales and len(arguments["data"].shape) == 2:
-        n, k = arguments["data"].shape
-        arguments["scale"] = _checked_scale(stem + scheme.tensors["scale"].name, arguments["scale"], n, k, blocks)
+    if not FORMATS[scheme.format].has_group_scales and len(arguments["data"].shape) in (2, 3):
+        *experts, n, k = arguments["data"].shape
+        name, scale = stem + scheme.tensors["scale"].name, arguments["scale"]
+        if not experts:
+            arguments["scale"] = _checked_scale(name, scale, n, k, blocks)
+        elif len(scale.shape) > 2 and scale.shape[0] > 0:
+            arguments["scale"] = scale.reshape(scale.shape[0], *_checked_scale(name, scale[0], n, k, blocks).shape)
     return pack_weight(format=scheme.format, gated=gated, **arguments)

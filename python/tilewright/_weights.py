@@ -32,7 +32,7 @@ class PackedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self._description[8:], self._description[0], self._description[1]
+        return *filter(None, self._description[8:]), self._description[0], self._description[1]
 
     @property
     def format(self) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from tilewright._formats import require_weights
-from tilewright._torch import layers, offloading, routes, stores
+from tilewright._torch import experts, experts_interface, layers, offloading, routes, stores
 from tilewright._torch.parameter import QuantizedWeight
 from tilewright._torch.pretrained import saving
 from tilewright._torch.report import Report
@@ -38,6 +38,8 @@ def _patterns(skip: Any) -> list[str]:
 
 
 def _why_left(layer: Any) -> str | None:
+    if experts_interface.is_experts(layer):
+        return None if layers.is_ours(layer) else experts_interface.why_left(layer)
     if not layers.is_plain(layer):
         return "a subclass"
     is_hooked = "forward" in vars(layer) and not offloading.own_forward(layer)
@@ -61,7 +63,7 @@ class Selection:
     def __init__(self, model: nn.Module, patterns: Iterable[str] = (), quantize_head: bool = False) -> None:
         self.names: dict[Any, list[str]] = collections.defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
-            if layers.is_linear(module) or isinstance(module, nn.Conv2d):
+            if layers.is_linear(module) or isinstance(module, nn.Conv2d) or experts_interface.is_experts(module):
                 self.names[module].append(name)
 
         self.left = {layer: why for layer in self.names if (why := _why_left(layer))}
@@ -70,6 +72,8 @@ class Selection:
             if getattr(offloading.hook_of(module), "place_submodules", False):
                 inside = [layer for layer in module.modules() if layer is not module]
                 self.dense |= dict.fromkeys(inside, "offloaded with the block around it")
+                self.left |= dict.fromkeys(filter(experts_interface.is_experts, inside), "offloaded with its block")
+            self.dense |= dict.fromkeys(experts_interface.routers_in(module), "a router")
             # peft saves an adapter's tensors apart from the model's, and reads them back as dense ones.
             for name in getattr(type(module), "adapter_layer_names", ()):
                 if name in module._modules:
@@ -87,6 +91,9 @@ class Selection:
         for layer in self.names:
             if self.may_quantize(layer) and id(layer.weight) in kept:
                 self.dense[layer] = "tied to a weight that stays dense, and quantize_head is off"
+
+    def may_quantize_experts(self, layer: nn.Module) -> bool:
+        return experts_interface.is_experts(layer) and layer not in self.left and layer not in self.dense
 
     def may_quantize(self, layer: nn.Module) -> bool:
         return layer in self.names and layers.is_linear(layer) and layer not in self.left and layer not in self.dense
@@ -135,10 +142,41 @@ def _align(layer: nn.Module) -> None:
             parameter.data = parameter.data.clone()
 
 
+def _convert_experts(module: Any, weights: str | None, selection: Selection) -> str:
+    """Each stack is quantised by itself, since its K alone may cut a scale group."""
+    hook, names = offloading.hook_of(module), experts_interface.stack_names(module)
+    why_dense = selection.dense.get(module, "offloaded" if hook else None)
+    notes = []
+    for name in names if weights is not None else ():
+        stack = getattr(module, name)
+        if isinstance(stack, QuantizedWeight):
+            continue
+        try:
+            if why_dense is not None:
+                raise ValueError(why_dense)
+            setattr(module, name, experts.quantized_parameter(module, name, stack, str(weights)))
+        except (TypeError, ValueError) as error:
+            notes.append(f"; {name} not quantised: {error}")
+        finally:  # A module that holds a quantised stack must be ours, even if the next is interrupted.
+            if layers.format_of(module) is not None:
+                experts.replace(module)
+    format, stack = layers.format_of(module), getattr(module, names[0])
+    device = torch.device(hook.execution_device) if hook else stack.device
+    if format is None and routes.precision(device, stack.dtype, False) is None:
+        return f"left (no tuned route for {stack.dtype} on {device}{''.join(notes)})"
+    _align(module)
+    experts.replace(module)
+    if weights is not None and format not in (None, experts.format_for(weights)):
+        return f"left (already {format}, and not rounded again to {weights})"
+    return f"replaced ({f'{format} ' if format else ''}experts{''.join(notes)})"
+
+
 def _convert(layer: Any, weights: str | None, selection: Selection, sharers: list[Any]) -> str:
     """Returns what became of the layer."""
     if layer in selection.left:
         return f"left ({selection.left[layer]})"
+    if experts_interface.is_experts(layer):
+        return _convert_experts(layer, weights, selection)
     if layers.format_of(layer) is None:
         if weights is None or not layers.is_linear(layer):
             return _replace_dense(layer, None)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _dtype_of_call(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
 
-def _precision(x: Tensor, convolution: bool = False) -> str | None:
+def precision_of(x: Tensor, convolution: bool = False) -> str | None:
     """Asked on every call, as a model may be moved or cast, and the switches set, after it was accelerated."""
     dtype = x.dtype
     if dtype in _NARROW or (dtype == torch.float32 and x.is_cpu):
@@ -46,7 +47,7 @@ def _over_nested(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    precision = _precision(x)
+    precision = precision_of(x)
     if precision is None:
         return F.linear(x, weight, bias)
     if x.is_nested:
@@ -67,6 +68,31 @@ def _quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -
     return stores.product(x, weight.store, weight.format, bias, dtype)
 
 
+@contextlib.contextmanager
+def applied_to_quantized(module: nn.Module, fn: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Does the work of `Module._apply` for the quantised parameters, and hides them while PyTorch does the rest.
+
+    PyTorch would use swap_tensors, which refuses a parameter that torch.compile or a view refers to.
+    """
+    weights: dict[str, Any] = {
+        name: each for name, each in module._parameters.items() if isinstance(each, QuantizedWeight)
+    }
+    for name, weight in weights.items():
+        with torch.no_grad():
+            applied: Any = fn(weight)
+        if applied.is_meta != weight.is_meta:
+            weights[name] = nn.Parameter(applied, weight.requires_grad)
+        elif applied is not weight:
+            # A change of type keeps the memory, which a CUDA graph may be using.
+            is_cast = applied.dtype != weight.dtype and applied.device == weight.device
+            weight.data = applied.like(weight.store) if is_cast else applied
+    module._parameters.update(dict.fromkeys(weights))
+    try:
+        yield
+    finally:
+        module._parameters.update(weights)
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return _dense_linear(input, self.weight, self.bias)
@@ -84,7 +110,7 @@ class TransposedLinear(nn.Module):
 
 class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        precision = _precision(input, convolution=True)
+        precision = precision_of(input, convolution=True)
         if precision is None:
             return super().forward(input)
         padding: Any = self.padding
@@ -137,23 +163,8 @@ class Quantized(nn.Module):
             self.weight = nn.Parameter(wrap(store, store.format, dtype), requires_grad=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantized:
-        # PyTorch would use swap_tensors, which refuses a parameter that torch.compile or a view refers to.
-        weight = self.weight
-        if not isinstance(weight, QuantizedWeight):
+        with applied_to_quantized(self, fn):
             return super()._apply(fn, recurse)
-        with torch.no_grad():
-            applied: Any = fn(weight)
-        if applied.is_meta != weight.is_meta:
-            weight = nn.Parameter(applied, weight.requires_grad)
-        elif applied is not weight:
-            # A change of type keeps the memory, which a CUDA graph may be using.
-            is_cast = applied.dtype != weight.dtype and applied.device == weight.device
-            weight.data = applied.like(weight.store) if is_cast else applied
-        self._parameters["weight"] = None
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            self._parameters["weight"] = weight
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         weight = self.weight
@@ -204,7 +215,7 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 def is_ours(layer: nn.Module) -> bool:
-    return type(layer).__module__ == __name__
+    return type(layer).__module__.startswith(f"{__package__}.")
 
 
 def is_plain(layer: nn.Module) -> bool:
@@ -214,8 +225,7 @@ def is_plain(layer: nn.Module) -> bool:
 
 
 def format_of(layer: nn.Module) -> str | None:
-    weight = layer._parameters.get("weight")
-    return weight.format if isinstance(weight, QuantizedWeight) else None
+    return next((each.format for each in layer._parameters.values() if isinstance(each, QuantizedWeight)), None)
 
 
 def shape_of(layer: Any) -> tuple[int, ...]:

@@ -111,7 +111,7 @@ class QuantizedWeight(_Wrapper):
 
     store: stores.Store
     format: str  # a key of FORMATS
-    transposed: bool  # whether the shape is (K, N), as in transformers' Conv1D
+    transposed: bool  # whether the shape ends in (K, N), as in transformers' Conv1D
 
     def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Any:
         """The accelerate library remakes a parameter by calling its class, at times with its attributes too."""
@@ -124,7 +124,7 @@ class QuantizedWeight(_Wrapper):
 
     def _dense(self) -> Tensor:
         dense = stores.dequantize(self.store, self.dtype)
-        return dense.T.contiguous() if self.transposed else dense
+        return dense.mT.contiguous() if self.transposed else dense
 
     @property
     def data(self) -> Tensor:
@@ -205,7 +205,7 @@ class QuantizedWeight(_Wrapper):
 
 
 def wrap(store: stores.Store, format: str, dtype: torch.dtype, transposed: bool = False) -> QuantizedWeight:
-    shape = store.shape[::-1] if transposed else store.shape
+    shape = (*store.shape[:-2], store.shape[-1], store.shape[-2]) if transposed else store.shape
     weight = Tensor._make_wrapper_subclass(QuantizedWeight, shape, dtype=dtype, device=store.device)
     weight.store, weight.format, weight.transposed = store, format, transposed
     return weight
@@ -242,6 +242,11 @@ quantized_linear.register_autograd(_backward, setup_context=_remember)
 
 # Each returns NotImplemented to leave the operator to the general rule.
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
+
+
+def handle_with(operator: Any, function: Callable[..., Any]) -> None:
+    """Registers a function for all the operator's calls that have a QuantizedWeight."""
+    _HANDLERS[operator] = function
 
 
 def _handles(*operators: Any, place: int = 0) -> Callable[[Callable[..., Any]], None]:

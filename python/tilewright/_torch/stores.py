@@ -21,6 +21,7 @@ class RowScaledInt8:
     """The weight of a W8A8 layer, with the methods of PackedWeight that a layer uses."""
 
     format = "w8a8"
+    gated = False
 
     def __init__(self, data: Tensor, scale: Tensor) -> None:
         self.data, self.scale, self.shape = data, scale, tuple(data.shape)
@@ -42,27 +43,34 @@ class RowScaledInt8:
         return RowScaledInt8(self.data.to(device), self.scale.to(device))
 
 
+def _experts_in(shape: tuple[int, ...]) -> int:
+    return shape[0] if len(shape) == 3 else 0
+
+
 class OnMeta:
     """A weight on the meta device: tensors with the shapes of a checkpoint's, and no values."""
 
     device = torch.device("meta")
 
-    def __init__(self, format: str, n: int, k: int, scale_type: str = "bfloat16") -> None:
-        """`scale_type` is that of group scales which may have any float type."""
-        self.format, self.shape, self.scale_type = format, (n, k), scale_type
+    def __init__(
+        self, format: str, n: int, k: int, scale_type: str = "bfloat16", experts: int = 0, gated: bool = False
+    ) -> None:
+        """`scale_type` is that of group scales which may have any float type. With `experts` it is a stack."""
+        stack = (experts,) if experts else ()
+        self.format, self.shape, self.scale_type, self.gated = format, (*stack, n, k), scale_type, gated
         if k % FORMATS[format].group:
             raise ValueError(
                 f"K is {k}, which cuts a scale group: {format} needs a multiple of {FORMATS[format].group}"
             )
         for key, part in FORMATS[format].required_parts.items():
             dtype = getattr(torch, part.dtype or (scale_type if part.covers == "group" else "float32"))
-            setattr(self, "_" + key, torch.empty(part.shape(n, k), dtype=dtype, device="meta"))
+            setattr(self, "_" + key, torch.empty((*stack, *part.shape(n, k)), dtype=dtype, device="meta"))
 
     def tensors(self) -> dict[str, Tensor]:
         return {key: getattr(self, "_" + key) for key in FORMATS[self.format].required_parts}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OnMeta, (self.format, *self.shape, self.scale_type)
+        return OnMeta, (self.format, *self.shape[-2:], self.scale_type, _experts_in(self.shape), self.gated)
 
 
 Store: TypeAlias = PackedWeight | RowScaledInt8 | OnMeta
@@ -95,30 +103,32 @@ def _from_packed(packed: PackedWeight, format: str) -> Store:
     return RowScaledInt8(tensors["data"], tensors["scale"].expand(packed.shape[0]).contiguous())
 
 
-def quantize(weight: Tensor, format: str) -> Store:
+def quantize(weight: Tensor, format: str, gated: bool = False) -> Store:
     if weight.is_meta:
-        n, k = weight.shape
-        return OnMeta(format, n, k, "float16" if weight.dtype == torch.float16 else "bfloat16")
-    return _from_packed(tw.quantize_weight(weight, FORMATS[format].codes), format)
+        scale_type = "float16" if weight.dtype == torch.float16 else "bfloat16"
+        return OnMeta(format, weight.shape[-2], weight.shape[-1], scale_type, _experts_in(weight.shape), gated)
+    return _from_packed(tw.quantize_weight(weight, FORMATS[format].codes, gated=gated), format)
 
 
 def on_meta(store: Store, format: str) -> OnMeta:
     """It keeps the scales' type, so that a loader which fills a state dict's tensors does not round them."""
-    if isinstance(store, OnMeta):
-        return OnMeta(format, *store.shape, store.scale_type)
-    n, k = store.shape
-    return OnMeta(format, n, k, *(store._description[6:7] if isinstance(store, PackedWeight) else ()))
+    scale_type = store.scale_type if isinstance(store, OnMeta) else "bfloat16"
+    if isinstance(store, PackedWeight) and len(store._description) > 6:
+        scale_type = store._description[6]
+    return OnMeta(format, store.shape[-2], store.shape[-1], scale_type, _experts_in(store.shape), store.gated)
 
 
 def zeros_like(store: Store, format: str, device: torch.device) -> Store:
     parts = on_meta(store, format).tensors()
     tensors: dict[str, Any] = {key: torch.zeros_like(part, device=device) for key, part in parts.items()}
-    return _from_packed(tw.pack_weight(format=FORMATS[format].codes, **tensors), format)
+    return _from_packed(tw.pack_weight(format=FORMATS[format].codes, gated=store.gated, **tensors), format)
 
 
-def from_checkpoint(tensors: Mapping[str, Tensor], prefix: str, format: str, shape: tuple[int, ...]) -> Store:
+def from_checkpoint(
+    tensors: Mapping[str, Tensor], prefix: str, format: str, shape: tuple[int, ...], gated: bool = False
+) -> Store:
     """Packs the tensors where they lie, and refuses any other format or shape than the layer's."""
-    packed = tw.load_weight(tensors, prefix)
+    packed = tw.load_weight(tensors, prefix, gated=gated)
     if (packed.format, packed.shape) != (FORMATS[format].codes, shape):
         raise ValueError(f"the checkpoint holds {packed.format} {packed.shape}, not {FORMATS[format].codes} {shape}")
     return _from_packed(packed, format)
@@ -133,7 +143,9 @@ def to_checkpoint(store: Store, format: str) -> dict[str, Tensor]:
         if part.optional and key not in tensors:
             continue
         tensor = tensors[key] if key in tensors else tensors["data"].new_ones((), dtype=torch.float32)
-        result[part.name] = tensor[:, None] if part.covers == "row" and tensor.dim() == 1 else tensor
+        result[part.name] = (
+            tensor[..., None] if part.covers == "row" and tensor.dim() == len(store.shape) - 1 else tensor
+        )
     return result
 
 
@@ -190,14 +202,18 @@ def product(x: Tensor, store: Store, format: str, bias: Tensor | None, dtype: to
     "tilewright::dequantize",
     mutates_args=(),
     schema="(Tensor storage, ScalarType dtype, int n, int k, str format, bool gated, bool blocks, "
-    'int groups=0, str scale_type="float32", bool has_group_index=False) -> Tensor',
+    'int groups=0, str scale_type="float32", bool has_group_index=False, int experts=0) -> Tensor',
 )
 def _dequantize(storage: Tensor, dtype: torch.dtype, *description: Any) -> Tensor:
     """An operator, so that a model that reads a layer's weight still compiles."""
     return PackedWeight(storage, description, "each").dequantize(dtype)
 
 
-_dequantize.register_fake(lambda storage, dtype, n, k, *rest: storage.new_empty((n, k), dtype=dtype))
+_dequantize.register_fake(
+    lambda storage, dtype, *description: storage.new_empty(
+        PackedWeight(storage, description, "each").shape, dtype=dtype
+    )
+)
 
 
 def dequantize(store: Store, dtype: torch.dtype) -> Tensor:

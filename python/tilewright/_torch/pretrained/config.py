@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tilewright import _checkpoints
 from tilewright._checkpoints import METHOD
 from tilewright._formats import FORMATS
-from tilewright._torch import layers
+from tilewright._torch import experts, layers
 
 VERSION = 1
 
@@ -80,8 +80,8 @@ class Request:
         replaced = self.config.get("layers", {})
         return {each for name, each in model.named_modules() if name not in replaced and not layers.format_of(each)}
 
-    def format_of(self, name: str, tensors: Mapping[str, Tensor]) -> str:
-        """The format of a layer that `is_quantized`."""
+    def format_of(self, name: str, tensors: Mapping[str, Tensor], is_stack: bool = False) -> str:
+        """The format of a layer, or of a stack of the experts module `name`, that `is_quantized`."""
         self.found_quantized = True
         scheme = _checkpoints.scheme_of(tensors, _checkpoints.OWN_SCHEMES)
         if scheme is None:
@@ -90,8 +90,14 @@ class Request:
         formats = _sharing_codes(scheme.format, self.config.get("weights", FORMATS)) or [scheme.format]
         if (named := self.config.get("layers", {}).get(name)) in formats:
             formats = [named]
-        if self.weights in formats:
-            return self.weights
+        wanted = self.weights
+        if is_stack:
+            formats, wanted = (
+                list(dict.fromkeys(map(experts.format_for, formats))),
+                wanted and experts.format_for(wanted),
+            )
+        if wanted in formats:
+            return wanted
         if self.weights is not None:
             raise ValueError(
                 f"weights is {self.weights!r}, but the checkpoint's {name} is already {formats[0]} and is never "

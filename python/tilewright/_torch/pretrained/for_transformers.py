@@ -14,7 +14,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tilewright._checkpoints import METHOD
-from tilewright._torch import layers, offloading, stores
+from tilewright._torch import experts, experts_interface, layers, offloading, stores
 from tilewright._torch.accelerate import Selection, quantized_parameter
 from tilewright._torch.pretrained import config, files
 
@@ -82,12 +82,23 @@ class _Quantize(ConversionOps):
         result = {}
         for key, value in input_dict.items():
             dense = value[0] if isinstance(value, list) else value
-            layer = model.get_submodule(key.rpartition(".")[0])
+            path, _, name = key.rpartition(".")
+            layer = model.get_submodule(path)
             try:
-                result[key] = quantized_parameter(layer, dense, self.format)
+                if experts_interface.is_experts(layer):
+                    result[key] = experts.quantized_parameter(layer, name, dense, self.format)
+                else:
+                    result[key] = quantized_parameter(layer, dense, self.format)
             except (TypeError, ValueError):  # `accelerate` will meet the same refusal, and report it.
                 result[key] = dense
         return result
+
+
+def _stack_keys(model: Any) -> set[str]:
+    """The names of the stacks that may be quantised."""
+    found = {name: module for name, module in model.named_modules() if experts_interface.is_experts(module)}
+    known = {name: module for name, module in found.items() if experts_interface.why_left(module) is None}
+    return {f"{name}.{stack}" for name, module in known.items() for stack in experts_interface.stack_names(module)}
 
 
 @register_quantizer(METHOD)
@@ -98,6 +109,7 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.request = quantization_config.request
         self.stored: dict[str, tuple[str, dict[str, Tensor], Tensor]] = {}  # format, headers, the dense weight on meta
+        self.stored_stacks: dict[str, tuple[str, dict[str, Tensor], Tensor]] = {}
         self.to_quantize: set[str] = set()
         self.ties: dict[str, str] = {}
         self.model: Any = None
@@ -113,13 +125,17 @@ class Quantizer(HfQuantizer):
         model, self.model = self.model, None
         expected, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
         stored = config.by_layer(self.headers)
-        if self.request.config and stored.keys() <= modules.keys():  # `mark` kept the model's own layout.
+        stacks = _stack_keys(model)
+        if self.request.config and stored.keys() <= modules.keys() | stacks:  # `mark` kept the model's own layout.
             weight_conversions = [each for each in weight_conversions if not isinstance(each, WeightConverter)]
         renamings = [each for each in weight_conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in weight_conversions if isinstance(each, WeightConverter)]
 
         for saved_name, tensors in stored.items():
             if not self.request.is_quantized(tensors):
+                continue
+            if self.request.config and saved_name in stacks:
+                self._expect_stack(model, saved_name, tensors)
                 continue
             key = f"{saved_name}.weight"
             renamed, converted = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
@@ -134,7 +150,7 @@ class Quantizer(HfQuantizer):
                 self.request.format_of(name, tensors)
                 raise ValueError(f"the checkpoint's {name} is quantised, but is a {type(modules[name]).__name__}")
 
-        if not self.stored:
+        if not self.stored and not self.stored_stacks:
             self._choose_layers(model)
         return weight_conversions
 
@@ -151,12 +167,26 @@ class Quantizer(HfQuantizer):
             if key in (target, source):
                 self.ties[target] = model.all_tied_weights_keys.pop(target)
 
+    def _expect_stack(self, model: Any, key: str, tensors: dict[str, Tensor]) -> None:
+        """While the stack's tensors load, a module that holds them takes its place."""
+        path, _, name = key.rpartition(".")
+        module, holder = model.get_submodule(path), nn.Module()
+        self.stored_stacks[key] = self.request.format_of(path, tensors, is_stack=True), tensors, getattr(module, name)
+        for part, header in tensors.items():
+            holder.register_parameter(part, nn.Parameter(header, requires_grad=False))
+        delattr(module, name)
+        del self.shapes[key]
+        module.add_module(name, holder)
+        module._is_hf_initialized = True
+
     def _choose_layers(self, model: Any) -> None:
         if self.request.weights is None:
             raise _NothingToQuantize
         # Weights are not tied yet, so those that will be wait for `accelerate`.
         selection, tied = Selection(model), model.all_tied_weights_keys
         keys = {f"{names[0]}.weight" for layer, names in selection.names.items() if selection.may_quantize(layer)}
+        for module in filter(selection.may_quantize_experts, selection.names):
+            keys |= {f"{selection.names[module][0]}.{name}" for name in experts_interface.stack_names(module)}
         self.to_quantize = keys - {*tied, *tied.values()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -164,8 +194,9 @@ class Quantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if param_name in self.to_quantize:
-            layer = model.get_submodule(param_name.rpartition(".")[0])
-            param = self.get_quantize_ops().convert({param_name: layer.weight}, model=model)[param_name]
+            param = self.get_quantize_ops().convert({param_name: model.get_parameter(param_name)}, model=model)[
+                param_name
+            ]
         return param.element_size()
 
     def get_quantize_ops(self) -> _Quantize:
@@ -189,6 +220,17 @@ class Quantizer(HfQuantizer):
         layer.weight = layers.parameter_for(layer, store, format)
         layers.replace(layer)
 
+    def _pack_stack(self, model: Any, key: str) -> None:
+        path, _, name = key.rpartition(".")
+        module, (format, headers, dense) = model.get_submodule(path), self.stored_stacks[key]
+        holder = getattr(module, name)
+        tensors = {f"{key}.{part}": getattr(holder, part).detach().to(header.dtype) for part, header in headers.items()}
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise ValueError(f"device_map offloads {key}, but a saved quantised stack must be loaded to its device")
+        delattr(module, name)
+        setattr(module, name, dense)
+        setattr(module, name, experts.from_checkpoint(module, name, tensors, key, format))
+
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         for name, parameter in model.named_parameters():
             if parameter.shape != self.shapes.get(name, parameter.shape):
@@ -197,6 +239,11 @@ class Quantizer(HfQuantizer):
         with torch.no_grad():
             for name in self.stored:
                 self._pack(name, model.get_submodule(name))
+            for key in self.stored_stacks:
+                self._pack_stack(model, key)
+            for module in filter(experts_interface.is_experts, model.modules()):
+                if layers.format_of(module):
+                    experts.replace(module)
         for keys in self.ties.items():
             target, source = (model.get_submodule(key.rpartition(".")[0]) for key in keys)
             if layers.format_of(target) and layers.format_of(source) and torch.equal(target.weight, source.weight):
