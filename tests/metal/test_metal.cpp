@@ -10,6 +10,7 @@
 
 #include "metal/kernels.hpp"
 #include "model/checkpoint.hpp"
+#include "model/experts.hpp"
 #include "model/operations.hpp"
 #include "model/tensor.hpp"
 
@@ -95,6 +96,11 @@ TEST(Metal, DecodesOnceForATileOrForAll) {
       EXPECT_EQ(check_packed({{}, "metal:direct_expanded"}, DType::f16, format, seed), 1);
     }
   }
+}
+
+TEST(Metal, RunsExperts) {
+  check_every_grouped_product(through_host(), /*with_fp32=*/true);
+  for (const unsigned seed : {0, 1}) EXPECT_GT(check_moe(through_host(), DType::bf16, seed), 0);
 }
 
 TEST(Metal, JobsMatchTheReference) {

@@ -5,6 +5,7 @@
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "model/amd.hpp"
 #include "model/backend.hpp"
+#include "model/experts.hpp"
 #include "model/operations.hpp"
 
 namespace tilewright {
@@ -61,6 +62,12 @@ TEST(AmdDirect, MatchesTheReference) { check_every_product({kCdna3, "direct"}, 3
 
 TEST(AmdDirect, TakesBlockScalesOnBothSides) {
   for (unsigned seed = 0; seed < 3; ++seed) EXPECT_GT(check_block_scaled({kCdna3, "direct"}, seed), 0);
+}
+
+TEST(Amd, RunsExperts) {
+  check_every_grouped_product({kCdna3, "direct"}, /*with_fp32=*/true);
+  check_every_grouped_product({kCdna4, "pingpong:128"}, /*with_fp32=*/false);
+  for (const unsigned seed : {0, 1}) EXPECT_GT(check_moe({kCdna3, ""}, DType::f16, seed), 0);
 }
 
 TEST(AmdJobs, MatchTheReference) {

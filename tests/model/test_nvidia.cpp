@@ -5,6 +5,7 @@
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "model/backend.hpp"
 #include "model/checkpoint.hpp"
+#include "model/experts.hpp"
 #include "model/nvidia.hpp"
 #include "model/operations.hpp"
 #include "ops/weights.hpp"
@@ -95,6 +96,13 @@ TEST(NvidiaPacking, TablesFollowTheStoredRows) {
     Tensor dense(kAda, DType::f32, {size.n, size.k});
     execute(dequantize(weight, DType::f32, dense.view()));
     dense.expect(checkpoint.weight);
+  }
+}
+
+TEST(Nvidia, RunsExperts) {
+  for (const std::string route : {"direct", "pingpong:"}) {
+    check_every_grouped_product({kAda, route}, /*with_fp32=*/route == "direct");
+    for (const unsigned seed : {0, 1}) EXPECT_GT(check_moe({kAda, route}, DType::bf16, seed), 0);
   }
 }
 

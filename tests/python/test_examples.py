@@ -31,7 +31,7 @@ def require_model(name):
         pytest.skip(f"{name} cannot be downloaded")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md", "docs/models.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/experts.md", "docs/formats.md", "docs/models.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
@@ -53,6 +53,13 @@ def test_whole_models_are_timed(device):
     lines = run("examples/time_models.py", "--tiny", f"--device={device}")
     assert [line.split()[1] for line in lines] == ["stock", "bf16", "fp8", "nvfp4", "stock", "bf16"]
     assert all(float(line.split()[-1]) < 0.3 for line in lines)
+
+
+def test_experts_are_timed(device, capsys, monkeypatch):
+    arguments = f"--device={device} --weights=int4 --tokens 64 128 --layer 8 2 64 32".split()
+    lines = run_here("examples/time_experts.py", *arguments, capsys=capsys, monkeypatch=monkeypatch)
+    assert [line.split()[0] for line in lines] == ["tokens", "64", "128"]
+    assert all(float(line.split()[-1]) >= 2 * 32 for line in lines[1:])
 
 
 @pytest.mark.pretrained
