@@ -11,8 +11,8 @@ inline GemmProblem problem_of_group(GemmProblem problem, int expert) {
   problem.m = problem.groups.offsets[expert + 1] - first;
   problem.groups = {};
   const auto advance = [](auto& operand, int64_t elements) {
-    if (operand.data == nullptr) return;
-    operand.data = static_cast<std::byte*>(const_cast<void*>(operand.data)) + (elements * size_of(operand.dtype));
+    const auto* const bytes = static_cast<const std::byte*>(operand.data);
+    if (bytes != nullptr) operand.data = const_cast<std::byte*>(bytes) + (elements * size_of(operand.dtype));
   };
   EpilogueParams& epilogue = problem.epilogue;
   advance(problem.a, first * problem.a.row_stride);

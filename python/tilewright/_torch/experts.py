@@ -213,7 +213,8 @@ def replace(module: Any) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if module.is_transposed and not isinstance(parameter, QuantizedWeight):
                 parameter.data = _rearranged(module, name, parameter.data)
-        module.__class__, module.is_concatenated = _class_for(type(module)), True
+        base: type = type(module)
+        module.__class__, module.is_concatenated = _class_for(base), True
         if holder is not None:
             setattr(module, holder, type(module).forward.__get__(module))
         _adapt_offloading(module)

@@ -225,7 +225,8 @@ def is_plain(layer: nn.Module) -> bool:
 
 
 def format_of(layer: nn.Module) -> str | None:
-    return next((each.format for each in layer._parameters.values() if isinstance(each, QuantizedWeight)), None)
+    parameters: dict[str, Any] = layer._parameters
+    return next((each.format for each in parameters.values() if isinstance(each, QuantizedWeight)), None)
 
 
 def shape_of(layer: Any) -> tuple[int, ...]:

@@ -155,7 +155,11 @@ def _packed_checks(tokens: int) -> Iterator[Check]:
     downs = _stacks.packed_stacks(_HIDDEN, _INNER, gated=False)
     plain, gated = _stacks.packed_stacks(_INNER, _HIDDEN, False), _stacks.packed_stacks(2 * _INNER, _HIDDEN, True)
     for (label, down), (_, up), (_, gate_up) in zip(downs, plain, gated, strict=True):
-        arguments = _routed("float16", tokens) | {"gate_up": gate_up, "down": down, "activation": "swiglu_clamped"}
+        arguments: dict[str, Any] = _routed("float16", tokens) | {
+            "gate_up": gate_up,
+            "down": down,
+            "activation": "swiglu_clamped",
+        }
         small = {"x": arguments["x"] / 64, "expert_weights": arguments["expert_weights"] / 16}
         yield Check(
             f"{label} T={tokens} float16", arguments | small | {"residual": torch.ones(tokens, _HIDDEN)}, _FLOAT16_SLACK
@@ -201,7 +205,7 @@ def _layer(kind: str, tokens: int, experts: int, slots: int, hidden: int, inner:
     dealt, first, second = normal(used, -(-tokens * slots // used), hidden), dense[0][:used].mT, dense[1][:used].mT
 
     def expected() -> Tensor:
-        gate_up, down = (w.double() if kind == "bf16" else w.dequantize().double() for w in stacks)
+        gate_up, down = ((w.dequantize() if isinstance(w, PackedWeight) else w).double() for w in stacks)
         return reference(x.double(), gate_up, down, ids, shares.double())
 
     return Case(
