@@ -12,4 +12,4 @@ git ls-files include src python tests examples scripts 'tuning/*.py' 'tuning/*pp
   awk '$1 > 500 && $2 != "total" { print $2 " is over 500 lines"; failed = 1 } END { exit failed }'
 "$python" scripts/tidy.py build/cmake/compile_commands.json
 git ls-files '*.hip' | xargs -P 2 -I {} clang-tidy-22 --quiet {} -- -x hip --cuda-host-only -nogpuinc -nogpulib \
-  -std=c++20 -include stdlib.h -D__HIP_PLATFORM_AMD__ -Iinclude -Isrc
+  -std=c++20 -include stdlib.h -Iinclude -Isrc

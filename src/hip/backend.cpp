@@ -1,15 +1,32 @@
 #include "core/backend.hpp"
 
 #include <charconv>
-#include <limits>
 #include <stdexcept>
 
+#include "hip/api.hpp"
 #include "hip/launch.hpp"
+#include "kernels/copy/host/plan.hpp"
+#include "kernels/gemm/direct/host/catalogue.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "kernels/gemm/pingpong/host/route.hpp"
 
 namespace tilewright::hip {
 namespace {
+
+void launch_pingpong(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
+  constexpr int kThreads = pingpong::kWaves * gpu::amd::Traits<gpu::amd::kCdna3>::kLanes;
+  const int shared_bytes = gpu::pingpong_kinds(context.device)[instance].shape.shared_bytes();
+  launch({"pingpong", "pingpong_kernel", instance}, {blocks, kThreads, shared_bytes}, params, context);
+}
+
+void launch_direct(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
+  launch({"general", "direct_kernel", instance}, {blocks, direct::kThreads}, params, context);
+}
+
+void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context) {
+  launch({"general", "reduce_kernel", integer_acc ? 1 : 0}, {reduce::block_count(params), reduce::kThreads}, params,
+         context);
+}
 
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({launch_pingpong, launch_reduce});
@@ -29,53 +46,75 @@ int architecture_of(std::string_view target) {
 
 std::vector<DeviceFacts> list_devices() {
   int count = 0;
-  if (hipGetDeviceCount(&count) != hipSuccess) {
-    std::ignore = hipGetLastError();
-    return {};
-  }
+  check(api().hipGetDeviceCount(&count), "counting devices");
   std::vector<DeviceFacts> devices;
   for (int index = 0; index < count; ++index) {
-    hipDeviceProp_t properties{};
-    check(hipGetDeviceProperties(&properties, index), "reading a device's properties");
+    DeviceProperties properties{};
+    check(api().hipGetDevicePropertiesR0600(&properties, index), "reading a device's properties");
     devices.push_back({.kind = DeviceKind::hip,
                        .index = index,
-                       .architecture = architecture_of(properties.gcnArchName),
-                       .processors = properties.multiProcessorCount,
-                       .shared_bytes = static_cast<int>(properties.sharedMemPerBlock),
-                       .name = std::string(properties.name) + " (" + properties.gcnArchName + ")"});
+                       .architecture = architecture_of(properties.target.data()),
+                       .processors = properties.compute_units,
+                       .shared_bytes = static_cast<int>(properties.shared_bytes),
+                       .name = std::string(properties.name.data()) + " (" + properties.target.data() + ")"});
   }
   return devices;
+}
+
+struct Found {
+  std::span<const DeviceFacts> devices;
+  std::string why_none;
+};
+
+/// A failure is not remembered, because the program may load a runtime later.
+Found find_devices() {
+  try {
+    static const std::vector<DeviceFacts> devices = list_devices();
+    return {.devices = devices};
+  } catch (const std::runtime_error& error) {
+    return {.why_none = error.what()};
+  }
 }
 
 class HipBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::hip; }
-
-  [[nodiscard]] std::span<const DeviceFacts> devices() const override {
-    static const std::vector<DeviceFacts> found = list_devices();
-    return found;
-  }
+  [[nodiscard]] std::span<const DeviceFacts> devices() const override { return find_devices().devices; }
+  [[nodiscard]] std::string why_no_devices() const override { return find_devices().why_none; }
 
   [[nodiscard]] std::optional<intptr_t> select_device(int index) const override {
     int previous = 0;
-    check(hipGetDevice(&previous), "reading the current device");
+    check(api().hipGetDevice(&previous), "reading the current device");
     if (previous == index) return std::nullopt;
-    check(hipSetDevice(index), "selecting a device");
+    check(api().hipSetDevice(index), "selecting a device");
     return previous;
   }
 
   void restore_device(intptr_t previous) const override {
-    check(hipSetDevice(static_cast<int>(previous)), "restoring the current device");
+    check(api().hipSetDevice(static_cast<int>(previous)), "restoring the current device");
   }
 
   [[nodiscard]] const RouteTable& routes() const override { return routes_; }
-  void copy(const CopyProblem& problem, const LaunchContext& context) const override { launch_copy(problem, context); }
-  void for_each(const Job& job, const LaunchContext& context) const override { launch_job(job, context); }
+
+  void copy(const CopyProblem& problem, const LaunchContext& context) const override {
+    const gpu::CopyPlan plan = gpu::plan_copy(problem);
+    launch({"general", plan.transposes ? "copy_transposed" : "copy_rows", plan.element_bytes},
+           {plan.blocks, strided_copy::kThreads}, plan.params, context);
+  }
+
+  void for_each(const Job& job, const LaunchContext& context) const override {
+    std::visit(
+        [&](const auto& body) {
+          launch({"general", "job_kernel", static_cast<int>(job.index())},
+                 {lesser(ceil_div(body.count(), kJobThreads), kMostJobBlocks), kJobThreads}, body, context);
+        },
+        job);
+  }
 
   void read_back(void* host, const void* device, size_t bytes, const LaunchContext& context) const override {
-    auto* const stream = static_cast<hipStream_t>(context.stream);
-    if (bytes > 0) check(hipMemcpyAsync(host, device, bytes, hipMemcpyDeviceToHost, stream), "copying to the host");
-    check(hipStreamSynchronize(stream), "waiting for the stream");
+    if (bytes > 0)
+      check(api().hipMemcpyAsync(host, device, bytes, kDeviceToHost, context.stream), "copying to the host");
+    check(api().hipStreamSynchronize(context.stream), "waiting for the stream");
   }
 
  private:
@@ -83,27 +122,6 @@ class HipBackend final : public Backend {
 };
 
 }  // namespace
-
-void check(hipError_t status, const char* action) {
-  if (status == hipSuccess) return;
-  std::ignore = hipGetLastError();  // Otherwise the next call would report the error again.
-  throw std::runtime_error(std::string("HIP failed while ") + action + ": " + hipGetErrorString(status));
-}
-
-void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context) {
-  if (shape.blocks == 0) return;
-  // Some runtimes abort when a kernel has no code for the device.
-  if (gpu::pingpong_kinds(context.device).empty()) {
-    throw std::runtime_error("the HIP back end has kernels for gfx942 and gfx950, not for " + context.device.name);
-  }
-  if (shape.blocks * shape.threads > std::numeric_limits<uint32_t>::max()) {
-    throw std::runtime_error("the call needs more than the 2^32 threads that one HIP launch may have");
-  }
-  void* arguments = const_cast<void*>(argument);
-  check(hipLaunchKernel(kernel, dim3(static_cast<uint32_t>(shape.blocks)), dim3(shape.threads), &arguments,
-                        shape.shared_bytes, static_cast<hipStream_t>(context.stream)),
-        "launching a kernel");
-}
 
 const Backend& backend() {
   static const HipBackend instance;

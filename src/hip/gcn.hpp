@@ -1,9 +1,20 @@
 // The AMD instructions that the kernels use, for the architecture being compiled. No ROCm device library is needed.
 #pragma once
 
+#include <array>
+#include <utility>
+
+#include "hip/kernel.hpp"
 #include "hip/mfma_shape.hpp"
 
 #define TW_HIP_KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+
+/// Puts the instances that a std::index_sequence lists into the code object, by naming them in host code.
+#define TW_HIP_INSTANCES(kernel, ...)                                                                                  \
+  auto instances_of_##kernel() {                                                                                       \
+    return                                                                                                             \
+        []<size_t... Index>(std::index_sequence<Index...>) { return std::array{&(kernel<Index>)...}; }(__VA_ARGS__()); \
+  }
 
 namespace tilewright::hip {
 

@@ -1,15 +1,30 @@
-// Launching HIP kernels, and the kernels that the back end has.
+// Launching a kernel of the code objects that are embedded in the library.
 #pragma once
 
-#include <hip/hip_runtime_api.h>
+#include <cstring>
+#include <span>
+#include <string_view>
 
-#include "core/backend.hpp"
-#include "kernels/gemm/host/launch.hpp"
+#include "core/route.hpp"
+#include "hip/kernel.hpp"
 
 namespace tilewright::hip {
 
-/// Throws std::runtime_error, naming `action`, unless `status` is success.
-void check(hipError_t status, const char* action);
+/// One .hip file, compiled for one target.
+struct CodeObject {
+  std::string_view source;
+  int architecture;
+  const void* image;
+};
+
+/// The build generates this list.
+std::span<const CodeObject> code_objects();
+
+struct Kernel {
+  std::string_view source;  ///< This is the stem of its .hip file. Both names must be literals, as they are kept.
+  std::string_view name;
+  int instance = 0;
+};
 
 struct LaunchShape {
   int64_t blocks = 0;
@@ -17,17 +32,15 @@ struct LaunchShape {
   int shared_bytes = 0;
 };
 
-void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context);
+/// Loads the kernel's code object if the device has not got it yet.
+void launch_kernel(const Kernel& kernel, const LaunchShape& shape, Argument& argument, const LaunchContext& context);
 
 template <class Params>
-void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params, const LaunchContext& context) {
-  launch(reinterpret_cast<const void*>(kernel), shape, &params, context);
+void launch(const Kernel& kernel, const LaunchShape& shape, const Params& params, const LaunchContext& context) {
+  static_assert(sizeof(Params) <= sizeof(Argument));
+  Argument argument{};
+  std::memcpy(&argument, &params, sizeof(params));
+  launch_kernel(kernel, shape, argument, context);
 }
-
-void launch_pingpong(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context);
-void launch_direct(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context);
-void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context);
-void launch_copy(const CopyProblem& problem, const LaunchContext& context);
-void launch_job(const Job& job, const LaunchContext& context);
 
 }  // namespace tilewright::hip

@@ -1,4 +1,4 @@
-// What can be checked of the real HIP build with no AMD card: its assembly, and its link to the HIP runtime.
+// The assembly of the real HIP build.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include <tilewright/tilewright.hpp>
-
+#include "hip/launch.hpp"
 #include "kernels/gemm/pingpong/host/catalogue.hpp"
 
 namespace tilewright {
@@ -30,7 +29,7 @@ int64_t count(const Lines& lines, std::string_view text) {
 
 /// The first loop of a kernel that holds a barrier.
 Lines main_loop(const Lines& file, size_t instance) {
-  const std::string name = "pingpong_kernelILm" + std::to_string(instance) + "E";
+  const std::string name = "pingpong_kernelILi" + std::to_string(instance) + "E";
   auto line =
       std::ranges::find_if(file, [&](const std::string& text) { return text.starts_with("_Z") && has(text, name); });
   Lines loop;
@@ -46,7 +45,14 @@ Lines main_loop(const Lines& file, size_t instance) {
   return loop;
 }
 
-class HipAssembly : public testing::TestWithParam<int> {};
+class HipAssembly : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (std::ranges::count(hip::code_objects(), GetParam(), &hip::CodeObject::architecture) == 0) {
+      GTEST_SKIP() << "the compiler does not know this chip";
+    }
+  }
+};
 
 TEST_P(HipAssembly, SpillsNothing) {
   for (const char* source : {"general", "pingpong"}) {
@@ -77,22 +83,6 @@ TEST_P(HipAssembly, MultipliesWithMfmaInEachPhaseOfTheMainLoop) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cdna, HipAssembly, testing::Values(gpu::amd::kCdna3, gpu::amd::kCdna4));
-
-TEST(HipRuntime, ReportsAMissingDevice) {
-  const std::vector<BackendInfo> backends = list_backends();
-  const auto hip = std::ranges::find(backends, "hip", &BackendInfo::name);
-  ASSERT_NE(hip, backends.end());
-  EXPECT_EQ(hip->routes.front(), "pingpong");
-  const Device missing{DeviceKind::hip, static_cast<int>(hip->devices.size())};
-  std::array<float, 2> memory{};
-  const TensorView x = TensorView::dense(memory.data(), DType::f32, {1, 1}, missing);
-  try {
-    std::ignore = matmul(x, x, TensorView::dense(&memory[1], DType::f32, {1, 1}, missing));
-    FAIL() << "the call was planned";
-  } catch (const std::invalid_argument& error) {
-    EXPECT_TRUE(has(error.what(), "hip") && has(error.what(), "the driver reports")) << error.what();
-  }
-}
 
 }  // namespace
 }  // namespace tilewright
