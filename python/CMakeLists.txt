@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS binding/frame.cpp binding/module.cpp
-                    binding/pytorch.cpp binding/shutdown.cpp binding/values.cpp)
+                    binding/mapped_weights.cpp binding/pytorch.cpp binding/shutdown.cpp binding/values.cpp)
 tilewright_configure(_native)
 target_link_libraries(_native PRIVATE tilewright)
 if(LINUX) # the static CUDA runtime must not meet PyTorch's

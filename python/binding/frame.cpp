@@ -1,12 +1,16 @@
 #include "frame.hpp"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <unordered_map>
 
+#include "core/backend.hpp"
 #include "core/errors.hpp"
 #include "core/views.hpp"
+#include "core/work.hpp"
 #include "pytorch.hpp"
 
 namespace tilewright::python {
@@ -33,6 +37,7 @@ const Framework& framework_of(std::string_view name, nb::handle tensor) {
                       .exchange = exchange_api(adapter.attr("exchange_api")),
                       .stream_ordered = nb::cast<bool>(adapter.attr("stream_ordered")),
                       .is_mutable = nb::cast<bool>(adapter.attr("mutable")),
+                      .has_fp8 = nb::cast<bool>(adapter.attr("has_fp8")),
                       .is_torch = nb::cast<bool>(adapter.attr("is_torch")),
                       .is_dry_run = nb::cast<bool>(adapter.attr("is_dry_run")),
                       .is_metadata = nb::cast<bool>(adapter.attr("is_metadata"))};
@@ -131,6 +136,7 @@ Frame::Frame(std::string_view name, nb::handle first) : first_(first), framework
     first_ = kept_.emplace_back(first.attr("tensor"));
     framework_ = &framework_of(name, first_);
   }
+  waits_ = !framework_->stream_ordered;
   if (framework_->exchange == nullptr) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     stream_ = reinterpret_cast<void*>(nb::cast<uintptr_t>(framework_->adapter.attr("stream")(first_)));
@@ -143,11 +149,36 @@ Frame::Frame(std::string_view name, nb::handle first) : first_(first), framework
   }
 }
 
+/// On Metal, `data` is an MTLBuffer, to which no offset may be added.
+TensorView Frame::in_buffer(std::string_view name, const dlpack::Tensor& tensor, const Framework& framework) {
+  TensorView view = convert(name, tensor);
+  if (buffers_ == nullptr) {
+    const Backend& backend = *Target::of(view.device).backend;
+    const nb::object functions = framework_->adapter.attr("metal_queue")();
+    if (!functions.is_none()) producer_ = std::bit_cast<ProducerQueue>(nb::cast<std::array<uintptr_t, 4>>(functions));
+    buffers_ = backend.open_stream(functions.is_none() ? nullptr : &producer_);
+  }
+  // Another library would reuse its buffer, or read it, with no regard for the first one's queue.
+  if (producer_.commit == nullptr || !framework.adapter.is(framework_->adapter)) waits_ = true;
+  require_size(name, view);
+  view.data = nullptr;
+  if (view.elements() == 0) return view;
+  require(tensor.data != nullptr, name, " has shape ", view, " but no Metal buffer: its storage may have been resized");
+  const std::span<std::byte> bytes = buffers_->bytes_of(tensor.data);
+  const auto start = std::bit_cast<int64_t>(bytes.data());
+  view.data = bytes.data() + lesser<uint64_t>(tensor.byte_offset, bytes.size());
+  const ByteRange range = byte_range(view);
+  require(range.first >= start && range.last - start < std::ssize(bytes), name, " has shape ", view,
+          " but reaches outside its Metal buffer of ", std::ssize(bytes), " bytes");
+  return view;
+}
+
 TensorView Frame::exported(std::string_view name, nb::handle tensor, const Framework& framework, bool writes) {
   const bool ordered = framework.adapter.is(framework_->adapter) && framework.stream_ordered;
   const nb::object stream = ordered ? nb::none() : nb::object(nb::int_(reinterpret_cast<uintptr_t>(stream_)));
   const nb::object answer = framework.adapter.attr("export")(tensor, stream, writes);
-  TensorView view = convert(name, tensor_in(name, kept_.emplace_back(answer[0]), writes));
+  const dlpack::Tensor& found = tensor_in(name, kept_.emplace_back(answer[0]), writes);
+  TensorView view = found.device_type == DeviceType::metal ? in_buffer(name, found, framework) : convert(name, found);
   if (const nb::object dtype = answer[1]; !dtype.is_none()) view.dtype = to_dtype(name, dtype);
   return view;
 }
@@ -158,6 +189,8 @@ TensorView Frame::view_of(std::string_view name, nb::handle tensor, const Framew
   }
   dlpack::Tensor borrowed{.device_type = DeviceType::cpu};
   if (framework.exchange->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
+  // PyTorch's borrowed tensor adds the offset to the MTLBuffer's own address. Its owning export keeps them apart.
+  if (borrowed.device_type == DeviceType::metal) return exported(name, tensor, framework, writes);
   return convert(name, borrowed);
 }
 
@@ -178,7 +211,7 @@ TensorView Frame::described(std::string_view name, nb::handle metadata) {
 TensorView Frame::torch_argument(std::string_view name, nb::handle tensor, const Framework& framework, bool writes) {
   const TensorView view = view_of(name, tensor, framework, writes);
   require_size(name, view);
-  require(torch_storage_holds(tensor, view), name, " has shape ", view,
+  require(view.device.kind == DeviceKind::metal || torch_storage_holds(tensor, view), name, " has shape ", view,
           " but no memory for it: it is a fake tensor, or its storage was resized");
   require(!writes || dry_run_.is_valid() || !torch_records_writes(tensor), name,
           " requires a gradient, but no operand does, so autograd would not see it written: detach it");
@@ -209,6 +242,11 @@ OptionalView Frame::read_optional(std::string_view name, nb::handle tensor) {
 
 TensorView Frame::write(std::string_view name, nb::handle tensor) { return argument(name, tensor, true); }
 
+TensorView Frame::typed(TensorView view, DType dtype) const {
+  if (!framework_->has_fp8 && dtype == DType::e4m3 && view.dtype == DType::u8) view.dtype = dtype;
+  return view;
+}
+
 TensorView Frame::allocate(nb::object& result, const TensorView& layout) {
   constexpr std::string_view kName = "the result";
   const nb::object shape = tuple_of(layout.shape, layout.rank);
@@ -217,7 +255,8 @@ TensorView Frame::allocate(nb::object& result, const TensorView& layout) {
   if (!result.is_valid()) result = framework_->empty(first_, shape, strides, text(layout.dtype).c_str());
   try {
     const Framework& framework = result.type().is(first_.type()) ? *framework_ : framework_of(kName, result);
-    return view_of(kName, result, framework, framework.is_mutable);  // JAX may mark even a new array as read-only.
+    // JAX may mark even a new array as read-only.
+    return typed(view_of(kName, result, framework, framework.is_mutable), layout.dtype);
   } catch (const nb::python_error& error) {
     refuse_export(kName, result, error);
   }
@@ -239,15 +278,18 @@ void Frame::run(const Call& call) {
   nb::object scratch;
   std::span<std::byte> workspace;
   if (const size_t bytes = call.workspace_bytes(); bytes > 0) {
-    size_t space = bytes + (device.kind == DeviceKind::cpu ? kWorkspaceAlignment : 0);  // GPU allocators align already.
+    const bool is_aligned =
+        device.kind == DeviceKind::cuda || device.kind == DeviceKind::hip;  // Their allocators promise it.
+    size_t space = bytes + (is_aligned ? 0 : kWorkspaceAlignment);
     void* start = allocate(scratch, TensorView::dense(nullptr, DType::u8, {static_cast<int64_t>(space)})).data;
     std::align(kWorkspaceAlignment, bytes, start, space);
     workspace = {static_cast<std::byte*>(start), bytes};
   }
   {
     const nb::gil_scoped_release released;
-    call.run(stream_, workspace);
-    if (!framework_->stream_ordered) synchronize(device, stream_);
+    void* const stream = device.kind == DeviceKind::metal ? buffers_->handle() : stream_;
+    call.run(stream, workspace);
+    if (waits_) synchronize(device, stream);
   }
   for (const nb::handle tensor : written_) torch_mark_written(tensor);
 }

@@ -7,6 +7,7 @@
 #include "core/errors.hpp"
 #include "frame.hpp"
 #include "kernels/formats/list.hpp"
+#include "mapped_weights.hpp"
 #include "pytorch.hpp"
 #include "shutdown.hpp"
 
@@ -67,9 +68,15 @@ nb::object linear_op(Arg x, Arg weight, Arg description, Arg bias, Arg activatio
   const TensorView view = frame.read("weight", weight);
   const Epilogue epilogue = epilogue_of(frame, bias, activation, residual);
   const Output output = frame.output(result, out);
-  frame.run(description.is_none() ? linear(frame.first(), view, output, epilogue, to_options(options))
-                                  : linear(frame.first(), packed_of(frame, view, nb::cast<nb::tuple>(description)),
-                                           output, epilogue, to_options(options)));
+  const Options settings = to_options(options);
+  if (description.is_none()) {
+    frame.run(linear(frame.first(), view, output, epilogue, settings));
+    return result;
+  }
+  const Call call =
+      linear(frame.first(), packed_of(frame, view, nb::cast<nb::tuple>(description)), output, epilogue, settings);
+  if (settings.algo.starts_with("metal")) keep_mapped_for_metal(weight, view);
+  frame.run(call);
   return result;
 }
 
@@ -77,7 +84,8 @@ nb::object scaled_linear_op(Arg a, Arg weight, Arg a_scale, Arg weight_scale, Ar
                             Arg out, const nb::tuple& options) {
   Frame frame("a", a);
   nb::object result;
-  frame.run(scaled_linear(frame.first(), frame.read("weight", weight), frame.read("a_scale", a_scale),
+  frame.run(scaled_linear(frame.typed(frame.first(), DType::e4m3),
+                          frame.typed(frame.read("weight", weight), DType::e4m3), frame.read("a_scale", a_scale),
                           frame.read("weight_scale", weight_scale), frame.output(result, out),
                           epilogue_of(frame, bias, activation, residual), to_options(options)));
   return result;
@@ -155,9 +163,10 @@ nb::object varlen_states_op(Arg x, Arg offsets, Arg length) {
 nb::tuple pack_op(Arg data, Arg scale, Arg format, Arg global_scale, Arg zero_point, Arg group_index, bool gated,
                   nb::object storage, Arg description) {
   Frame frame("data", data);
-  const QuantizedWeight source{.format = to_format(format),
-                               .data = frame.first(),
-                               .scale = frame.read("scale", scale),
+  const WeightFormat codes = to_format(format);
+  const QuantizedWeight source{.format = codes,
+                               .data = frame.typed(frame.first(), info_of(codes).code_type),
+                               .scale = frame.typed(frame.read("scale", scale), info_of(codes).scale_type),
                                .global_scale = frame.read_optional("global_scale", global_scale),
                                .zero_point = frame.read_optional("zero_point", zero_point),
                                .group_index = frame.read_optional("group_index", group_index)};

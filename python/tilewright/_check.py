@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilewright import PackedWeight, explain
 from tilewright._frameworks import dtype_name
+from tilewright._torch import mps
 from tilewright.ops import OPS
 from tilewright.ops._definition import Check, Op
 from tilewright.ops._formats import dequantize
@@ -26,7 +27,8 @@ def _widened(value: Any) -> Any:
         return dequantize(format=value.format, **{key: _widened(part) for key, part in value.tensors().items()})
     if not isinstance(value, Tensor):
         return value
-    return value.cpu().double() if value.is_floating_point() or value.dtype == torch.int8 else value.cpu()
+    value = mps.on_cpu(value)
+    return value.double() if value.is_floating_point() or value.dtype == torch.int8 else value
 
 
 def _as_tuple(results: Any) -> tuple[Tensor | None, ...]:
@@ -51,8 +53,9 @@ def _matches(actual: Tensor | None, expected: Tensor | None, slack: float) -> bo
         return actual is expected
     if actual.shape != expected.shape:
         return False
-    found = actual.cpu().double()
-    actual.fill_(1)  # The next algo may be given the same memory, and must not find its result there.
+    found = mps.on_cpu(actual).to(torch.float64, copy=True)
+    # The next algo may be given the same memory, and must not find its result there.
+    (actual.view(torch.uint8) if actual.itemsize == 1 else actual).fill_(1)
     if not slack or actual.itemsize == 1:
         return torch.equal(found, expected.to(actual.dtype).double())
     size = expected.abs()
@@ -82,8 +85,10 @@ def check(devices: list[str]) -> int:
     for device in devices:
         torch.manual_seed(0)
         for op in CHECKED:
-            with torch.device(device):
+            with torch.device("cpu" if device == "mps:0" else device):
                 cases = list(op.checks())
+            if device == "mps:0":
+                cases = [case._replace(arguments=mps.moved(case.arguments)) for case in cases]
             for case in cases:
                 algos = [None, *(explain(op.name, **case.arguments).algos if op.name in OPS else ())]
                 wrong = list(faults(op, case, algos))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import sys
@@ -13,7 +14,18 @@ Shape: TypeAlias = tuple[int, ...]
 
 _CUDA_DEVICE_TYPES = (2, 13)
 _ROCM_DEVICE_TYPE = 10
-_LEGACY_CUDA_STREAM = 1
+_PACKED_ALIGNMENT = 16
+_NO_SYNCHRONIZATION = -1
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # CUDA and HIP give their default streams the same handles.
+_FIRST_TORCH_FOR_MPS = (2, 10)  # Earlier ones add a view's offset to the address of its MTLBuffer.
+# These are torch::mps::get_dispatch_queue, get_command_buffer, commit and synchronize, from PyTorch's C++ API.
+_MPS_QUEUE_SYMBOLS = (
+    "_ZN5torch3mps18get_dispatch_queueEv",
+    "_ZN5torch3mps18get_command_bufferEv",
+    "_ZN5torch3mps6commitEv",
+    "_ZN5torch3mps11synchronizeEv",
+)
+_ARRAY_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array", "mlx.core": "array"}
 # Types that some libraries will not export, and the integers that carry their bits.
 _CARRIERS = {
     "bfloat16": "int16",
@@ -24,8 +36,23 @@ _CARRIERS = {
 
 
 def dtype_name(dtype: DType) -> str | None:
-    """The name of a PyTorch, NumPy, CuPy or JAX type, such as "bfloat16"."""
-    return None if dtype is None else getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    """The name of a PyTorch, NumPy, CuPy, JAX or MLX type, such as "bfloat16"."""
+    if dtype is None:
+        return None
+    return getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.").removeprefix("mlx.core.")
+
+
+def _dlpack_stream(device_type: int, stream: int | None) -> int | None:
+    """What `__dlpack__` calls a stream. For None, the array's library is told that it need not wait for anything."""
+    if device_type not in (*_CUDA_DEVICE_TYPES, _ROCM_DEVICE_TYPE):
+        return None
+    if stream is None:
+        return _NO_SYNCHRONIZATION
+    if device_type != _ROCM_DEVICE_TYPE:
+        return stream or _LEGACY_STREAM
+    if stream == _PER_THREAD_STREAM:
+        raise BufferError("DLPack cannot name HIP's per-thread default stream")
+    return 0 if stream == _LEGACY_STREAM else stream
 
 
 class Framework:
@@ -33,6 +60,7 @@ class Framework:
 
     exchange_api: Any = None
     mutable = True
+    has_fp8 = True  # If not, its uint8 arrays stand for E4M3 ones.
     is_torch = False
     is_dry_run = False
     is_metadata = False
@@ -42,13 +70,13 @@ class Framework:
     def stream(self, like: Tensor) -> int:
         return 0
 
+    def metal_queue(self) -> tuple[int, ...] | None:
+        """The addresses of a ProducerQueue's functions. Without them, an export must wait for the library's work."""
+        return None
+
     def export(self, array: Tensor, stream: int | None, writes: bool) -> tuple[Any, str | None]:
         """A capsule that is ready on `stream` (None: on the library's own), and the true type if it shows another."""
-        device_type = array.__dlpack_device__()[0]
-        if device_type in _CUDA_DEVICE_TYPES:
-            stream = -1 if stream is None else stream or _LEGACY_CUDA_STREAM
-        elif device_type != _ROCM_DEVICE_TYPE:
-            stream = None
+        stream = _dlpack_stream(array.__dlpack_device__()[0], stream)
         # Older producers know fewer keywords. A write to a copy would be lost, so none may be made for one.
         for keywords in ({"copy": False}, {}) if writes else ({},):
             try:
@@ -66,6 +94,9 @@ class Framework:
         module = like.__array_namespace__()
         return module.full((), value, dtype=module.float32, device=like.device)
 
+    def device(self, array: Tensor) -> Any:
+        return array.device
+
     def move(self, array: Tensor, device: Any) -> Tensor:
         return array if device == array.device else array.to_device(device)
 
@@ -76,6 +107,32 @@ class Jax(Framework):
     def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
         module = like.__array_namespace__()
         return module.zeros(shape, dtype=getattr(module, dtype), device=like.device).block_until_ready()
+
+
+class Mlx(Framework):
+    """Its export evaluates the array and waits for it. Equal arrays may share a buffer, so none may be written."""
+
+    mutable = False
+    has_fp8 = False
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def empty(self, like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Tensor:
+        if dtype == "uint8" and len(shape) == 1:  # A packed weight needs more alignment than MLX's CPU allocator gives.
+            padded = self.module.zeros(shape[0] + _PACKED_ALIGNMENT, self.module.uint8)
+            first = -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % _PACKED_ALIGNMENT
+            return padded[first : first + shape[0]]
+        return self.module.zeros(shape, getattr(self.module, "uint8" if dtype == "float8_e4m3fn" else dtype))
+
+    def scalar(self, like: Tensor, value: float) -> Tensor:
+        return self.module.array(value, self.module.float32)
+
+    def device(self, array: Tensor) -> Any:
+        return self.module.default_device()  # Its arrays belong to no device, since all of them share the memory.
+
+    def move(self, array: Tensor, device: Any) -> Tensor:
+        return array
 
 
 class NumPy(Framework):
@@ -129,11 +186,25 @@ class Torch(Framework):
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self.exports_mps = exports_mps(torch)
 
     def stream(self, like: Tensor) -> int:
         return int(self.torch.cuda.current_stream(like.device).cuda_stream) if like.is_cuda else 0
 
+    @functools.cached_property
+    def _mps_queue(self) -> tuple[int, ...]:
+        library = ctypes.CDLL(self.torch._C.__file__)
+        return tuple(ctypes.cast(library[symbol], ctypes.c_void_p).value or 0 for symbol in _MPS_QUEUE_SYMBOLS)
+
+    def metal_queue(self) -> tuple[int, ...] | None:
+        return self._mps_queue
+
     def export(self, array: Tensor, stream: int | None, writes: bool) -> tuple[Any, str | None]:
+        if array.is_mps:
+            if not self.exports_mps:
+                raise BufferError(f"mps tensors need PyTorch 2.10 or later, not {self.torch.__version__}")
+            if stream is not None:  # The call runs on another library's queue, and __dlpack__ would not wait.
+                self.torch.mps.synchronize()
         name = dtype_name(array.dtype)
         array = array.detach()
         if name in _CARRIERS:
@@ -149,7 +220,13 @@ class Torch(Framework):
         return like.new_full((), value, dtype=self.torch.float32)
 
     def move(self, array: Tensor, device: Any) -> Tensor:
+        if array.itemsize == 1 and array.is_floating_point():  # PyTorch's mps kernels know no FP8 type.
+            return array.view(self.torch.uint8).to(device=device).view(array.dtype)
         return array.to(device=device)
+
+
+def exports_mps(torch: Any) -> bool:
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= _FIRST_TORCH_FOR_MPS
 
 
 class DryRun:
@@ -197,14 +274,14 @@ def _numpy_dtype(name: str) -> DType:
 def _adapter(library: str) -> Framework:
     if library == "jax":
         return Jax()
-    return {"torch": Torch, "numpy": NumPy, "cupy": CuPy}[library](sys.modules[library])
+    return {"torch": Torch, "numpy": NumPy, "cupy": CuPy, "mlx.core": Mlx}[library](sys.modules[library])
 
 
 def framework_of(name: str, array: Tensor) -> Framework:
     """Imports no library: one that made `array` is already loaded."""
     if isinstance(array, (DryRun, TensorMetadata)):
         return DryRunFramework() if isinstance(array, DryRun) else MetadataFramework()
-    for library, base in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray"), ("jax", "Array")):
+    for library, base in _ARRAY_TYPES.items():
         if isinstance(array, getattr(sys.modules.get(library), base, ())):
             return _adapter(library)
     if not hasattr(array, "__dlpack__"):

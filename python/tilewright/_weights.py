@@ -44,7 +44,7 @@ class PackedWeight:
 
     @property
     def device(self) -> Any:
-        return self._storage.device
+        return framework_of("weight", self._storage).device(self._storage)
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """(data, scale, global_scale), as a checkpoint holds them and `pack_weight` takes them."""
@@ -76,10 +76,10 @@ class PackedWeight:
 
     def to(self, device: Any) -> PackedWeight:
         """This weight, packed anew for `device` unless it is already there."""
-        move = framework_of("weight", self._storage).move
-        if move(self._storage[:0], device).device == self.device:
+        framework = framework_of("weight", self._storage)
+        if framework.device(framework.move(self._storage[:0], device)) == self.device:
             return self
-        tensors = {key: move(tensor, device) for key, tensor in self.tensors().items()}
+        tensors = {key: framework.move(tensor, device) for key, tensor in self.tensors().items()}
         return pack_weight(format=self.format, gated=self.gated, **tensors)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib.metadata
 import importlib.util
 import pathlib
 import sys
 from collections.abc import Sequence
 
 from tilewright import _native
+from tilewright._frameworks import exports_mps
 
 
 def _devices() -> list[str]:
-    """By PyTorch's names, the best first. Metal runs on the CPU's tensors, as one of their algos."""
+    """By PyTorch's names, the best first."""
     found = [device[0] for _, _, devices in reversed(_native.backends()) for device in devices]
-    return list(dict.fromkeys(name.replace("hip", "cuda") for name in found if not name.startswith("metal")))
+    return list(dict.fromkeys(name.replace("hip", "cuda").replace("metal", "mps") for name in found))
+
+
+def _import_pytorch_for_rocm() -> None:
+    """It brings its own HIP runtime, which may be the machine's only one."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if "rocm" in importlib.metadata.version("torch"):
+            importlib.import_module("torch")
 
 
 def _info() -> int:
+    _import_pytorch_for_rocm()
     print(f"Tilewright {_native.version}")
     for backend, routes, devices in _native.backends():
         print(f"{backend} back end, routes: {', '.join(routes)}")
@@ -53,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="run every operation and every algo against the reference")
     bench = commands.add_parser("bench", help="check and time operations beside their peers")
     for command in (check, bench):
-        command.add_argument("--device", help="cpu, cuda or cuda:N (check: all of them; bench: the best)")
+        command.add_argument("--device", help="cpu, mps, cuda or cuda:N (check: all of them; bench: the best)")
     bench.add_argument("suites", nargs="*", metavar="SUITE", help="by default all, or dense with --shape")
     bench.add_argument("--list", action="store_true", help="list the suites, and what --shape means in each")
     bench.add_argument("--shape", type=_shape, action="append", help="replaces the suites' shapes; may be repeated")
@@ -82,7 +93,12 @@ def _run(argv: Sequence[str] | None) -> int:
 
     import torch
 
-    usable = [device for device in _devices() if device == "cpu" or torch.cuda.is_available()]
+    kinds = {
+        "cpu": True,
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and exports_mps(torch),
+    }
+    usable = [device for device in _devices() if kinds[device.partition(":")[0]]]
     if args.device is not None:
         chosen = [device for device in usable if device in (args.device, f"{args.device}:0")]
         usable = chosen or parser.error(f"no device {args.device!r}: Tilewright and PyTorch both see {usable}")

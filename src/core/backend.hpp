@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "core/buffer_stream.hpp"
 #include "core/jobs.hpp"
 #include "core/route.hpp"
 
@@ -76,6 +77,14 @@ class Backend {
 
   /// A GPU that shares the host's memory adds routes to the CPU's table here.
   virtual void add_host_routes(RouteTable& /*cpu_routes*/) const {}
+
+  /// Those routes then map a packed weight's host memory once, until the result is dropped.
+  [[nodiscard]] virtual std::shared_ptr<void> keep_mapped(std::span<std::byte> /*storage*/) const { return nullptr; }
+
+  /// Only a back end whose tensors come as buffers has one. Its work joins the producer's, if that is not null.
+  [[nodiscard]] virtual std::unique_ptr<BufferStream> open_stream(const ProducerQueue* /*producer*/) const {
+    return nullptr;
+  }
 
   /// This is told of a result's memory that was just allocated, before anything is written to it.
   virtual void advise_new_output(void* /*data*/, int64_t /*bytes*/) const {}

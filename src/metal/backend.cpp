@@ -7,6 +7,7 @@
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "metal/host_routes.hpp"
 #include "metal/kernels.hpp"
+#include "metal/loan.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/weight_routes.hpp"
 
@@ -21,8 +22,9 @@ constexpr std::array kJobNames = {TW_FOR_EACH_JOB(TW_NAME)};
 
 void launch_direct(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
   Queue& queue = queue_of(context);
-  verify_op(gpu::kDirectKinds[instance], context.device);
-  dispatch_direct(queue, kernel_name(gpu::kDirectKinds[instance], context.device), params, blocks);
+  const gpu::DirectKind& kind = gpu::kDirectKinds[instance];
+  with_mma_op(kind, context.device,
+              [&](const std::string& op) { dispatch_direct(queue, kernel_name(kind, op), params, blocks); });
 }
 
 void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchContext& context) {
@@ -42,8 +44,15 @@ class MetalBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::metal; }
   [[nodiscard]] std::span<const DeviceFacts> devices() const override { return metal::devices(); }
+  [[nodiscard]] std::string why_no_devices() const override { return std::string(kWhyNoDevices); }
   [[nodiscard]] const RouteTable& routes() const override { return routes_; }
   void add_host_routes(RouteTable& cpu_routes) const override { metal::add_host_routes(cpu_routes); }
+  [[nodiscard]] std::shared_ptr<void> keep_mapped(std::span<std::byte> storage) const override {
+    return keep_wrapped(storage);
+  }
+  [[nodiscard]] std::unique_ptr<BufferStream> open_stream(const ProducerQueue* producer) const override {
+    return std::make_unique<Queue>(producer);
+  }
 
   void copy(const CopyProblem& problem, const LaunchContext& context) const override {
     const gpu::CopyPlan plan = gpu::plan_copy(problem);
@@ -82,22 +91,12 @@ class MetalBackend final : public Backend {
 std::string type_name(DType dtype) { return std::string("DType::") + kTypeNames.at(static_cast<size_t>(dtype)); }
 
 Queue& queue_of(const LaunchContext& context) {
-  if (context.stream == nullptr) {
-    throw std::invalid_argument(
-        "tensors on a Metal device need a MetalStream, which only C++ has; from Python, pass host tensors with "
-        "algo='metal'");
-  }
+  if (context.stream == nullptr) throw std::invalid_argument("tensors on a Metal device need a MetalStream");
   return *static_cast<Queue*>(context.stream);
 }
 
-std::string op_name(const gpu::DirectKind& kind, const DeviceFacts& device) {
-  if (device.architecture == kTensorArchitecture && !kind.needs_full_fp32())
-    return "TensorOp<" + type_name(kind.operand()) + ">";
-  return kind.input == DType::i8 ? "SimdgroupOp<int32_t>" : "SimdgroupOp<float>";
-}
-
-std::string kernel_name(const gpu::DirectKind& kind, const DeviceFacts& device) {
-  return "Direct<" + op_name(kind, device) + ", " + type_name(kind.input) +
+std::string kernel_name(const gpu::DirectKind& kind, const std::string& op) {
+  return "Direct<" + op + ", " + type_name(kind.input) +
          ", GemmSource::" + kSourceNames.at(static_cast<size_t>(kind.source)) +
          (kind.narrow ? ", int32_t>" : ", int64_t>");
 }

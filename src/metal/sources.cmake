@@ -7,7 +7,7 @@ function(tilewright_add_metal target)
     OUTPUT ${folder}/shaders.metal ${folder}/shader_source.cpp
     COMMAND ${CMAKE_COMMAND} -DROOT=${root} -DOUTPUT=${folder} -P ${root}/src/metal/bundle.cmake
     DEPENDS ${shaders} ${root}/include/tilewright/types.hpp ${root}/src/metal/bundle.cmake)
-  set(sources backend.cpp host_routes.cpp runtime.cpp self_check.cpp weight_routes.cpp)
+  set(sources backend.cpp gpu.cpp host_routes.cpp loan.cpp mma_op.cpp queue.cpp weight_routes.cpp)
   list(TRANSFORM sources PREPEND ${root}/src/metal/)
   target_sources(${target} PRIVATE ${sources} ${folder}/shader_source.cpp)
 endfunction()

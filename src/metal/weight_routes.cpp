@@ -107,11 +107,12 @@ class StagedRoute final : public GemmRoute {
     Queue& queue = queue_of(context);
     const StagedTile& tile = kTiles.at(instance);
     const gpu::DirectKind kind{.input = params.a.dtype};
-    verify_op(kind, context.device);
-    const std::string kernel = "Staged<" + op_name(kind, context.device) + ", " + type_name(kind.input) + ", " +
-                               std::to_string(tile.rows) + ", " + std::to_string(tile.depth) + ">";
-    queue.dispatch({kernel, bytes_of(params), blocks, direct::staged_threads(tile.rows),
-                    static_cast<size_t>(direct::staged_bytes(tile.depth))});
+    with_mma_op(kind, context.device, [&](const std::string& op) {
+      const std::string kernel = "Staged<" + op + ", " + type_name(kind.input) + ", " + std::to_string(tile.rows) +
+                                 ", " + std::to_string(tile.depth) + ">";
+      queue.dispatch({kernel, bytes_of(params), blocks, direct::staged_threads(tile.rows),
+                      static_cast<size_t>(direct::staged_bytes(tile.depth))});
+    });
   }
 };
 

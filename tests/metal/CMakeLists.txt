@@ -31,15 +31,21 @@ set_tests_properties(model_metal_simdgroup PROPERTIES LABELS metal ENVIRONMENT T
 # The Python package once more, with the model in its binding.
 if(TILEWRIGHT_PYTHON)
   set(site ${CMAKE_CURRENT_BINARY_DIR}/site)
-  add_library(metal_binding MODULE $<TARGET_OBJECTS:_native>)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)"
+                  OUTPUT_VARIABLE torch OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  add_library(metal_binding MODULE $<TARGET_OBJECTS:_native> model/pytorch_mps.cpp)
+  tilewright_configure(metal_binding)
+  set_source_files_properties(model/pytorch_mps.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  target_include_directories(metal_binding SYSTEM PRIVATE ${torch}/include)
+  target_link_libraries(metal_binding PRIVATE ${torch}/lib/libtorch_cpu.so ${torch}/lib/libc10.so)
   set_target_properties(metal_binding PROPERTIES PREFIX "" OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${site}/tilewright)
   target_link_libraries(metal_binding PRIVATE metal_model $<TARGET_NAME_IF_EXISTS:nanobind-static>
                                               $<TARGET_NAME_IF_EXISTS:nanobind-static-abi3>)
   target_link_options(metal_binding PRIVATE LINKER:--exclude-libs,ALL)
   add_custom_target(metal_package ALL DEPENDS metal_binding
                     COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/tilewright ${site}/tilewright)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  add_test(NAME metal_from_python COMMAND ${Python_EXECUTABLE} -m pytest --quiet ${here}/test_from_python.py)
+  add_test(NAME metal_from_python COMMAND ${Python_EXECUTABLE} -m pytest --quiet ${here})
   set_tests_properties(metal_from_python PROPERTIES LABELS metal
                        ENVIRONMENT PYTHONPATH=${site}:${PROJECT_SOURCE_DIR}/tests/python)
 endif()
@@ -68,4 +74,4 @@ foreach(header CoreFoundation/CoreFoundation.h CoreGraphics/CGColorSpace.h CoreG
 endforeach()
 tilewright_add_clang_check(metal_cpp_types "${TILEWRIGHT_METAL_CPP}" -std=c++20 -fblocks -isystem ${TILEWRIGHT_METAL_CPP}
                            -isystem ${CMAKE_CURRENT_BINARY_DIR}/sdk -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
-                           ${PROJECT_SOURCE_DIR}/src/metal/runtime.cpp)
+                           ${PROJECT_SOURCE_DIR}/src/metal/gpu.cpp ${PROJECT_SOURCE_DIR}/src/metal/queue.cpp)

@@ -21,6 +21,7 @@ using kern_return_t = int;
 using task_id_token_t = unsigned;
 
 extern "C" {
+void dispatch_sync_f(dispatch_queue_t queue, void* context, void (*work)(void*));
 void objc_msgSend();
 void objc_msgSend_fpret();
 void objc_msgSend_stret();

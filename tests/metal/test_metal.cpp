@@ -54,13 +54,30 @@ TEST(MetalFirstUseDeathTest, PassesOnTheCompilersMessage) {
   EXPECT_EXIT(first_use(), testing::ExitedWithCode(0), "compiling ForEach<Conv1dOutputs>: the model's compiler error");
 }
 
+TEST(MetalFirstUseDeathTest, FallsBackFromTensorOpsWithOneWarning) {
+  if (metal::devices().front().architecture != metal::kTensorArchitecture) GTEST_SKIP() << "no tensor operations";
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto first_use = [](bool from_the_start) {
+    if (!from_the_start) check_plain_product(through_host(), DType::bf16, {9, 9, 9});
+    MTL::controls.tensor_ops_fail = true;
+    check_packed({{}, "metal:direct_staged:"}, DType::bf16, WeightFormat::int4, 3);
+    for (const DType input : {DType::f16, DType::i8}) check_plain_product(through_host(), input, {9, 9, 9});
+    check_conv1d(through_host(), 0);
+    std::_Exit(testing::Test::HasFailure() ? 1 : 0);
+  };
+  for (const bool from_the_start : {true, false}) {
+    EXPECT_EXIT(first_use(from_the_start), testing::ExitedWithCode(0),
+                "^tilewright: warning: [^\n]*TensorOp[^\n]*the model's compiler error\n$");
+  }
+}
+
 TEST(Metal, ChoosesItsMmaOpByTheChip) {
   const bool tensors = std::getenv("TILEWRIGHT_METAL_TENSOR_OPS") == nullptr;  // NOLINT(concurrency-mt-unsafe)
   const DeviceFacts& device = metal::devices().front();
   EXPECT_EQ(metal::op_name({DType::bf16}, device), tensors ? "TensorOp<DType::bf16>" : "SimdgroupOp<float>");
   EXPECT_EQ(metal::op_name({DType::f32}, device), "SimdgroupOp<float>");
   for (const gpu::DirectKind& kind : gpu::kDirectKinds)
-    EXPECT_NE(find_shader(metal::kernel_name(kind, device)).run, nullptr);
+    EXPECT_NE(find_shader(metal::kernel_name(kind, metal::op_name(kind, device))).run, nullptr);
 }
 
 TEST(Metal, ProductsMatchTheReference) { check_every_product(through_host(), 4, /*with_fp32=*/true); }
@@ -105,11 +122,22 @@ TEST(Metal, JobsMatchTheReference) {
   }
 }
 
-TEST(Metal, CompilesEachKernelOnceAndLeaksNothing) {
+TEST(Metal, CopiesHostMemoryThatItCannotWrap) {
+  MTL::controls.refuses_host_pages = true;
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    EXPECT_GT(check_linear(through_host(), DType::bf16, seed), 0);
+    EXPECT_GT(check_packed({{}, "metal:gemv", 8}, DType::bf16, kFormats[seed], seed), 0);
+    EXPECT_GT(check_conv1d(through_host(), seed), 0);
+    EXPECT_GT(check_quantize_groups(through_host(), seed), 0);
+  }
+  MTL::controls.refuses_host_pages = false;
+}
+
+TEST(Metal, KeepsItsQueueAndPipelinesAndLeaksNothing) {
   check_linear(through_host(), DType::bf16, 1);
-  const std::pair before(MTL::controls.compilations, NS::Object::live);
+  const std::tuple before(MTL::controls.compilations, MTL::controls.queues, NS::Object::live);
   check_linear(through_host(), DType::bf16, 1);
-  EXPECT_EQ(std::pair(MTL::controls.compilations, NS::Object::live), before);
+  EXPECT_EQ(std::tuple(MTL::controls.compilations, MTL::controls.queues, NS::Object::live), before);
 }
 
 TEST(Metal, ReportsAFaultOfTheGpu) {
@@ -256,6 +284,22 @@ TEST(MetalBuffers, GiveWhatTheCpuGives) {
   }
 }
 
+TEST(MetalBuffers, LastUntilTheirWorkHasRunThoughForgotten) {
+  MetalStream stream;
+  const auto out = NS::TransferPtr(new MTL::Buffer(nullptr, sizeof(float)));
+  const auto view = [&](MTL::Buffer* buffer) {
+    return TensorView::dense(stream.use(buffer), DType::f32, {1, 1}, kMetalDevice);
+  };
+  {
+    const auto x = NS::TransferPtr(new MTL::Buffer(nullptr, sizeof(float)));
+    *static_cast<float*>(x->contents()) = 3;
+    matmul(view(x.get()), view(x.get()), view(out.get())).run(stream.handle());
+    stream.forget(x.get());
+  }
+  synchronize(kMetalDevice, stream.handle());
+  EXPECT_EQ(*static_cast<float*>(out->contents()), 9);
+}
+
 TEST(MetalBuffers, RefuseNanAndAMissingStream) {
   Arena arena(kMetalDevice);
   TensorView out;
@@ -272,7 +316,7 @@ TEST(MetalSource, QualifiesEveryPointerAndKeepsToTheLanguage) {
   const std::regex declarator(R"([\w>][*&](?![&\w]))");
   const std::regex qualifier(R"(\b(device|thread|threadgroup|constant)\b)");
   const std::regex absent(
-      R"(\b(std::|double\b|virtual\b|long long|goto\b|new\b)|\W\[[&=]?\]\s*\(|\b(fragment|vertex|kernel|\w+ half)\b(?!\])|static constexpr|\bstruct \w+ :)");
+      R"(\b(std::|double\b|virtual\b|long long|goto\b|new\b)|\W\[[&=]?\]\s*\(|\b(fragment|vertex|kernel|\w+ half)\b(?!\])|static constexpr|inline\b(?! __attribute__|\))|\bstruct \w+ :)");
   const auto matches = [](const std::string& text, const std::regex& pattern) {
     return std::distance(std::sregex_iterator(text.begin(), text.end(), pattern), {});
   };

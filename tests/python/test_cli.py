@@ -124,4 +124,4 @@ def test_bench_allows_for_rounded_inputs_and_no_more(noise, correct):
         y = (y + noise * y.std() * torch.randn_like(y)).bfloat16()
         return case._replace(expected=lambda: x.double() @ w.double().T, ours=lambda: y, peers={})
 
-    assert timing.measure(build, on_gpu=False)["correct"] == correct
+    assert timing.measure(build, "cpu")["correct"] == correct

@@ -4,12 +4,14 @@ import ctypes
 import pathlib
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 
 import tilewright as tw
+from tilewright._frameworks import Framework
 
 BINDING = pathlib.Path(__file__).parents[2] / "python" / "binding"
 X = np.arange(4, dtype=np.float32).reshape(2, 2)
@@ -74,6 +76,58 @@ def test_a_copy_may_be_read_but_not_written(producer):
 def test_another_major_version_is_refused():
     with pytest.raises(TypeError, match="b came as DLPack version 2 but must be version 1"):
         tw.matmul(X, VersionTwo(X))
+
+
+class OnGpu(Producer):
+    """It claims a device, and notes the stream that it is asked for."""
+
+    def __init__(self, device_type):
+        super().__init__(X)
+        self.device_type = device_type
+
+    def __dlpack_device__(self):
+        return self.device_type, 0
+
+    def __dlpack__(self, *, stream=None, **keywords):
+        self.stream = stream
+        return X.__dlpack__(**keywords)
+
+
+CUDA, METAL, ROCM = 2, 8, 10
+
+
+@pytest.mark.parametrize(
+    ("device_type", "handles", "asked"),
+    [
+        (CUDA, [None, 0, 1, 2, 4096], [-1, 1, 1, 2, 4096]),
+        (ROCM, [None, 0, 1, 4096], [-1, 0, 0, 4096]),
+        (METAL, [None, 0], [None, None]),
+    ],
+)
+def test_streams_have_the_standards_values(device_type, handles, asked):
+    producer = OnGpu(device_type)
+    for handle, value in zip(handles, asked, strict=True):
+        Framework().export(producer, handle, False)
+        assert producer.stream == value
+
+
+def test_rocm_has_no_value_for_the_per_thread_stream():
+    with pytest.raises(BufferError, match="per-thread"):
+        Framework().export(OnGpu(ROCM), 2, False)
+
+
+class Relabelled(OnGpu):
+    def __dlpack__(self, **keywords):
+        capsule = super().__dlpack__(**keywords)
+        signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int32), ctypes.py_object, ctypes.c_char_p)
+        signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")[10] = self.device_type
+        return capsule
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Metal would take the pointer for a buffer")
+def test_a_metal_buffer_is_refused_where_there_is_no_metal():
+    with pytest.raises(ValueError, match="has no metal back end"):
+        tw.matmul(Relabelled(METAL), X)
 
 
 # Each struct of ours, the standard's name for it, and the standard's name for each member.

@@ -62,35 +62,41 @@ def plot(results: Results, path: pathlib.Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def _run(work: suites.Work, on_gpu: bool, results: Results) -> None:
+def _run(work: suites.Work, kind: str, results: Results) -> None:
     total = sum(map(len, work.values()))
     with tqdm(total=total, unit="case", leave=False, disable=None) as progress:
         for name, builders in work.items():
             rows = results["suites"].setdefault(name, {"rows": []})["rows"]
             for label, build in builders.items():
                 try:
-                    rows.append({"shape": label, **timing.measure(build, on_gpu)})
+                    rows.append({"shape": label, **timing.measure(build, kind)})
                 except (RuntimeError, TypeError, ValueError) as error:  # one shape must not cost the whole run
                     rows.append({"shape": label, "correct": False, "error": str(error).partition("\n")[0]})
                 progress.write(_line(name, rows[-1]))
                 progress.update()
 
 
+def _name_of(device: str, kind: str) -> str:
+    if kind == "mps":
+        return next(devices[0][1] for backend, _, devices in _native.backends() if backend == "metal")
+    return torch.cuda.get_device_name(device) if kind == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+
+
 def bench(work: suites.Work, device: str, json_path: pathlib.Path | None, plot_path: pathlib.Path | None) -> int:
-    on_gpu = device != "cpu"
-    name = torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    kind = torch.device(device).type
+    name = _name_of(device, kind)
     results: Results = {"device": name, "tilewright": _native.version, "torch": torch.__version__, "suites": {}}
     print(f"{name}; Tilewright {_native.version}, PyTorch {torch.__version__}\n{_HEADING}", flush=True)
     torch.manual_seed(0)
     status = 0
     with contextlib.ExitStack() as settings:
         settings.enter_context(torch.device(device))
-        if on_gpu:
+        if kind == "cuda":
             settings.enter_context(torch.cuda.device(device))
             settings.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
             settings.enter_context(torch._dynamo.config.patch(cache_size_limit=256))
         try:
-            _run(work, on_gpu, results)
+            _run(work, kind, results)
         except KeyboardInterrupt:  # what was measured is still written
             status = 130
     for suite_name, suite in results["suites"].items():

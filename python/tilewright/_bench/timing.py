@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright._bench.cases import Call, Case
+from tilewright._torch import mps
 
 Timer = Callable[[], float]
 
@@ -37,6 +38,20 @@ def gpu_timer(calls: list[Call], launches: int) -> Timer:
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / launches
+
+    return seconds
+
+
+def _mps_timer(calls: list[Call]) -> Timer:
+    """There are no graphs to replay, so this includes whatever time the GPU spends waiting for the host."""
+
+    def seconds() -> float:
+        torch.mps.synchronize()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        torch.mps.synchronize()
+        return (time.perf_counter() - start) / len(calls)
 
     return seconds
 
@@ -67,12 +82,18 @@ def _accepts(peer: Call) -> bool:
     return True
 
 
-def measure(build: Callable[[], Case], on_gpu: bool) -> dict[str, Any]:
+def measure(build: Callable[[], Case], kind: str) -> dict[str, Any]:
+    """`kind` is the type of PyTorch's default device, on which `build` makes its tensors."""
     first = build()
-    expected = first.expected()
-    correct = _matches(first.ours(), expected, first.rounds_input)
+    if kind == "mps":
+        with mps.Float64OnCpu():
+            expected = first.expected()
+        correct = _matches(mps.on_cpu(first.ours()), expected, first.rounds_input)
+    else:
+        expected = first.expected()
+        correct = _matches(first.ours(), expected, first.rounds_input)
     row: dict[str, Any] = {"flops": first.flops, "bytes": first.bytes, "correct": correct}
-    copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / first.bytes)) if on_gpu else 2
+    copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / first.bytes)) if kind != "cpu" else 2
     every = [first, *(build() for _ in range(copies - 1))]
     estimate = max(first.flops / 700e12, first.bytes / 3e12, 2e-6)
     launches = copies * max(1, min(400 // copies, round(4e-3 / estimate / copies)))
@@ -80,7 +101,9 @@ def measure(build: Callable[[], Case], on_gpu: bool) -> dict[str, Any]:
     def timer(calls: list[Call]) -> Timer:
         for call in calls:
             call()
-        return gpu_timer(calls, launches) if on_gpu else _cpu_timer(calls)
+        if kind == "cuda":
+            return gpu_timer(calls, launches)
+        return _mps_timer(calls) if kind == "mps" else _cpu_timer(calls)
 
     peers = {name: timer([case.peers[name] for case in every]) for name, peer in first.peers.items() if _accepts(peer)}
     timers = {"ours": timer([case.ours for case in every])}

@@ -7,6 +7,7 @@ import functools
 import torch
 
 from tilewright import _native
+from tilewright._frameworks import exports_mps
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _HOPPER = 90
@@ -15,6 +16,8 @@ _HOPPER = 90
 @functools.cache
 def _device_facts(kind: str, index: int) -> tuple[list[str], int] | None:
     """The device's routes and architecture, if this build has a back end for it."""
+    if kind == "mps" and not exports_mps(torch):
+        return None
     backend = {"cuda": "hip" if torch.version.hip else "cuda", "mps": "metal"}.get(kind, kind)
     for name, routes, devices in _native.backends():
         if name == backend and index < len(devices):

@@ -6,8 +6,9 @@
 #include <tilewright/types.hpp>
 
 #if defined(__METAL_VERSION__)
-#define TW_FN inline
-#define TW_DEVICE inline
+// An array stays in registers only if every function that indexes it is inlined.
+#define TW_FN inline __attribute__((always_inline))
+#define TW_DEVICE TW_FN
 #define TW_GLOBAL device
 #define TW_SHARED threadgroup
 #define TW_THREAD thread

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <Metal/Metal.hpp>
+#include <algorithm>
 #include <cstring>
 #include <regex>
 #include <stdexcept>
@@ -22,6 +23,11 @@ void demand(bool holds, const char* rule) {
   if (!holds) throw std::logic_error(std::string("Metal requires that ") + rule);
 }
 
+std::set<const Buffer*>& live_buffers() {
+  static auto* const buffers = new std::set<const Buffer*>;
+  return *buffers;
+}
+
 }  // namespace
 
 Buffer::Buffer(void* host, size_t length)
@@ -30,9 +36,17 @@ Buffer::Buffer(void* host, size_t length)
       gpu_(static_cast<uint8_t*>(
                mmap(nullptr, length + (2 * page_bytes()), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) +
            page_bytes()),
-      length_(length) {}
+      length_(length) {
+  live_buffers().insert(this);
+  ++controls.buffers;
+  controls.largest_buffer = std::max(controls.largest_buffer, length);
+}
 
-Buffer::~Buffer() { munmap(gpu_ - page_bytes(), length_ + (2 * page_bytes())); }
+Buffer::~Buffer() {
+  munmap(gpu_ - page_bytes(), length_ + (2 * page_bytes()));
+  live_buffers().erase(this);
+  --controls.buffers;
+}
 
 void Buffer::map() {
   mprotect(gpu_, length_, PROT_READ | PROT_WRITE);
@@ -48,33 +62,63 @@ void Buffer::unmap() {
   mprotect(gpu_, length_, PROT_NONE);
 }
 
+ComputeCommandEncoder::~ComputeCommandEncoder() {
+  if (!ended) std::abort();
+}
+
+void ComputeCommandEncoder::useResource(Buffer* buffer, NS::UInteger /*usage*/) {
+  demand(live_buffers().contains(buffer), "a resource is a buffer");
+  buffers.insert(buffer);
+  is_tracked = is_tracked || buffer->tracks_hazards;
+}
+
 void ComputeCommandEncoder::setBytes(const void* bytes, NS::UInteger length, NS::UInteger index) {
   demand(index == 0 && length == shader.argument_bytes, "the argument is the kernel's own");
   argument.resize(tilewright::ceil_div(length, sizeof(uint64_t)));
   std::memcpy(argument.data(), bytes, length);
 }
 
-void ComputeCommandEncoder::execute() const {
-  demand(ended && blocks > 0, "an encoder has work, and has ended");
+void ComputeCommandEncoder::dispatchThreadgroups(Size grid, Size group) {
+  demand(!ended && grid.width > 0, "a dispatch has work, and an open encoder");
   demand(shared_bytes > 0 && shared_bytes % 16 == 0 && shared_bytes <= 32768, "threadgroup memory is whole and fits");
-  for (const auto& buffer : buffers) buffer->map();
-  tilewright::model::run(
-      {static_cast<int64_t>(blocks), static_cast<int>(threads), 32, shared_bytes},
-      [&](tilewright::ThreadId id, void* shared) { shader.run(argument.data(), shared, id.block, id.local); });
-  for (const auto& buffer : buffers) buffer->unmap();
+  work.emplace_back([grid, group, shader = shader, buffers = buffers, argument = argument, bytes = shared_bytes] {
+    ++controls.dispatches;
+    for (Buffer* buffer : buffers) demand(live_buffers().contains(buffer), "a buffer lasts until its work has run");
+    for (Buffer* buffer : buffers) buffer->map();
+    tilewright::model::run(
+        {static_cast<int64_t>(grid.width), static_cast<int>(group.width), 32, bytes},
+        [&](tilewright::ThreadId id, void* shared) { shader.run(argument.data(), shared, id.block, id.local); });
+    for (Buffer* buffer : buffers) buffer->unmap();
+  });
+}
+
+ComputeCommandEncoder* CommandBuffer::computeCommandEncoder() {
+  demand(encoders.empty() || encoders.back()->ended, "a command buffer has one open encoder at a time");
+  return encoders.emplace_back(NS::TransferPtr(new ComputeCommandEncoder)).get();
+}
+
+void CommandBuffer::commit() {
+  demand(encoders.empty() || encoders.back()->ended, "encoders have ended when their commands are committed");
+  state = CommandBufferStatusCommitted;
 }
 
 void CommandBuffer::waitUntilCompleted() {
   demand(state == CommandBufferStatusCommitted, "commands are committed before they are waited for");
   state = controls.gpu_fails ? CommandBufferStatusError : CommandBufferStatusCompleted;
   if (controls.gpu_fails) return;
-  for (const auto& encoder : encoders) encoder->execute();
+  const auto is_unordered = [](const auto& encoder) { return !encoder->buffers.empty() && !encoder->is_tracked; };
+  if (std::ranges::any_of(encoders, is_unordered)) std::ranges::reverse(encoders);
+  for (const auto& encoder : encoders) {
+    for (const auto& step : encoder->work) step();
+  }
+  for (const HandlerFunction& handler : std::exchange(handlers, {})) handler(this);
 }
 
 Buffer* Device::newBuffer(const void* pages, NS::UInteger length, NS::UInteger /*options*/,
                           std::nullptr_t /*deallocator*/) {
   const bool whole_pages = (reinterpret_cast<uintptr_t>(pages) | length) % page_bytes() == 0;
-  return whole_pages ? new Buffer(const_cast<void*>(pages), length) : nullptr;
+  if (!whole_pages || controls.refuses_host_pages) return nullptr;
+  return new Buffer(const_cast<void*>(pages), length);
 }
 
 Library* Device::newLibrary(const NS::String* source, const CompileOptions* options, NS::Error** error) {
@@ -86,7 +130,8 @@ Library* Device::newLibrary(const NS::String* source, const CompileOptions* opti
   std::regex_match(last_line, match, instantiation);
   const tilewright::model::Shader shader = tilewright::model::find_shader(match.str(2));
   const bool too_old = last_line.find("TensorOp") != std::string::npos && options->version < LanguageVersion4_0;
-  if (controls.compiler_fails || shader.run == nullptr || options->fast_math || too_old) {
+  const bool too_new = controls.tensor_ops_fail && options->version >= LanguageVersion4_0;
+  if (controls.compiler_fails || too_new || shader.run == nullptr || options->fast_math || too_old) {
     *error = NS::AutoreleasePool::add(new NS::Error("the model's compiler error"));
     return nullptr;
   }
@@ -103,3 +148,9 @@ NS::Array* CopyAllDevices() {
 }
 
 }  // namespace MTL
+
+/// The Python tests reach these through ctypes.
+extern "C" [[gnu::visibility("default")]] MTL::Controls* metal_model_controls() { return &MTL::controls; }
+extern "C" [[gnu::visibility("default")]] void metal_model_stop_tracking(MTL::Buffer* buffer) {
+  buffer->tracks_hazards = false;
+}

@@ -16,6 +16,7 @@
 #endif
 #define thread
 #define constant
+#define always_inline  // It would only slow the host's compiler.
 // NOLINTEND(bugprone-reserved-identifier)
 
 // The library's copy of these headers is compiled differently, so this one needs names of its own.

@@ -1,12 +1,14 @@
 // Stands in for the part of metal-cpp that the runtime uses, over the host model.
 //
 // A buffer's GPU address is not its CPU address, and it is unmapped except during a dispatch that has declared it.
-// Nothing runs until somebody waits for it.
+// Nothing runs until somebody waits for it. Commands keep no buffer alive. Encoders whose buffers track no hazards run
+// in the wrong order.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -128,8 +130,9 @@ inline constexpr NS::UInteger ResourceStorageModeShared = 0, ResourceUsageRead =
 
 /// What a test may make go wrong, and what it may count.
 struct Controls {
-  bool compiler_fails = false, gpu_fails = false;
-  int compilations = 0;
+  bool compiler_fails = false, tensor_ops_fail = false, gpu_fails = false, refuses_host_pages = false;
+  int compilations = 0, queues = 0, buffers = 0, dispatches = 0;
+  size_t largest_buffer = 0;
 };
 inline Controls controls;
 
@@ -146,8 +149,11 @@ class Buffer : public NS::Object {
 
   void* contents() { return host_; }
   [[nodiscard]] uint64_t gpuAddress() const { return reinterpret_cast<uint64_t>(gpu_); }
+  [[nodiscard]] NS::UInteger length() const { return length_; }
   void map();
   void unmap();
+
+  bool tracks_hazards = true;
 
  private:
   std::vector<uint8_t> own_, before_;
@@ -178,31 +184,35 @@ struct Library : NS::Object {
 using ComputePipelineState = Library;
 
 struct ComputeCommandEncoder : NS::Object {
+  ~ComputeCommandEncoder() override;
   void setComputePipelineState(const ComputePipelineState* pipeline) { shader = pipeline->shader; }
-  void useResource(Buffer* buffer, NS::UInteger /*usage*/) { buffers.push_back(NS::RetainPtr(buffer)); }
+  void useResource(Buffer* buffer, NS::UInteger usage);
   void setBytes(const void* bytes, NS::UInteger length, NS::UInteger index);
   void setThreadgroupMemoryLength(NS::UInteger length, NS::UInteger /*index*/) { shared_bytes = length; }
-  void dispatchThreadgroups(Size grid, Size group) { std::tie(blocks, threads) = std::pair(grid.width, group.width); }
+  void dispatchThreadgroups(Size grid, Size group);
   void endEncoding() { ended = true; }
-  void execute() const;
 
   tilewright::model::Shader shader{};
-  std::vector<NS::SharedPtr<Buffer>> buffers;
+  std::set<Buffer*> buffers;
   std::vector<uint64_t> argument;
-  NS::UInteger shared_bytes = 0, blocks = 0, threads = 0;
-  bool ended = false;
+  NS::UInteger shared_bytes = 0;
+  std::vector<std::function<void()>> work;
+  bool ended = false, is_tracked = false;
 };
 
+struct CommandBuffer;
+using HandlerFunction = std::function<void(CommandBuffer*)>;
+
 struct CommandBuffer : NS::Object {
-  ComputeCommandEncoder* computeCommandEncoder() {
-    return encoders.emplace_back(NS::TransferPtr(new ComputeCommandEncoder)).get();
-  }
-  void commit() { state = CommandBufferStatusCommitted; }
+  ComputeCommandEncoder* computeCommandEncoder();
+  void addCompletedHandler(const HandlerFunction& handler) { handlers.push_back(handler); }
+  void commit();
   void waitUntilCompleted();
   [[nodiscard]] CommandBufferStatus status() const { return state; }
   [[nodiscard]] NS::Error* error() const { return NS::AutoreleasePool::add(new NS::Error("the model's GPU fault")); }
 
   std::vector<NS::SharedPtr<ComputeCommandEncoder>> encoders;
+  std::vector<HandlerFunction> handlers;
   CommandBufferStatus state = CommandBufferStatusNotEnqueued;
 };
 
@@ -216,7 +226,10 @@ struct Device : NS::Object {
   bool supportsFamily(GPUFamily /*family*/) { return true; }
   [[nodiscard]] NS::UInteger maxThreadgroupMemoryLength() const { return 32768; }
   [[nodiscard]] NS::String* name() const { return NS::String::string("Model", NS::UTF8StringEncoding); }
-  CommandQueue* newCommandQueue() { return new CommandQueue; }
+  CommandQueue* newCommandQueue() {
+    ++controls.queues;
+    return new CommandQueue;
+  }
   Buffer* newBuffer(NS::UInteger length, NS::UInteger /*options*/) { return new Buffer(nullptr, length); }
   Buffer* newBuffer(const void* pages, NS::UInteger length, NS::UInteger options, std::nullptr_t deallocator);
   Library* newLibrary(const NS::String* source, const CompileOptions* options, NS::Error** error);

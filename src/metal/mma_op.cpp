@@ -1,4 +1,7 @@
-// Apple does not promise where a lane's elements lie in a fragment, so each MMA op proves itself before its first use.
+// Choosing the MMA op. Apple does not promise where a lane's elements lie in a fragment, so each op proves
+// itself before its first use.
+#include <atomic>
+#include <iostream>
 #include <mutex>
 #include <set>
 #include <stdexcept>
@@ -45,8 +48,8 @@ MatrixRef upload(Queue& queue, DType dtype, int rows, Values values) {
   return {.data = memory.gpu, .row_stride = kPitch, .col_stride = 1, .dtype = dtype};
 }
 
-void attempt(const Trial& trial, const gpu::DirectKind& kind, const DeviceFacts& device) {
-  Queue queue(nullptr);
+void attempt(const Trial& trial, const gpu::DirectKind& kind, const std::string& op, const DeviceFacts& device) {
+  Queue queue;
   const SharedMemory out = queue.allocate(sizeof(float) * kRows * kCols);
   const GemmProblem problem{.m = kRows,
                             .n = kCols,
@@ -55,32 +58,57 @@ void attempt(const Trial& trial, const gpu::DirectKind& kind, const DeviceFacts&
                             .w = upload(queue, kind.input, kCols, trial.w),
                             .epilogue = {.out = {.data = out.gpu, .row_stride = kCols, .col_stride = 1}}};
   const GemmParams params = gpu::gemm_params(problem, {.rows = direct::kTile, .lines = direct::kTile});
-  dispatch_direct(queue, kernel_name(kind, device), params, 1U << (params.grid.row_bits + params.grid.col_bits));
+  dispatch_direct(queue, kernel_name(kind, op), params, 1U << (params.grid.row_bits + params.grid.col_bits));
   queue.wait();
   for (int index = 0; index < kRows * kCols; ++index) {
     int expected = 0;
     for (int k = 0; k < kDepth; ++k) expected += trial.a(index / kCols, k) * trial.w(index % kCols, k);
     const float got = load_float(out.host, DType::f32, index);
     if (got == static_cast<float>(expected)) continue;
-    throw std::runtime_error("the Metal back end does not run, because " + op_name(kind, device) +
-                             " failed its check of " + trial.name + " on " + device.name + ": element (" +
-                             std::to_string(index / kCols) + ", " + std::to_string(index % kCols) + ") is " +
-                             std::to_string(got) + ", not " + std::to_string(expected) +
+    throw std::runtime_error("the Metal back end does not run, because " + op + " failed its check of " + trial.name +
+                             " on " + device.name + ": element (" + std::to_string(index / kCols) + ", " +
+                             std::to_string(index % kCols) + ") is " + std::to_string(got) + ", not " +
+                             std::to_string(expected) +
                              ". On M5, TILEWRIGHT_METAL_TENSOR_OPS=0 selects the kernels of M1 to M4");
   }
 }
 
-}  // namespace
-
-void verify_op(const gpu::DirectKind& kind, const DeviceFacts& device) {
+void verify(const gpu::DirectKind& kind, const std::string& op, const DeviceFacts& device) {
   static std::mutex mutex;
   static std::set<std::string> verified;
-  const std::string op = op_name(kind, device);
   const std::scoped_lock lock(mutex);
   if (verified.contains(op)) return;
   const gpu::DirectKind dense{.input = kind.operand(), .narrow = !kind.tf32, .tf32 = kind.tf32};
-  for (const Trial& trial : kTrials) attempt(trial, dense, device);
+  for (const Trial& trial : kTrials) attempt(trial, dense, op, device);
   verified.insert(op);
+}
+
+std::atomic<bool> tensor_ops_compile = true;
+
+}  // namespace
+
+std::string op_name(const gpu::DirectKind& kind, const DeviceFacts& device) {
+  if (device.architecture == kTensorArchitecture && tensor_ops_compile && !kind.needs_full_fp32()) {
+    return "TensorOp<" + type_name(kind.operand()) + ">";
+  }
+  return kind.input == DType::i8 ? "SimdgroupOp<int32_t>" : "SimdgroupOp<float>";
+}
+
+void with_mma_op(const gpu::DirectKind& kind, const DeviceFacts& device,
+                 const std::function<void(const std::string&)>& dispatch) {
+  const std::string op = op_name(kind, device);
+  try {
+    verify(kind, op, device);
+    dispatch(op);
+  } catch (const CompileError& error) {
+    if (!op.starts_with("TensorOp")) throw;
+    if (tensor_ops_compile.exchange(false)) {
+      std::cerr << "tilewright: warning: this system does not compile the shaders for M5's tensor operations, so those "
+                   "of M1 to M4 are used. TILEWRIGHT_METAL_TENSOR_OPS=0 skips the attempt. "
+                << error.what() << '\n';
+    }
+    with_mma_op(kind, device, dispatch);
+  }
 }
 
 }  // namespace tilewright::metal
