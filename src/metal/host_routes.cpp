@@ -43,7 +43,7 @@ void add_operands(Loan& loan, QuantizeRowsProblem& problem) {
   loan.add(problem.q, 1, problem.rows, problem.cols, kWritten);
   loan.add(problem.scale, sizeof(float),
            {{problem.rows, problem.scale_stride},
-            {RowGroups{problem.cols, problem.group_size}.count(), problem.scale_group_stride}},
+            {ColumnGroups{problem.cols, problem.group_size}.count(), problem.scale_group_stride}},
            kWritten);
 }
 
