@@ -15,6 +15,7 @@ target_sources(tilewright PRIVATE
   gemm/pingpong.cu
   gemm/split_k_reduce.cu
   launch.cpp
+  quantize_one_pass.cu
   quantize_rows.cu
 )
 

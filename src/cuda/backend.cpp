@@ -3,6 +3,7 @@
 #include "cuda/context.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/routes.hpp"
+#include "kernels/conv1d/host/route.hpp"
 
 namespace tilewright::cuda {
 namespace {
@@ -15,9 +16,9 @@ RouteTable list_routes() {
 #endif
   table.add(pingpong_route());
   add_direct_routes(table);
-  table.add(quantize_rows_route());
+  table.add(quantize_rows_route(), one_pass_quantize_route());
   table.add(step_conv1d_route(), short_conv1d_route(), vectors_conv1d_route(), rows_conv1d_route(),
-            tiled_conv1d_route());
+            tiled_conv1d_route(), gpu::sliding_conv1d_route());
   return table;
 }
 

@@ -6,30 +6,20 @@
 #include "kernels/common/fast_divmod.hpp"
 #include "kernels/common/vec.hpp"
 #include "kernels/common/visit_type.hpp"
-#include "kernels/formats/quantize_jobs.hpp"
+#include "kernels/quantize/rounding.hpp"
 
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kVec = 8;   // A thread moves this many elements at a time.
-constexpr int kHeld = 4;  // It keeps this many vectors. The rest of a longer row is read again, from L2.
+using quantize::kVec;
+using quantize::largest_of;
+
+constexpr int kHeld = 4;  // A thread keeps this many vectors. The rest of a longer row is read again, from L2.
 constexpr int kMostThreads = 512;
 constexpr int kGroupSize = kScaleBlock;
 constexpr int kGroupLanes = kGroupSize / kVec;
 constexpr int kGroupThreads = 256;
 constexpr int kGroupsHeld = 2;
-
-/// Gives the magnitude bits of a vector's largest element, as an fp32.
-template <DType Type>
-TW_DEVICE uint32_t largest_of(Vec<Type, kVec> vec) {
-  uint32_t largest = 0;
-  TW_UNROLL
-  for (const uint32_t word : vec.word) {
-    largest = Type == DType::f32 ? max(largest, word & 0x7FFFFFFFU) : __vmaxu2(largest, word & 0x7FFF7FFFU);
-  }
-  if constexpr (Type == DType::f32) return largest;
-  return magnitude_bits(decode<Type, 2>({max(largest >> 16, largest & 0xFFFFU)})[0]);
-}
 
 TW_DEVICE uint32_t block_maximum(uint32_t value) {
   __shared__ uint32_t maxima[kMostThreads / 32];
@@ -37,25 +27,6 @@ TW_DEVICE uint32_t block_maximum(uint32_t value) {
   if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = value;
   __syncthreads();
   return __reduce_max_sync(0xFFFFFFFFU, threadIdx.x % 32 < blockDim.x / 32 ? maxima[threadIdx.x % 32] : 0);
-}
-
-/// The values lie within the format's range, give or take one rounding.
-template <DType Code>
-TW_DEVICE uint32_t four_codes(const float* values) {
-  if constexpr (Code == DType::i8) {
-    uint32_t bytes[4];
-    TW_UNROLL
-    for (int i = 0; i < 4; ++i) bytes[i] = __float_as_uint(__fadd_rn(values[i], 0x1.8p23F));
-    return __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
-  }
-#if __CUDA_ARCH__ >= 890
-  return ptx::cvt_e4m3x2_f32(values[0], values[1]) | (ptx::cvt_e4m3x2_f32(values[2], values[3]) << 16);
-#else
-  uint32_t codes = 0;
-  TW_UNROLL
-  for (int i = 0; i < 4; ++i) codes |= uint32_t{to_e4m3(values[i])} << (8 * i);
-  return codes;
-#endif
 }
 
 /// One row of x and of q. `col` counts q's columns, and is a multiple of kVec.
@@ -80,25 +51,13 @@ class Row {
     }
   }
 
-  /// `largest` is the magnitude bits of the row's or the group's maximum. If it is not finite, the codes are zeros.
   TW_DEVICE void store(int col, Vec<Type, kVec> vec, uint32_t largest) const {
-    const float lift = __uint_as_float(largest) < 0x1p-100F ? 0x1p64F : 1.0F;  // This keeps the factor finite.
-    const float factor = kLimit / (__uint_as_float(largest) * lift);
-    Array<float, kVec> values = decode<Type, kVec>(vec);
-    TW_UNROLL
-    for (float& value : values.items) value = __fmul_rn(value * lift, factor);
-    const Words<2> codes{four_codes<Code>(&values[0]), four_codes<Code>(&values[4])};
     store_elements<1>(q_ + col, 1, ForPacked ? kVec : lesser(cols_ - col, kVec),
-                      largest < kInfinityBits && largest != 0 ? codes : Words<2>{});
-  }
-
-  static TW_DEVICE float scale_of(uint32_t largest) {
-    return largest < kInfinityBits ? __uint_as_float(largest) / kLimit : quiet_nan();
+                      quantize::codes_of<Type, Code>(vec, largest));
   }
 
  private:
   static constexpr int kBytes = size_of(Type);
-  static constexpr float kLimit = Code == DType::i8 ? 127.0F : kLargestE4m3;
 
   const Bits<kBytes>* x_;
   uint8_t* q_;
@@ -127,7 +86,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize_rows(const __grid_co
   for (const auto& vec : held) largest = max(largest, largest_of<Type>(vec));
   largest = block_maximum(largest);
 
-  if (threadIdx.x == 0) problem.scale[blockIdx.x * problem.scale_stride] = row.scale_of(largest);
+  if (threadIdx.x == 0) problem.scale[blockIdx.x * problem.scale_stride] = quantize::scale_of(largest, Code);
   TW_UNROLL
   for (int i = 0; i < kHeld; ++i) {
     if (row.has(first + (i * stride))) row.store(first + (i * stride), held[i], largest);
@@ -173,7 +132,7 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_co
       largest = max(largest, __shfl_xor_sync(0xFFFFFFFFU, largest, distance));
     if (!present) return;
     row.store(col, held[i], largest);
-    if (threadIdx.x % kGroupLanes == 0) *scale = row.scale_of(largest);
+    if (threadIdx.x % kGroupLanes == 0) *scale = quantize::scale_of(largest, Code);
   });
 }
 

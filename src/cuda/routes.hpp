@@ -20,6 +20,7 @@ void add_direct_routes(RouteTable& table);
 
 // quantize_rows
 const QuantizeRowsRoute& quantize_rows_route();
+const QuantizeRowsRoute& one_pass_quantize_route();
 
 // Causal conv1d
 const Conv1dRoute& step_conv1d_route();

@@ -5,10 +5,12 @@
 
 #include "hip/api.hpp"
 #include "hip/launch.hpp"
+#include "kernels/conv1d/host/route.hpp"
 #include "kernels/copy/host/plan.hpp"
 #include "kernels/gemm/direct/host/catalogue.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "kernels/gemm/pingpong/host/route.hpp"
+#include "kernels/quantize/host/route.hpp"
 
 namespace tilewright::hip {
 namespace {
@@ -28,12 +30,19 @@ void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchC
          context);
 }
 
+void launch_quantize(const quantize::Params& params, const LaunchContext& context) {
+  launch({"general", "quantize_kernel", static_cast<int>(params.x.dtype)},
+         {quantize::block_count(params), quantize::kThreads}, params, context);
+}
+
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({launch_pingpong, launch_reduce});
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
   RouteTable table;
   table.add(pingpong);
   direct.add_to(table);
+  static const gpu::OnePassQuantizeRoute one_pass(launch_quantize);
+  table.add(one_pass, gpu::sliding_conv1d_route());
   return table;
 }
 

@@ -1,9 +1,10 @@
-// The kernels that use no matrix unit: `direct`, split-K's second stage, copies and jobs.
+// The kernels that use no matrix unit: `direct`, split-K's second stage, copies, quantize_rows and jobs.
 #include "core/jobs.hpp"
 #include "hip/gcn.hpp"
 #include "kernels/copy/strided_copy.hpp"
 #include "kernels/gemm/direct/host/catalogue.hpp"
 #include "kernels/gemm/split_k_reduce.hpp"
+#include "kernels/quantize/one_pass.hpp"
 
 namespace tilewright::hip {
 
@@ -34,6 +35,13 @@ copy_transposed(Argument /*argument*/) {
   strided_copy::transpose<Gpu, Bytes>(argument<strided_copy::Params>(), Gpu::thread_id(), &tile);
 }
 
+template <int Type>
+TW_HIP_KERNEL(quantize::kThreads)
+quantize_kernel(Argument /*argument*/) {
+  __attribute__((shared)) quantize::Scratch scratch;
+  quantize::body<Gpu, static_cast<DType>(Type)>(argument<quantize::Params>(), Gpu::thread_id(), &scratch);
+}
+
 template <int Instance>
 TW_HIP_KERNEL(kJobThreads)
 job_kernel(Argument /*argument*/) {
@@ -49,6 +57,7 @@ TW_HIP_INSTANCES(direct_kernel, gpu::DirectIndices)
 TW_HIP_INSTANCES(reduce_kernel, std::make_index_sequence<2>)
 TW_HIP_INSTANCES(copy_rows, std::index_sequence<1, 2, 4>)
 TW_HIP_INSTANCES(copy_transposed, std::index_sequence<1, 2, 4>)
+TW_HIP_INSTANCES(quantize_kernel, std::index_sequence<size_t(DType::f32), size_t(DType::f16), size_t(DType::bf16)>)
 TW_HIP_INSTANCES(job_kernel, std::make_index_sequence<std::variant_size_v<Job>>)
 
 }  // namespace tilewright::hip

@@ -1,7 +1,9 @@
 # Planning for the kernels that every GPU vendor shares. It is plain C++, so it is built and tested everywhere.
 target_sources(tilewright PRIVATE
+  conv1d/host/route.cpp
   copy/host/plan.cpp
   gemm/direct/host/routes.cpp
   gemm/host/launch.cpp
   gemm/pingpong/host/route.cpp
+  quantize/host/route.cpp
 )

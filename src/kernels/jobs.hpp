@@ -1,7 +1,9 @@
 // The list of jobs. Every back end's `for_each` runs all of them, so a new job needs no change to a back end.
 #pragma once
 
+#include "kernels/conv1d/edge_job.hpp"
 #include "kernels/conv1d/jobs.hpp"
+#include "kernels/conv1d/stream_jobs.hpp"
 #include "kernels/experts/row_jobs.hpp"
 #include "kernels/experts/sort_jobs.hpp"
 #include "kernels/formats/group_jobs.hpp"
@@ -11,6 +13,12 @@
 // clang-format off
 #define TW_FOR_EACH_JOB(X)                                   \
   X(Conv1dOutputs) X(Conv1dNewStates) X(Conv1dLastTokens)    \
+  X(conv1d::StreamChannelFirst<DType::bf16>) X(conv1d::StreamChannelFirst<DType::f16>) \
+  X(conv1d::StreamChannelFirst<DType::f32>) X(conv1d::StreamChannelLast<conv1d::OneChannel>) \
+  X(conv1d::StreamChannelLast<conv1d::ChannelChunk<DType::bf16>>) \
+  X(conv1d::StreamChannelLast<conv1d::ChannelChunk<DType::f16>>) X(conv1d::SequenceEdges<conv1d::OneChannel>) \
+  X(conv1d::SequenceEdges<conv1d::ChannelChunk<DType::bf16>>) \
+  X(conv1d::SequenceEdges<conv1d::ChannelChunk<DType::f16>>) \
   X(RowMaxima) X(QuantizeElements) X(QuantizeGroups)         \
   X(FindNonFinite) X(FindOverflow) X(MultiplyScales)       \
   X(PackFragments) X(RowMaxScales) X(UnpackBytes) X(Dequantize) \

@@ -3,8 +3,10 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "kernels/conv1d/host/route.hpp"
 #include "kernels/copy/host/plan.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
+#include "kernels/quantize/host/route.hpp"
 #include "metal/host_routes.hpp"
 #include "metal/kernels.hpp"
 #include "metal/loan.hpp"
@@ -32,11 +34,18 @@ void launch_reduce(const reduce::Params& params, bool integer_acc, const LaunchC
                               reduce::block_count(params), reduce::kThreads, sizeof(reduce::Scratch)});
 }
 
+void launch_quantize(const quantize::Params& params, const LaunchContext& context) {
+  queue_of(context).dispatch({"Quantize<" + type_name(params.x.dtype) + ">", bytes_of(params),
+                              quantize::block_count(params), quantize::kThreads, sizeof(quantize::Scratch)});
+}
+
 RouteTable list_routes() {
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
   RouteTable table;
   add_weight_routes(table, direct.single);
   direct.add_to(table);
+  static const gpu::OnePassQuantizeRoute one_pass(launch_quantize);
+  table.add(one_pass, gpu::sliding_conv1d_route());
   return table;
 }
 

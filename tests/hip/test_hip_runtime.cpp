@@ -117,6 +117,9 @@ TEST_P(HipRuntime, FindsEveryKernelInItsCodeObject) {
   for (size_t i = 0; i < gpu::kDirectKinds.size(); ++i) EXPECT_NO_THROW(launch("general", "direct_kernel", i));
   for (size_t i = 0; i < std::variant_size_v<Job>; ++i) EXPECT_NO_THROW(launch("general", "job_kernel", i));
   for (const size_t i : {0, 1}) EXPECT_NO_THROW(launch("general", "reduce_kernel", i));
+  for (const DType type : {DType::f32, DType::f16, DType::bf16}) {
+    EXPECT_NO_THROW(launch("general", "quantize_kernel", static_cast<size_t>(type)));
+  }
   for (const char* name : {"copy_rows", "copy_transposed"}) {
     for (const size_t bytes : {1, 2, 4}) EXPECT_NO_THROW(launch("general", name, bytes));
   }

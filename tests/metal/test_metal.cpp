@@ -10,6 +10,7 @@
 
 #include "metal/kernels.hpp"
 #include "model/checkpoint.hpp"
+#include "model/conv1d.hpp"
 #include "model/operations.hpp"
 #include "model/tensor.hpp"
 
@@ -51,7 +52,7 @@ TEST(MetalFirstUseDeathTest, PassesOnTheCompilersMessage) {
     std::cerr << error_of([] { check_conv1d(through_host(), 0); });
     std::_Exit(0);
   };
-  EXPECT_EXIT(first_use(), testing::ExitedWithCode(0), "compiling ForEach<Conv1dOutputs>: the model's compiler error");
+  EXPECT_EXIT(first_use(), testing::ExitedWithCode(0), "compiling ForEach<.*>: the model's compiler error");
 }
 
 TEST(MetalFirstUseDeathTest, FallsBackFromTensorOpsWithOneWarning) {
@@ -120,6 +121,15 @@ TEST(Metal, JobsMatchTheReference) {
     EXPECT_GT(check_quantize_rows(through_host(), seed), 0);
     EXPECT_GT(check_quantize_groups(through_host(), seed), 0);
   }
+}
+
+TEST(Metal, SlidingMatchesTheReference) {
+  EXPECT_GT(check_prefill({{}, "metal:sliding"}, 30)["metal:sliding"], 30);
+  EXPECT_GT(check_update({{}, "metal:sliding"}, 100)["metal:sliding"], 100);
+}
+
+TEST(Metal, OnePassMatchesTheReference) {
+  for (unsigned seed = 0; seed < 20; ++seed) EXPECT_EQ(check_quantize_spans({{}, "metal:one_pass:"}, seed), 3) << seed;
 }
 
 TEST(Metal, CopiesHostMemoryThatItCannotWrap) {

@@ -1,7 +1,7 @@
 # The GPU kernels' own source, run lane by lane on the host. Over a hundred kernels compile faster with -O1.
 add_compile_options(-O1)
 
-add_library(host_model STATIC backend.cpp checkpoint.cpp machine.cpp operations.cpp tensor.cpp)
+add_library(host_model STATIC backend.cpp checkpoint.cpp conv1d.cpp machine.cpp operations.cpp tensor.cpp)
 tilewright_configure(host_model)
 target_include_directories(host_model PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(host_model PUBLIC tilewright GTest::gtest_main)

@@ -387,6 +387,45 @@ int check_quantize_groups(const Subject& subject, unsigned seed) {
   });
 }
 
+int check_quantize_spans(const Subject& subject, unsigned seed) {
+  Random random(seed);
+  const int64_t cols = random.between(1, seed % 4 == 0 ? 9000 : 700);
+  const int64_t rows = random.between(1, 1 + (4000 / cols));
+  const std::optional<int64_t> size =
+      std::array<std::optional<int64_t>, 3>{{{}, 128, random.between(1, 300)}}[seed % 3];
+  const int64_t length = size.value_or(cols);
+  const DType code = random.coin() ? DType::i8 : DType::e4m3;
+  const auto layout = static_cast<Layout>(random.between(0, 2));
+  Tensor x(subject.device, random.float_type(), {rows, cols}, static_cast<Layout>(random.between(0, 2)));
+  Values codes(rows * cols);
+  Values scales;
+  for (int64_t first = 0, count = 0; first < rows * cols; first += count) {
+    count = std::min(length, cols - (first % cols));
+    const double scale = std::ldexp(1, static_cast<int>(random.between(-4, 4)));
+    const int64_t kind = random.between(0, 11);
+    const int64_t peak = first + random.between(0, count - 1);
+    for (int64_t i = first; i < first + count; ++i) {
+      // E4M3 has each whole number from 8 to 16, so in both formats these halves are ties that go to the even code.
+      double steps = static_cast<double>(random.between(16, 32)) * (random.coin() ? 0.5 : -0.5);
+      if (i == peak) steps = code == DType::i8 ? -127 : -448;
+      x.set(i, kind == 0 ? 0 : steps * scale);
+      codes[i] = kind > 2 ? std::nearbyint(steps) : 0;
+    }
+    if (kind == 1 || kind == 2) x.set(peak, kind == 1 ? NAN : INFINITY);
+    scales.push_back(kind > 2 ? scale : kind == 0 ? 0 : NAN);
+  }
+  return for_each_algo(subject, [&](const std::string& algo) {
+    const Tensor q(subject.device, code, {rows, cols}, layout);
+    const Tensor scale(subject.device, DType::f32, size ? Shape{rows, ceil_div(cols, length)} : Shape{rows}, layout);
+    Call call = quantize_rows(x.view(), code, q.view(), scale.view(), algo, size);
+    if (algo.empty()) return call;
+    execute(call);
+    q.expect(codes);
+    scale.expect(scales);
+    return call;
+  });
+}
+
 int count_failures(const std::function<void()>& checks) {
   testing::TestPartResultArray failures;
   const testing::ScopedFakeTestPartResultReporter reporter(&failures);

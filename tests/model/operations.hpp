@@ -38,6 +38,10 @@ int check_conv1d(const Subject& subject, unsigned seed);
 int check_quantize_rows(const Subject& subject, unsigned seed);
 int check_quantize_groups(const Subject& subject, unsigned seed);
 
+/// Dense rows or groups of any length, type and pitch, to either code. Some hold only zeros, and some a NaN or an
+/// infinity.
+int check_quantize_spans(const Subject& subject, unsigned seed);
+
 /// Multiplies all 256 E4M3 codes by one, on either side.
 int check_every_fp8_code(const Subject& subject);
 

@@ -2,9 +2,13 @@
 #include <gtest/gtest.h>
 
 #include "cpu/routes.hpp"
+#include "kernels/common/visit_type.hpp"
+#include "kernels/conv1d/host/route.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
+#include "kernels/quantize/host/route.hpp"
 #include "model/amd.hpp"
 #include "model/backend.hpp"
+#include "model/conv1d.hpp"
 #include "model/operations.hpp"
 
 namespace tilewright {
@@ -27,12 +31,20 @@ void multiply(int instance, const GemmParams& params, uint32_t blocks, const Lau
       params, blocks);
 }
 
+void quantize_on_model(const quantize::Params& params, const LaunchContext& /*context*/) {
+  const auto body = visit_float_type(params.x.dtype, [](auto type) { return &quantize::body<Gpu, type.value>; });
+  run({quantize::block_count(params), quantize::kThreads, 64, sizeof(quantize::Scratch)},
+      [&](ThreadId id, void* shared) { body(params, id, static_cast<quantize::Scratch*>(shared)); });
+}
+
 /// AMD's `direct` kernels are the very instances that the CPU runs lane by lane.
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({multiply, run_reduce});
   RouteTable routes;
   routes.add(pingpong);
   cpu::add_direct_routes(routes);
+  static const gpu::OnePassQuantizeRoute one_pass(quantize_on_model);
+  routes.add(one_pass, gpu::sliding_conv1d_route());
   return routes;
 }
 
@@ -69,6 +81,17 @@ TEST(AmdJobs, MatchTheReference) {
     EXPECT_GT(check_quantize_rows({kCdna3, ""}, seed), 0);
     EXPECT_GT(check_quantize_groups({kCdna3, ""}, seed), 0);
   }
+}
+
+TEST(AmdConv1d, SlidingMatchesTheReference) {
+  EXPECT_GT(check_prefill({kCdna3, "sliding"}, 300)["sliding"], 300);
+  EXPECT_GT(check_update({kCdna3, "sliding"}, 600)["sliding"], 600);
+}
+
+TEST(AmdConv1d, WrongOffsetsTouchNothingOutside) { run_with_wrong_offsets(kCdna3, 100); }
+
+TEST(AmdQuantize, OnePassMatchesTheReference) {
+  for (unsigned seed = 0; seed < 60; ++seed) EXPECT_EQ(check_quantize_spans({kCdna3, "one_pass:"}, seed), 3) << seed;
 }
 
 int failures_with(Faults planted) {

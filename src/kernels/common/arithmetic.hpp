@@ -31,6 +31,8 @@ TW_FN float magnitude(float x) { return if_negative(x, -x, x); }
 TW_FN float fast_reciprocal(float x) {
 #if defined(__CUDA_ARCH__)
   return ptx::rcp_approx(x);
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_rcpf(x);
 #else
   return 1.0F / x;
 #endif
@@ -40,6 +42,8 @@ TW_FN float fast_reciprocal(float x) {
 TW_FN float exp2_negated(float x, float factor) {
 #if defined(__CUDA_ARCH__)
   return ptx::ex2_approx(x * -factor);
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_exp2f(x * -factor);
 #elif defined(__METAL_VERSION__)
   return metal::exp2(x * -factor);
 #else

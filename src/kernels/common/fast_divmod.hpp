@@ -9,14 +9,14 @@ namespace tilewright {
 struct FastDivmod {
   uint32_t value = 1, multiplier = 0x80000000U, shift = 31;
 
-  static constexpr FastDivmod of(int64_t value) {
+  static TW_FN constexpr FastDivmod of(int64_t value) {
     uint32_t shift = 31;
     while ((int64_t{1} << (shift - 31)) < value) ++shift;
     return {static_cast<uint32_t>(value), static_cast<uint32_t>(ceil_div(int64_t{1} << shift, value)), shift};
   }
 
   /// Leaves the quotient in `number`, and returns the remainder.
-  TW_FN int divmod(int& number) const {
+  TW_FN int divmod(TW_THREAD int& number) const {
     const auto quotient = static_cast<int>((uint64_t{multiplier} * static_cast<uint32_t>(number)) >> shift);
     const int remainder = number - (quotient * static_cast<int>(value));
     number = quotient;

@@ -3,6 +3,7 @@
 #include "kernels/copy/strided_copy.hpp"
 #include "kernels/gemm/split_k_reduce.hpp"
 #include "kernels/jobs.hpp"
+#include "kernels/quantize/one_pass.hpp"
 #include "metal/shaders/gemv.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/shaders/staged.hpp"
@@ -61,6 +62,14 @@ struct Transpose {
   using Params = strided_copy::Params;
   static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
     strided_copy::transpose<Gpu, Bytes>(params, id, static_cast<threadgroup strided_copy::Tile<Bytes>*>(shared));
+  }
+};
+
+template <DType Type>
+struct Quantize {
+  using Params = quantize::Params;
+  static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
+    quantize::body<Gpu, Type>(params, id, static_cast<threadgroup quantize::Scratch*>(shared));
   }
 };
 
