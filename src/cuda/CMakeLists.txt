@@ -18,6 +18,7 @@ target_sources(tilewright PRIVATE
   gemm/split_k_reduce.cu
   gemm/stream.cu
   launch.cpp
+  quantize_one_pass.cu
   quantize_rows.cu
 )
 

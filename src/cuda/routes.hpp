@@ -24,6 +24,7 @@ const Route<SortByExpertProblem>& histogram_sort_route();
 
 // quantize_rows
 const QuantizeRowsRoute& quantize_rows_route();
+const QuantizeRowsRoute& one_pass_quantize_route();
 
 // Causal conv1d
 const Conv1dRoute& step_conv1d_route();

@@ -16,6 +16,7 @@
 #endif
 #define thread
 #define constant
+#define always_inline  // It would only slow the host's compiler.
 // NOLINTEND(bugprone-reserved-identifier)
 
 // The library's copy of these headers is compiled differently, so this one needs names of its own.
@@ -60,6 +61,9 @@ void run(const void* argument, void* shared, uint32_t block, uint32_t local) {
       KERNEL(Gemv<DType::f16, true>),
       KERNEL(Reduce<float>),
       KERNEL(Reduce<int32_t>),
+      KERNEL(Quantize<DType::bf16>),
+      KERNEL(Quantize<DType::f16>),
+      KERNEL(Quantize<DType::f32>),
       KERNEL(CopyRows<1>),
       KERNEL(CopyRows<2>),
       KERNEL(CopyRows<4>),
