@@ -6,6 +6,7 @@
 #include <tilewright/tilewright.hpp>
 
 #include "cuda/gemm/sm90/compiled_kernel.cuh"
+#include "cuda/gemm/sm90/host/launch.hpp"
 
 namespace tw = tilewright;
 namespace sm90 = tilewright::cuda::sm90;

@@ -10,6 +10,7 @@ target_sources(tilewright PRIVATE
   conv2d/few_channels.cu
   conv2d/few_filters.cu
   copy.cu
+  experts/gather_rounded.cu
   experts/sort.cu
   experts/token_tiles.cu
   for_each.cu

@@ -6,7 +6,6 @@
 #include "kernels/common/fast_divmod.hpp"
 #include "kernels/common/vec.hpp"
 #include "kernels/common/visit_type.hpp"
-#include "kernels/experts/groups.hpp"
 #include "kernels/quantize/rounding.hpp"
 
 namespace tilewright::cuda {
@@ -30,28 +29,14 @@ TW_DEVICE uint32_t block_maximum(uint32_t value) {
   return __reduce_max_sync(0xFFFFFFFFU, threadIdx.x % 32 < blockDim.x / 32 ? maxima[threadIdx.x % 32] : 0);
 }
 
-struct Params {
-  QuantizeRowsProblem problem;
-  RowGroups rows;  ///< These may be present for a packed weight.
-  FastDivmod groups_per_row;
-  int groups = 0;
-};
-
 /// One row of x and of q. `col` counts q's columns, and is a multiple of kVec.
 template <DType Type, DType Code, bool ForPacked>
 class Row {
  public:
-  /// With groups, a row that is in none has no columns.
-  TW_DEVICE Row(const Params& params, int64_t row)
-      : x_(static_cast<const Bits<kBytes>*>(params.problem.x.data)),
-        q_(static_cast<uint8_t*>(params.problem.q.data) + (row * params.problem.q.row_stride)),
-        cols_(static_cast<int>(params.problem.cols)) {
-    if (ForPacked && params.rows.offsets != nullptr) {
-      if (!is_in_a_group(params.rows, row)) cols_ = 0;
-      if (cols_ > 0 && params.rows.sources != nullptr) row = params.rows.sources[row];
-    }
-    x_ += row * params.problem.x.row_stride;
-  }
+  TW_DEVICE Row(const QuantizeRowsProblem& problem, int64_t row)
+      : x_(static_cast<const Bits<kBytes>*>(problem.x.data) + (row * problem.x.row_stride)),
+        q_(static_cast<uint8_t*>(problem.q.data) + (row * problem.q.row_stride)),
+        cols_(static_cast<int>(problem.cols)) {}
 
   [[nodiscard]] TW_DEVICE bool has(int col) const { return (ForPacked ? col & ~15 : col) < cols_; }
 
@@ -81,14 +66,13 @@ class Row {
 
 /// A block takes one row.
 template <DType Type, DType Code, bool ForPacked>
-__global__ void __launch_bounds__(kMostThreads, 2) quantize_rows(const __grid_constant__ Params params) {
-  const QuantizeRowsProblem& problem = params.problem;
+__global__ void __launch_bounds__(kMostThreads, 2) quantize_rows(const __grid_constant__ QuantizeRowsProblem problem) {
+  const Row<Type, Code, ForPacked> row(problem, blockIdx.x);
   const auto first = static_cast<int>(threadIdx.x * kVec);
   const auto stride = static_cast<int>(blockDim.x * kVec);
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
 
-  const Row<Type, Code, ForPacked> row(params, blockIdx.x);
   Vec<Type, kVec> held[kHeld] = {};
   TW_UNROLL
   for (int i = 0; i < kHeld; ++i) {
@@ -111,9 +95,15 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize_rows(const __grid_co
   for (int col = first + (kHeld * stride); row.has(col); col += stride) row.store(col, row.load(col), largest);
 }
 
+struct GroupParams {
+  QuantizeRowsProblem problem;
+  FastDivmod groups_per_row;
+  int groups;
+};
+
 /// Half a warp takes a group, and has kGroupsHeld of them in flight.
 template <DType Type, DType Code, bool ForPacked>
-__global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_constant__ GroupParams params) {
   constexpr int kGroupsAtOnce = kGroupThreads / kGroupLanes;
   const QuantizeRowsProblem& problem = params.problem;
   const auto for_each_group = [&](auto action) {
@@ -122,7 +112,7 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_co
       int index = static_cast<int>((((blockIdx.x * kGroupsHeld) + i) * kGroupsAtOnce) + (threadIdx.x / kGroupLanes));
       const bool exists = index < params.groups;
       const int group = params.groups_per_row.divmod(index);
-      const Row<Type, Code, ForPacked> row(params, index);
+      const Row<Type, Code, ForPacked> row(problem, index);
       const int col = (group * kGroupSize) + static_cast<int>(threadIdx.x % kGroupLanes * kVec);
       action(i, row, col, exists && row.has(col),
              problem.scale + (index * problem.scale_stride) + (group * problem.scale_group_stride));
@@ -147,17 +137,17 @@ __global__ void __launch_bounds__(kGroupThreads) quantize_groups(const __grid_co
 }
 
 template <DType Type, DType Code, bool ForPacked>
-void launch_quantize(const QuantizeRowsProblem& problem, RowGroups rows, const LaunchContext& context) {
+void launch_quantize(const QuantizeRowsProblem& problem, const LaunchContext& context) {
   if (problem.group_size == 0) {
     const int64_t threads = round_up(greater<int64_t>(ceil_div(problem.cols, kVec * kHeld), 1), 32);
     return launch(quantize_rows<Type, Code, ForPacked>,
                   {.grid = static_cast<unsigned>(problem.rows),
                    .block = static_cast<unsigned>(lesser<int64_t>(threads, kMostThreads)),
                    .use_pdl = true},
-                  Params{problem, rows}, context);
+                  problem, context);
   }
   const int64_t per_row = ceil_div(problem.cols, kGroupSize);
-  const Params params{problem, rows, FastDivmod::of(per_row), static_cast<int>(problem.rows * per_row)};
+  const GroupParams params{problem, FastDivmod::of(per_row), static_cast<int>(problem.rows * per_row)};
   const auto blocks = static_cast<unsigned>(ceil_div(params.groups, kGroupsHeld * kGroupThreads / kGroupLanes));
   launch(quantize_groups<Type, Code, ForPacked>, {.grid = blocks, .block = kGroupThreads, .use_pdl = true}, params,
          context);
@@ -180,17 +170,17 @@ class RowsRoute final : public PlainRoute<QuantizeRowsProblem> {
   void launch(const QuantizeRowsProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
     visit_float_type(problem.x.dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
-      problem.q.dtype == DType::i8 ? launch_quantize<kType, DType::i8, false>(problem, {}, context)
-                                   : launch_quantize<kType, DType::e4m3, false>(problem, {}, context);
+      problem.q.dtype == DType::i8 ? launch_quantize<kType, DType::i8, false>(problem, context)
+                                   : launch_quantize<kType, DType::e4m3, false>(problem, context);
     });
   }
 };
 
 }  // namespace
 
-void quantize_rows_for_packed(const QuantizeRowsProblem& problem, RowGroups rows, const LaunchContext& context) {
+void quantize_rows_for_packed(const QuantizeRowsProblem& problem, const LaunchContext& context) {
   visit_type<DType::bf16, DType::f16>(
-      problem.x.dtype, [&](auto type) { launch_quantize<decltype(type)::value, DType::e4m3, true>(problem, rows, context); });
+      problem.x.dtype, [&](auto type) { launch_quantize<decltype(type)::value, DType::e4m3, true>(problem, context); });
 }
 
 const QuantizeRowsRoute& quantize_rows_route() {

@@ -1,4 +1,4 @@
-// The loader of tokens that lie anywhere in x. Hopper's TMA cannot gather rows, so two warps copy them with cp.async,
+// The loader of tokens that lie anywhere in x. Hopper's TMA cannot gather rows, so one or two warps copy them with cp.async,
 // eight lanes to a row, and apply the swizzle themselves.
 #pragma once
 
@@ -14,7 +14,7 @@ namespace tilewright::cuda {
 template <MmaOperand Operand, int Rows, int Atoms>
 class GatherLoader {
  public:
-  static constexpr int kWarps = 2, kArrivals = 32 * kWarps;
+  static constexpr int kWarps = Rows > 32 ? 2 : 1, kArrivals = 32 * kWarps;
   static constexpr int kRegisters = Rows > 128 ? 56 : 40;
 
   static TW_DEVICE bool applies(const auto& params) { return params.loaders.gather.sources != nullptr; }
@@ -44,7 +44,7 @@ class GatherLoader {
       TW_UNROLL
       for (int i = 0; i < kPasses; ++i) {
         if (i * kPassRows < rows_left_) {
-          ptx::cp_async_16(stage.data + place_ + (((atom * Rows) + (i * kPassRows)) * kRowBytes),
+          ptx::cp_async_16(stage.data + (place_ ^ (i * kPassRows % 8 * kChunkBytes)) + (((atom * Rows) + (i * kPassRows)) * kRowBytes),
                            next_ + (uint64_t{ptx::opaque(chunks_[i])} * kChunkBytes), bytes);
         }
       }

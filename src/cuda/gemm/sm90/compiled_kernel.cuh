@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/sm90/config.cuh"
-#include "cuda/gemm/sm90/host/launch.hpp"
+#include "cuda/gemm/sm90/host/compiled_kernel.hpp"
 #include "cuda/gemm/sm90/kernel.cuh"
 
 namespace tilewright::cuda::sm90 {

@@ -21,12 +21,11 @@ struct DefaultConfig {
   static constexpr MmaOperand kActivations = T.swap_ab() ? MmaOperand::b : MmaOperand::a;
   static constexpr MmaOperand kWeights = T.swap_ab() ? MmaOperand::a : MmaOperand::b;
 
-  /// Convolutions have neither packed weights nor FP8 inputs, so those tiles leave the im2col loader out. A grouped
-  /// product's FP8 input was gathered as it was rounded.
-  using OtherLoader = std::conditional_t<T.grouped(), GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>,
-                                         TmaIm2colLoader<kActivations>>;
-  using ActivationLoader = std::conditional_t<T.promotes() || (T.packed() && !T.grouped()), TmaTiledLoader<kActivations>,
-                                              EitherLoader<OtherLoader, TmaTiledLoader<kActivations>>>;
+  /// Convolutions have neither packed weights, FP8 inputs nor groups of rows, so those tiles leave the im2col loader out.
+  using TiledLoader = TmaTiledLoader<kActivations>;
+  using ActivationLoader = std::conditional_t<
+      T.gathers(), EitherLoader<GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>, TiledLoader>,
+      std::conditional_t<T.packed() || T.promotes() || T.grouped(), TiledLoader, EitherLoader<TmaIm2colLoader<kActivations>, TiledLoader>>>;
   using WeightLoader = std::conditional_t<T.packed(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
   using AScaleLoader = BlockScaleLoader<MmaOperand::a, T.m, 1, T.block_scales_offset()>;
   using BScaleLoader = BlockScaleLoader<MmaOperand::b, T.block_scales_along_n(), T.rows_per_block_scale(),

@@ -1,7 +1,7 @@
 // The library's compiled kernels, one for each entry of kTiles.
 #pragma once
 
-#include "cuda/gemm/sm90/host/launch.hpp"
+#include "cuda/gemm/sm90/host/compiled_kernel.hpp"
 
 namespace tilewright::cuda::sm90 {
 

@@ -43,6 +43,9 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr bool grouped() const { return (traits & kGrouped) != 0; }
   [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromote) != 0; }
 
+  /// Ping-pong tiles have no registers to spare for the gathering loader, and FP8 tiles no warps.
+  [[nodiscard]] TW_FN constexpr bool gathers() const { return grouped() && !pingpong() && !promotes(); }
+
   [[nodiscard]] TW_FN constexpr int warpgroups_per_tile() const {
     if (pingpong()) return 1;
     return m == 4 * kMmaM ? 2 : m / kMmaM;
@@ -57,9 +60,10 @@ struct Tile {
   }
   [[nodiscard]] TW_FN constexpr int warp_accumulator_bytes(int used_n) const { return mma_tiles_m() * 16 * used_n * 4; }
 
-  /// Beyond 80 accumulators, several consumers need the producers' registers too, and take them with setmaxnreg.
+  /// Beyond 80 accumulators, or to decode two MMA tiles, several consumers need the producers' registers too. They take
+  /// them with setmaxnreg.
   [[nodiscard]] TW_FN constexpr bool reallocates_registers() const {
-    return consumers() > 1 && accumulator_registers() > 80;
+    return consumers() > 1 && (accumulator_registers() > 80 || (packed() && mma_tiles_m() > 1));
   }
 
   /// A k-tile has this many swizzle atoms. Narrow packed tiles take two, or barriers would cost as much as decoding.
@@ -176,7 +180,7 @@ inline constexpr std::array kTiles = {
     Tile{128, 256, kGrouped},
     Tile{128, 128, kGrouped},
     Tile{128, 192, kGrouped | kPingpong},
-    Tile{128, 192, kGrouped | kPromote},
+    Tile{192, 128, kGrouped | kPromote},
     Tile{128, 192, kGrouped | kPromote | kBlockScaled},
     Tile{128, 128, kGrouped | kPromote | kBlockScaled},
     Tile{192, 128, kGrouped | kPromote | kBlockScaled},

@@ -57,6 +57,7 @@ bool suits_operands(const Tile& tile, const ProblemKey& key) {
 std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& key) {
   const Tile& tile = kTiles[config.tile];
   if (!suits_operands(tile, key)) return "the tile is for other types";
+  if (key.source_rows > 0 && !tile.gathers() && !tile.promotes()) return "the tile cannot gather rows";
   // Rounding x changes the result, so a batch-invariant call that permits it always does so.
   if (key.batch_invariant && key.may_round_input && !tile.promotes()) return "a batch-invariant call always rounds x";
   // One scale serves 32 or 64 neighbouring up rows there, which must lie in one block.

@@ -5,6 +5,7 @@
 
 #include "core/errors.hpp"
 #include "core/work.hpp"
+#include "cuda/experts/gather_rounded.hpp"
 #include "cuda/experts/token_tiles.hpp"
 #include "cuda/gemm/sm90/host/can_implement.hpp"
 #include "cuda/gemm/sm90/host/make_params.hpp"
@@ -31,9 +32,13 @@ Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const Kernel
 
 RoundedInput Launch::rounded_input() const { return {sizes_.rounds_input ? (key_.grouped() ? key_.grouped_rows : key_.m) : 0, key_.tap_k, key_.block_scaled}; }
 
+RoundedInput Launch::rounded_sources() const {
+  return {sizes_.rounds_input ? key_.source_rows : 0, key_.tap_k, key_.block_scaled};
+}
+
 size_t Launch::workspace_bytes() const {
   if (key_.grouped()) {
-    return rounded_input().bytes() + sizeof(TokenTiles) + (sizeof(TokenTile) * TokenTiles::most(key_.grouped_rows, key_.experts, sizes_.tokens_per_tile()));
+    return rounded_sources().bytes() + rounded_input().bytes() + sizeof(TokenTiles) + (sizeof(TokenTile) * TokenTiles::most(key_.grouped_rows, key_.experts, sizes_.tokens_per_tile()));
   }
   const int64_t partials = sizes_.uses_workspace_split_k ? completed_.splits * key_.batch * key_.m * key_.n : 0;
   return rounded_input().bytes() + (sizeof(float) * partials);
@@ -42,9 +47,17 @@ size_t Launch::workspace_bytes() const {
 void Launch::run(const GemmProblem& problem, const LaunchContext& context) const {
   if (!sizes_.rounds_input) return multiply(problem, context);
   const RoundedInput input = rounded_input();
-  quantize_rows_for_packed(input.rounding(problem, context.workspace), problem.groups, context);
-  multiply(input.product(problem, context.workspace),
-           {context.device, context.stream, context.workspace + input.bytes()});
+  const RoundedInput sources = rounded_sources();
+  const QuantizeRowsProblem rounded = input.rounding(problem, context.workspace);
+  if (sources.m > 0) {
+    // Rounding costs more than copying, so a token that several rows read is rounded only once.
+    const QuantizeRowsProblem tokens = sources.rounding(problem, context.workspace + input.bytes());
+    quantize_rows_for_packed(tokens, context);
+    gather_rounded({problem.groups, tokens, rounded}, context);
+  } else {
+    quantize_rows_for_packed(rounded, context);
+  }
+  multiply(input.product(problem, context.workspace), context.after(input.bytes() + sources.bytes()));
 }
 
 void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) const {

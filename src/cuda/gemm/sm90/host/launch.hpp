@@ -3,17 +3,11 @@
 
 #include <memory>
 
+#include "cuda/gemm/sm90/host/compiled_kernel.hpp"
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
 #include "cuda/gemm/sm90/host/rounded_input.hpp"
 
 namespace tilewright::cuda::sm90 {
-
-/// compiled_kernel.cuh makes one.
-struct CompiledKernel {
-  const void* function = nullptr;
-  int threads = 0;
-  Tile tile{};
-};
 
 /// It may be run any number of times, from any thread. Only the first run encodes tensor maps, and a later one whose
 /// workspace has moved.
@@ -31,6 +25,7 @@ class Launch {
   struct Cache;
 
   [[nodiscard]] RoundedInput rounded_input() const;
+  [[nodiscard]] RoundedInput rounded_sources() const;
   void multiply(const GemmProblem& problem, const LaunchContext& context) const;
 
   CompiledKernel kernel_;

@@ -29,6 +29,7 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
   if (problem.is_grouped()) {
     key.experts = problem.groups.count;
     key.grouped_rows = problem.m;
+    key.source_rows = problem.groups.sources != nullptr ? problem.groups.source_rows : 0;
     key.batch = likely_groups(problem.m, problem.groups.count);
     key.m = ceil_div(problem.m, key.batch);
   }

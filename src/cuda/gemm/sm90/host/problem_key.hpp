@@ -8,6 +8,7 @@ namespace tilewright::cuda::sm90 {
 struct ProblemKey {
   int64_t batch = 1, m = 0, n = 0;  ///< For groups, these two are the experts that are likely in use, and their mean rows.
   int64_t experts = 0, grouped_rows = 0;
+  int64_t source_rows = 0;  ///< Unless it is 0, the rows are gathered from this many.
   int64_t taps = 1, tap_k = 0;  ///< The problem's k is their product.
   DType type = DType::bf16;
   WeightFormat format = WeightFormat::fp8;

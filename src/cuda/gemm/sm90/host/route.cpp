@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "cuda/gemm/sm90/host/can_implement.hpp"
+#include "cuda/gemm/sm90/host/launch.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
 #include "cuda/gemm/sm90/instances.hpp"
 #include "cuda/routes.hpp"
