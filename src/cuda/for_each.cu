@@ -5,11 +5,10 @@ namespace tilewright::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kResidentBlocks = 2;  // The widest jobs need about 128 registers, and one block would hide no latency.
 constexpr int64_t kMaxBlocks = 1 << 20;
 
 template <class Body>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) for_each_kernel(const __grid_constant__ Body body) {
+__global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constant__ Body body) {
   const int64_t count = body.count();
   const int64_t step = int64_t{gridDim.x} * kThreads;
   for (int64_t index = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; index < count; index += step) body(index);

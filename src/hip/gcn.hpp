@@ -57,10 +57,11 @@ struct Mfma : MfmaShape<kArchitecture, Operand> {
 };
 
 /// The kernel's one argument, read where it is used. Naming it would load all of it into scalar registers at once.
+/// A call inside a loop also keeps the loads inside it.
 template <class Params>
 TW_DEVICE const Params& argument() {
   auto* segment = __builtin_amdgcn_kernarg_segment_ptr();
-  asm("" : "+s"(segment));
+  asm volatile("" : "+s"(segment));
   return *(const Params*)segment;
 }
 

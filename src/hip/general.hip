@@ -45,12 +45,13 @@ quantize_kernel(Argument /*argument*/) {
 template <int Instance>
 TW_HIP_KERNEL(kJobThreads)
 job_kernel(Argument /*argument*/) {
-  const auto& body = argument<std::variant_alternative_t<Instance, Job>>();
+  using Body = std::variant_alternative_t<Instance, Job>;
   const ThreadId id = Gpu::thread_id();
-  const int64_t count = body.count();
+  const int64_t count = argument<Body>().count();
   for (int64_t index = (int64_t{id.block} * kJobThreads) + id.local; index < count;
-       index += kMostJobBlocks * kJobThreads)
-    body(index);
+       index += kMostJobBlocks * kJobThreads) {
+    argument<Body>()(index);
+  }
 }
 
 TW_HIP_INSTANCES(direct_kernel, gpu::DirectIndices)
