@@ -1,12 +1,16 @@
 #include "mapped_weights.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "core/backend.hpp"
 
 namespace tilewright::python {
 
-void keep_mapped_for_metal(nb::handle storage, const TensorView& view) {
+void keep_mapped_for_metal(nb::handle storage, const TensorView& view, std::string_view algo) {
+  if (!algo.starts_with("metal") || view.device.kind != DeviceKind::cpu) return;
+  const auto metal = std::ranges::find(backends(), DeviceKind::metal, &Backend::kind);
+  if (metal == backends().end()) return;  // Planning will refuse the algo.
   struct Mapped {
     nb::object watcher;
     const void* data = nullptr;
@@ -23,8 +27,7 @@ void keep_mapped_for_metal(nb::handle storage, const TensorView& view) {
   }
   Mapped& mapped = table->at(key);
   if (mapped.data == view.data) return;
-  mapped.mapping = backend_for(DeviceKind::metal)
-                       .keep_mapped({static_cast<std::byte*>(view.data), static_cast<size_t>(view.elements())});
+  mapped.mapping = (*metal)->keep_mapped({static_cast<std::byte*>(view.data), static_cast<size_t>(view.elements())});
   mapped.data = view.data;
 }
 

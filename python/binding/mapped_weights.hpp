@@ -5,7 +5,8 @@
 
 namespace tilewright::python {
 
-/// Keeps the bytes of `view` mapped for as long as `storage`, the tensor that has them, lives and stays in place.
-void keep_mapped_for_metal(nb::handle storage, const TensorView& view);
+/// If `algo` asks for Metal, keeps the bytes of `view` mapped for as long as `storage`, the tensor that has them, lives
+/// and stays in place.
+void keep_mapped_for_metal(nb::handle storage, const TensorView& view, std::string_view algo);
 
 }  // namespace tilewright::python

@@ -71,15 +71,10 @@ nb::object linear_op(Arg x, Arg weight, Arg description, Arg bias, Arg activatio
   const TensorView view = frame.read("weight", weight);
   const Epilogue epilogue = epilogue_of(frame, bias, activation, residual);
   const Output output = frame.output(result, out);
-  const Options settings = to_options(options);
-  if (description.is_none()) {
-    frame.run(linear(frame.first(), view, output, epilogue, settings));
-    return result;
-  }
-  const Call call =
-      linear(frame.first(), packed_of(frame, view, nb::cast<nb::tuple>(description)), output, epilogue, settings);
-  if (settings.algo.starts_with("metal")) keep_mapped_for_metal(weight, view);
-  frame.run(call);
+  if (!description.is_none() && frame.has_memory()) keep_mapped_for_metal(weight, view, to_string("algo", options[1]));
+  frame.run(description.is_none() ? linear(frame.first(), view, output, epilogue, to_options(options))
+                                  : linear(frame.first(), packed_of(frame, view, nb::cast<nb::tuple>(description)),
+                                           output, epilogue, to_options(options)));
   return result;
 }
 
@@ -95,9 +90,10 @@ nb::object scaled_linear_op(Arg a, Arg weight, Arg a_scale, Arg weight_scale, Ar
 }
 
 /// A dense stack has no description.
-WeightStack stack_of(Frame& frame, std::string_view name, Arg tensor, Arg description) {
+WeightStack stack_of(Frame& frame, std::string_view name, Arg tensor, Arg description, const nb::tuple& options) {
   const TensorView view = frame.read(name, tensor);
   if (description.is_none()) return view;
+  if (frame.has_memory()) keep_mapped_for_metal(tensor, view, to_string("algo", options[1]));
   return packed_of(frame, view, nb::cast<nb::tuple>(description), name);
 }
 
@@ -105,7 +101,7 @@ nb::object grouped_linear_op(Arg x, Arg weight, Arg description, Arg offsets, Ar
                              const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  const WeightStack stack = stack_of(frame, "weight", weight, description);
+  const WeightStack stack = stack_of(frame, "weight", weight, description, options);
   const GroupedEpilogue epilogue{.bias = frame.read_optional("bias", bias), .activation = to_activation(activation)};
   frame.run(grouped_linear(frame.first(), stack, frame.read("offsets", offsets), frame.output(result, out), epilogue,
                            to_options(options)));
@@ -117,8 +113,8 @@ nb::object moe_op(Arg x, Arg gate_up, Arg down, Arg gate_up_description, Arg dow
                   const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  const Experts experts{.gate_up = stack_of(frame, "gate_up", gate_up, gate_up_description),
-                        .down = stack_of(frame, "down", down, down_description),
+  const Experts experts{.gate_up = stack_of(frame, "gate_up", gate_up, gate_up_description, options),
+                        .down = stack_of(frame, "down", down, down_description, options),
                         .activation = to_activation(activation),
                         .gate_up_bias = frame.read_optional("gate_up_bias", gate_up_bias),
                         .down_bias = frame.read_optional("down_bias", down_bias)};

@@ -18,24 +18,28 @@ void add_operands(Loan& loan, GemmProblem& problem) {
               {conv.width, conv.pixel_stride},
               {conv.channels, 1}});
   } else {
-    loan.add(problem.a, problem.batch, problem.m, problem.k);
+    loan.add(problem.a, problem.batch, problem.a_rows(), problem.k);
   }
-  loan.add(problem.w, problem.batch, problem.n, problem.k);
+  loan.add(problem.groups.offsets, sizeof(int32_t), {{problem.groups.count + 1, 1}});
+  loan.add(problem.groups.sources, sizeof(int32_t), {{problem.m, 1}});
+  loan.add(problem.w, problem.weight_batch(), problem.n, problem.k);
   PackedRef& packed = problem.packed;
   if (problem.is_packed) loan.use_kept(packed.codes);
-  loan.add(packed.codes, 1,
-           {{packed.n * row_pitch(packed.k, info_of(packed.format)) * info_of(packed.format).bits / 8, 1}});
-  loan.add(packed.group_words, sizeof(uint32_t), {{group_word_count(packed), 1}});
-  loan.add(packed.group_scales, 1, {{packed.n * packed.k / info_of(packed.format).group_size, 1}});
-  loan.add(packed.block_scales, sizeof(float),
-           {{ceil_div(packed.n, kScaleBlock) * ceil_div(packed.k, kScaleBlock), 1}});
+  const auto add_table = [&](auto*& table, int64_t bytes) {
+    loan.add(table, 1, {{problem.weight_batch(), packed.expert_bytes}, {bytes, 1}});
+  };
+  const FormatInfo format = info_of(packed.format);
+  add_table(packed.codes, packed.n * row_pitch(packed.k, format) * format.bits / 8);
+  add_table(packed.group_words, 4 * group_word_count(packed));
+  add_table(packed.group_scales, packed.n * packed.k / format.group_size);
+  add_table(packed.block_scales, 4 * ceil_div(packed.n, kScaleBlock) * ceil_div(packed.k, kScaleBlock));
   loan.add(problem.a_block_scales, 1, problem.m, ceil_div(problem.k, kScaleBlock));
   loan.add(problem.w_block_scales, 1, ceil_div(problem.n, kScaleBlock), ceil_div(problem.k, kScaleBlock));
   EpilogueParams& epilogue = problem.epilogue;
   loan.add(epilogue.out, problem.batch, problem.m, problem.out_cols(), kWritten);
   loan.add(epilogue.residual, problem.batch, problem.m, problem.out_cols());
   loan.add(epilogue.row_scale, problem.batch, problem.m);
-  for (VectorRef* vector : {&epilogue.col_scale, &epilogue.bias}) loan.add(*vector, problem.batch, problem.n);
+  for (VectorRef* vector : {&epilogue.col_scale, &epilogue.bias}) loan.add(*vector, problem.weight_batch(), problem.n);
 }
 
 void add_operands(Loan& loan, QuantizeRowsProblem& problem) {
