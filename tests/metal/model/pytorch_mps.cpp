@@ -99,11 +99,12 @@ Tensor new_strided(IntArrayRef size, IntArrayRef stride, std::optional<ScalarTyp
 
 /// Only new and empty tensors grow here, so no values are kept.
 const Tensor& resize(const Tensor& self, IntArrayRef size, std::optional<MemoryFormat> /*format*/) {
-  if (self.sizes() == size) return self;
-  const Tensor fresh = new_dense(size, self.scalar_type(), {}, {}, {}, {});
-  self.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-  self.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
-  return self;
+  if (self.sizes() != size) {
+    const Tensor fresh = new_dense(size, self.scalar_type(), {}, {}, {}, {});
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+    self.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
+  }
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's schema demands it
 }
 
 Tensor& enqueue_copy(Tensor& target, const Tensor& source, bool /*non_blocking*/) {
