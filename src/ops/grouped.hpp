@@ -40,8 +40,13 @@ GemmCall grouped_call(const GroupedProduct& product);
 void add_staged_by_sorted(const Plan& plan, std::vector<std::string>& staged);
 
 inline CombineSlotsProblem combine_problem(const MoeProblem& moe, MatrixRef rows, const int32_t* positions) {
-  return {.rows = rows, .weights = moe.weights, .residual = moe.residual, .out = moe.out, .positions = positions,
-          .routing = moe.routing, .cols = moe.down.problem.n};
+  return {.rows = rows,
+          .weights = moe.weights,
+          .residual = moe.residual,
+          .out = moe.out,
+          .positions = positions,
+          .routing = moe.routing,
+          .cols = moe.down.problem.n};
 }
 
 /// Hands out aligned parts of a workspace. With no workspace, they get addresses that are fit only for planning.

@@ -35,7 +35,8 @@ class MoeWork final : public Work {
     copy_bytes_ = parts.bytes();
     const std::string_view name = algo.substr(0, algo.find(':'));
     const auto is_named = [&](const MoeRoute* route) {
-      return route->name() == name || (algo == kPortableAlgo && route->is_portable() && planner().first_form(*route, true));
+      return route->name() == name ||
+             (algo == kPortableAlgo && route->is_portable() && planner().first_form(*route, true));
     };
     if (algo.empty() || std::ranges::any_of(planner().routes, is_named)) {
       selection_ = planner().choose(algo);

@@ -36,7 +36,8 @@ class UnsortedMoeRoute final : public MoeRoute {
 
   [[nodiscard]] std::string_view why_unsupported(const MoeProblem& problem, const DeviceFacts& device) const override {
     if (problem.routing.pairs() == 0 || problem.gate_up.problem.n == 0) return "there is nothing to multiply";
-    if (problem.gate_up.column_order != nullptr || problem.down.column_order != nullptr) return "it takes no group_index";
+    if (problem.gate_up.column_order != nullptr || problem.down.column_order != nullptr)
+      return "it takes no group_index";
     const Steps steps(problem, nullptr);
     const auto runs = [&](const GemmProblem& product) { return !planner_for(product, device).algos(false).empty(); };
     return runs(steps.gate_up) && runs(steps.down) ? "" : "`stream` must take both products as they lie";
@@ -49,7 +50,8 @@ class UnsortedMoeRoute final : public MoeRoute {
   }
 
   /// A variant is "gate_up+down".
-  [[nodiscard]] Plan plan(const MoeProblem& problem, const DeviceFacts& device, std::string_view variant) const override {
+  [[nodiscard]] Plan plan(const MoeProblem& problem, const DeviceFacts& device,
+                          std::string_view variant) const override {
     const Steps steps(problem, nullptr);
     const size_t plus = variant.find('+');
     return {steps.bytes, UnsortedPlan{planner_for(steps.gate_up, device).choose(variant.substr(0, plus)),

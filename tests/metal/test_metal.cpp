@@ -10,8 +10,8 @@
 
 #include "metal/kernels.hpp"
 #include "model/checkpoint.hpp"
-#include "model/experts.hpp"
 #include "model/conv1d.hpp"
+#include "model/experts.hpp"
 #include "model/operations.hpp"
 #include "model/tensor.hpp"
 

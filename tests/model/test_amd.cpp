@@ -8,8 +8,8 @@
 #include "kernels/quantize/host/route.hpp"
 #include "model/amd.hpp"
 #include "model/backend.hpp"
-#include "model/experts.hpp"
 #include "model/conv1d.hpp"
+#include "model/experts.hpp"
 #include "model/operations.hpp"
 
 namespace tilewright {

@@ -9,7 +9,8 @@ namespace {
 constexpr int kRows = 8;  // A warp takes each of a block's rows.
 constexpr int kHeld = 4;  // A lane has this many chunks in flight.
 
-__global__ void __launch_bounds__(32 * kRows) gather_rounded_kernel(const __grid_constant__ GatherRoundedParams params) {
+__global__ void __launch_bounds__(32 * kRows)
+    gather_rounded_kernel(const __grid_constant__ GatherRoundedParams params) {
   Gpu::pdl_wait();
   const QuantizeRowsProblem& from = params.tokens;
   const QuantizeRowsProblem& to = params.rows;

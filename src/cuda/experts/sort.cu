@@ -21,7 +21,8 @@ struct Params {
 
 TW_DEVICE void for_each_pair(const Params& params, auto action) {
   const int end = lesser(static_cast<int>(blockIdx.x + 1) * params.pairs_per_block, params.sort.routing.pairs());
-  for (auto pair = static_cast<int>((blockIdx.x * params.pairs_per_block) + threadIdx.x); pair < end; pair += static_cast<int>(blockDim.x))
+  for (auto pair = static_cast<int>((blockIdx.x * params.pairs_per_block) + threadIdx.x); pair < end;
+       pair += static_cast<int>(blockDim.x))
     action(pair, params.sort.routing.expert(pair));
 }
 
@@ -39,7 +40,8 @@ __global__ void __launch_bounds__(kMostThreads) count_kernel(const __grid_consta
   Gpu::pdl_wait();
   count_pairs(params, counters);
   const int experts = params.sort.routing.experts;
-  for (auto expert = threadIdx.x; expert < experts; expert += blockDim.x) params.counts[(blockIdx.x * experts) + expert] = counters[expert];
+  for (auto expert = threadIdx.x; expert < experts; expert += blockDim.x)
+    params.counts[(blockIdx.x * experts) + expert] = counters[expert];
 }
 
 /// Each counter becomes the row at which the block's pairs of that expert start, and then hands those rows out.
@@ -72,14 +74,17 @@ __global__ void __launch_bounds__(kMostThreads) place_kernel(const __grid_consta
   });
 }
 
-int blocks_for(const Routing& routing) { return lesser(ceil_div(routing.pairs(), kPairsPerThread * kMostThreads), kMostBlocks); }
+int blocks_for(const Routing& routing) {
+  return lesser(ceil_div(routing.pairs(), kPairsPerThread * kMostThreads), kMostBlocks);
+}
 
 class HistogramRoute final : public PlainRoute<SortByExpertProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "histogram"; }
   [[nodiscard]] Features features() const override { return {}; }
 
-  [[nodiscard]] std::string_view why_unsupported(const SortByExpertProblem& problem, const DeviceFacts& /*device*/) const override {
+  [[nodiscard]] std::string_view why_unsupported(const SortByExpertProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
     return problem.routing.experts > kMostExperts ? "its counters must fit shared memory" : "";
   }
 

@@ -30,10 +30,13 @@ TW_DEVICE void produce_with(const Params& params, Scheduler scheduler, ClusterCo
 
 /// `warp` counts the loader's own.
 template <class AnyLoader, class Params, TileScheduler Scheduler>
-TW_DEVICE void produce(const Params& params, const Scheduler& scheduler, ClusterCoord coord, Pipeline pipeline, int warp) {
+TW_DEVICE void produce(const Params& params, const Scheduler& scheduler, ClusterCoord coord, Pipeline pipeline,
+                       int warp) {
   if constexpr (requires { typename AnyLoader::First; }) {
-    if (AnyLoader::First::applies(params)) return produce<typename AnyLoader::First>(params, scheduler, coord, pipeline, warp);
-    if (AnyLoader::kWarps == 1 || warp == 0) produce<typename AnyLoader::Second>(params, scheduler, coord, pipeline, warp);
+    if (AnyLoader::First::applies(params))
+      return produce<typename AnyLoader::First>(params, scheduler, coord, pipeline, warp);
+    if (AnyLoader::kWarps == 1 || warp == 0)
+      produce<typename AnyLoader::Second>(params, scheduler, coord, pipeline, warp);
   } else if (AnyLoader::takes_part()) {
     produce_with<AnyLoader>(params, scheduler, coord, pipeline);
     if (params.cluster.multicasts()) pipeline.producer_tail();

@@ -23,7 +23,8 @@ template <int Instance>
 __global__ __launch_bounds__(512, 1) void stream_kernel(const __grid_constant__ stream::Params params) {
   constexpr gpu::StreamKind kKind = gpu::kFragmentsStreamKinds[Instance];
   extern __shared__ float stream_sums[];
-  stream::body<gpu::StreamParts<StreamGpu, stream::MmaSyncOp<ptx::MmaSync<kKind.input>>, kKind, WeightLayout::fragments>>(
+  stream::body<
+      gpu::StreamParts<StreamGpu, stream::MmaSyncOp<ptx::MmaSync<kKind.input>>, kKind, WeightLayout::fragments>>(
       params, Gpu::thread_id(), stream_sums);
 }
 
@@ -32,9 +33,11 @@ auto list_kernels(std::index_sequence<Index...> /*unused*/) {
   return std::array{&stream_kernel<Index>...};
 }
 
-void launch_stream(int instance, const stream::Params& params, uint32_t blocks, int shared_bytes, const LaunchContext& context) {
+void launch_stream(int instance, const stream::Params& params, uint32_t blocks, int shared_bytes,
+                   const LaunchContext& context) {
   static const auto kernels = list_kernels(std::make_index_sequence<gpu::kFragmentsStreamKinds.size()>());
-  launch(kernels[instance], {.grid = blocks, .block = 32 * params.waves, .shared_bytes = shared_bytes, .use_pdl = true}, params, context);
+  launch(kernels[instance], {.grid = blocks, .block = 32 * params.waves, .shared_bytes = shared_bytes, .use_pdl = true},
+         params, context);
 }
 
 }  // namespace

@@ -53,7 +53,8 @@ struct CombineSlotsProblem {
   MatrixRef weights;   ///< This is (tokens, slots), of any float type.
   MatrixRef residual;  ///< It is absent when its data is null, and may be `out` itself.
   MatrixRef out;
-  const TW_GLOBAL int32_t* positions = nullptr;  ///< Without them, a pair that names an expert has the row of its index.
+  const TW_GLOBAL int32_t* positions =
+      nullptr;  ///< Without them, a pair that names an expert has the row of its index.
   Routing routing;
   int64_t cols = 0;
 

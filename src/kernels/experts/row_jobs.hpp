@@ -105,14 +105,16 @@ struct CombineSlots {
     Array<float, kSlots> weights;
     Array<Vec<Type, kRun>, kSlots> vecs{};
     TW_UNROLL
-    for (int i = 0; i < kSlots; ++i) rows[i] = first + i < problem.routing.slots ? problem.position(token, first + i) : -1;
+    for (int i = 0; i < kSlots; ++i)
+      rows[i] = first + i < problem.routing.slots ? problem.position(token, first + i) : -1;
     TW_UNROLL
     for (int i = 0; i < kSlots * kBytes / 2; ++i) {
       // A run of fp32 is two chunks, of which the second may lie beyond the padding.
       const int slot = i % kSlots;
       const int part = i / kSlots * 4;
       if (rows[slot] < 0 || col + part >= problem.cols) continue;
-      const Chunk chunk = load_words<4>(static_cast<const TW_GLOBAL Bits<kBytes>*>(problem.rows.data) + (rows[slot] * problem.rows.row_stride) + col + part);
+      const Chunk chunk = load_words<4>(static_cast<const TW_GLOBAL Bits<kBytes>*>(problem.rows.data) +
+                                        (rows[slot] * problem.rows.row_stride) + col + part);
       TW_UNROLL
       for (int j = 0; j < 4; ++j) vecs[slot].word[part + j] = chunk.word[j];
     }

@@ -50,11 +50,12 @@ int block_lines(const PackedRef& packed) { return fragments::block_bytes(info_of
 TensorMap packed_map(const GemmProblem& problem, int box_lines, int box_row_blocks) {
   const PackedRef& packed = problem.packed;
   const int64_t row_lines = block_lines(packed) * ceil_div(packed.k, fragments::kBlock);
-  return encode_tiled({.data = packed.codes,
-                       .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), problem.weight_batch()},
-                       .strides = {1, kRowBytes, row_lines * kRowBytes, packed.expert_bytes},
-                       .box = {kRowBytes, box_lines, box_row_blocks, 1},
-                       .swizzle_bytes = kNoSwizzle});
+  return encode_tiled(
+      {.data = packed.codes,
+       .extents = {kRowBytes, row_lines, fragments::row_blocks(packed.n, packed.gated), problem.weight_batch()},
+       .strides = {1, kRowBytes, row_lines * kRowBytes, packed.expert_bytes},
+       .box = {kRowBytes, box_lines, box_row_blocks, 1},
+       .swizzle_bytes = kNoSwizzle});
 }
 
 }  // namespace
@@ -72,7 +73,12 @@ TmaOperand k_major_operand(const GemmProblem& problem, const MatrixRef& matrix, 
 }
 
 TmaOperand grouped_rows_operand(const GemmProblem& problem, const TmaTiling& tiling) {
-  TmaOperand operand = row_major_operand(tiling.rows, tiling, {.data = problem.a.data, .dtype = problem.a.dtype, .extents = {problem.k, problem.a_rows(), 1, 1}, .strides = {1, problem.a.row_stride, 0, 0}}, encode_tiled);
+  TmaOperand operand = row_major_operand(tiling.rows, tiling,
+                                         {.data = problem.a.data,
+                                          .dtype = problem.a.dtype,
+                                          .extents = {problem.k, problem.a_rows(), 1, 1},
+                                          .strides = {1, problem.a.row_stride, 0, 0}},
+                                         encode_tiled);
   operand.per_tile.y = 1;
   operand.edge_y = INT32_MAX;
   return operand;
@@ -109,12 +115,12 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling) {
   // The map has no axis left for experts, so they follow each other along that of the runs.
   const int64_t batches = batches_of(problem, w);
   operand.per_batch.w = batches > 1 ? static_cast<int>(w.batch_stride / (gating::kRows * w.row_stride)) : 0;
-  operand.edge_map = operand.map =
-      encode_tiled({.data = w.data,
-                    .dtype = w.dtype,
-                    .extents = {problem.k, gating::kRows, 2, ((batches - 1) * operand.per_batch.w) + (middle / gating::kRows)},
-                    .strides = {1, w.row_stride, middle * w.row_stride, gating::kRows * w.row_stride},
-                    .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w}});
+  operand.edge_map = operand.map = encode_tiled(
+      {.data = w.data,
+       .dtype = w.dtype,
+       .extents = {problem.k, gating::kRows, 2, ((batches - 1) * operand.per_batch.w) + (middle / gating::kRows)},
+       .strides = {1, w.row_stride, middle * w.row_stride, gating::kRows * w.row_stride},
+       .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w}});
   return operand;
 }
 
@@ -149,11 +155,12 @@ GroupWordsOperand group_words_operand(const GemmProblem& problem, const TmaTilin
   const int64_t entries = round_up(packed.k, kScaleBlock) / packed.group_span;
   const int per_k_tile = ceil_div(tiling.tile_k, packed.group_span);
   const int row_blocks = tiling.rows / fragments::kBlock;
-  return {.map = encode_tiled({.data = packed.group_words,
-                               .extents = {kEntryBytes, entries, fragments::row_blocks(packed.n, packed.gated), problem.weight_batch()},
-                               .strides = {1, kEntryBytes, entries * kEntryBytes, packed.expert_bytes},
-                               .box = {kEntryBytes, per_k_tile, row_blocks, 1},
-                               .swizzle_bytes = kNoSwizzle}),
+  return {.map = encode_tiled(
+              {.data = packed.group_words,
+               .extents = {kEntryBytes, entries, fragments::row_blocks(packed.n, packed.gated), problem.weight_batch()},
+               .strides = {1, kEntryBytes, entries * kEntryBytes, packed.expert_bytes},
+               .box = {kEntryBytes, per_k_tile, row_blocks, 1},
+               .swizzle_bytes = kNoSwizzle}),
           .bytes = kEntryBytes * per_k_tile * row_blocks,
           .offset = offset,
           .tile_k = tiling.tile_k,

@@ -1,5 +1,5 @@
-// The loader of tokens that lie anywhere in x. Hopper's TMA cannot gather rows, so one or two warps copy them with cp.async,
-// eight lanes to a row, and apply the swizzle themselves.
+// The loader of tokens that lie anywhere in x. Hopper's TMA cannot gather rows, so one or two warps copy them with
+// cp.async, eight lanes to a row, and apply the swizzle themselves.
 #pragma once
 
 #include "cuda/gemm/loader/params.hpp"
@@ -24,12 +24,14 @@ class GatherLoader {
   TW_DEVICE GatherLoader(const auto& params, ClusterCoord /*coord*/, const WorkTile& work)
       : next_(params.loaders.gather.data + (chunk() * kChunkBytes)),
         bytes_left_(params.loaders.gather.row_bytes - (chunk() * kChunkBytes)),
-        place_((kIsA ? params.loaders.a : params.loaders.b).offset + (row() * kRowBytes) + ((chunk() ^ row()) * kChunkBytes)) {
+        place_((kIsA ? params.loaders.a : params.loaders.b).offset + (row() * kRowBytes) +
+               ((chunk() ^ row()) * kChunkBytes)) {
     const GatherOperand& gather = params.loaders.gather;
     const int first = (kIsA ? work.m_begin : work.n_begin) + row();
     rows_left_ = (kIsA ? work.m_end : work.n_end) - first;
     TW_UNROLL
-    for (int i = 0; i < kPasses; ++i) chunks_[i] = i * kPassRows < rows_left_ ? gather.sources[first + (i * kPassRows)] : 0;
+    for (int i = 0; i < kPasses; ++i)
+      chunks_[i] = i * kPassRows < rows_left_ ? gather.sources[first + (i * kPassRows)] : 0;
     for (uint32_t& source : chunks_) source *= gather.pitch_chunks;
   }
 
@@ -44,7 +46,8 @@ class GatherLoader {
       TW_UNROLL
       for (int i = 0; i < kPasses; ++i) {
         if (i * kPassRows < rows_left_) {
-          ptx::cp_async_16(stage.data + (place_ ^ (i * kPassRows % 8 * kChunkBytes)) + (((atom * Rows) + (i * kPassRows)) * kRowBytes),
+          ptx::cp_async_16(stage.data + (place_ ^ (i * kPassRows % 8 * kChunkBytes)) +
+                               (((atom * Rows) + (i * kPassRows)) * kRowBytes),
                            next_ + (uint64_t{ptx::opaque(chunks_[i])} * kChunkBytes), bytes);
         }
       }

@@ -59,7 +59,8 @@ struct GroupWordsOperand {
   int span_shift = 0;  ///< A word covers 2^span_shift of k.
 };
 
-/// The scale of a row for k-tile t is data[(row >> row_shift) * row_stride + t * k_stride], after that of its batch entry.
+/// The scale of a row for k-tile t is data[(row >> row_shift) * row_stride + t * k_stride], after that of its batch
+/// entry.
 struct BlockScaleOperand {
   const float* data = nullptr;
   int64_t k_stride = 0, batch_stride = 0;

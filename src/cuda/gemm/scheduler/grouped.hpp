@@ -1,6 +1,6 @@
-// The persistent scheduler for rows in groups, each of which meets its own expert. Only the device knows their sizes, so
-// a small kernel first lists the tiles of tokens, and a CTA finds any tile in one load.
-// It is plain C++, so that tests can run it on the host.
+// The persistent scheduler for rows in groups, each of which meets its own expert. Only the device knows their sizes,
+// so a small kernel first lists the tiles of tokens, and a CTA finds any tile in one load. It is plain C++, so that
+// tests can run it on the host.
 #pragma once
 
 #include "cuda/gemm/scheduler/persistent.hpp"
@@ -10,8 +10,8 @@ namespace tilewright::cuda {
 /// A raster group is a few tiles of one expert's tokens. They are walked together across that expert's weight.
 struct alignas(16) TokenTile {
   uint16_t expert;
-  uint16_t group_tiles;      ///< The raster group has this many tiles.
-  int32_t first_in_group;    ///< This is the index of its first.
+  uint16_t group_tiles;        ///< The raster group has this many tiles.
+  int32_t first_in_group;      ///< This is the index of its first.
   int32_t first_row, end_row;  ///< Its rows start at the first. The expert's end at the second.
 };
 
@@ -23,7 +23,9 @@ struct TokenTiles {
   [[nodiscard]] TW_FN const TokenTile* list() const { return reinterpret_cast<const TokenTile*>(this + 1); }
 
   /// No offsets make more tiles than this.
-  static TW_FN int64_t most(int64_t rows, int64_t experts, int tile_rows) { return (rows / tile_rows) + lesser(experts, rows); }
+  static TW_FN int64_t most(int64_t rows, int64_t experts, int tile_rows) {
+    return (rows / tile_rows) + lesser(experts, rows);
+  }
 
   /// Writes one expert's tiles from index `first` on, in raster groups of equal size, give or take one.
   TW_FN void write(int expert, int first, int first_row, int end_row, int tile_rows, int raster_group) {
@@ -48,7 +50,10 @@ class GroupedScheduler {
 
   TW_FN GroupedScheduler(const Params& params, const ClusterShape& /*cluster*/, ClusterCoord /*coord*/,
                          int cluster_index, int tile_m)
-      : params_(params), index_(cluster_index), tiles_(params.token_tiles->count * static_cast<int>(params.weight_tiles.value)), tile_m_(tile_m) {}
+      : params_(params),
+        index_(cluster_index),
+        tiles_(params.token_tiles->count * static_cast<int>(params.weight_tiles.value)),
+        tile_m_(tile_m) {}
 
   [[nodiscard]] TW_FN bool has_work() const { return index_ < tiles_; }
   [[nodiscard]] TW_FN bool has_next() const { return index_ + params_.clusters < tiles_; }
@@ -59,9 +64,11 @@ class GroupedScheduler {
     int any_in_group = index_;
     params_.weight_tiles.divmod(any_in_group);
     const TokenTile group = params_.token_tiles->list()[any_in_group];
-    const auto within = static_cast<uint32_t>(index_ - (group.first_in_group * static_cast<int>(params_.weight_tiles.value)));
+    const auto within =
+        static_cast<uint32_t>(index_ - (group.first_in_group * static_cast<int>(params_.weight_tiles.value)));
     const auto weight_tile = static_cast<int>(within / group.group_tiles);
-    const int row = group.first_row + (static_cast<int>(within % group.group_tiles) * (TokensAlongN ? params_.tile_n : tile_m_));
+    const int row =
+        group.first_row + (static_cast<int>(within % group.group_tiles) * (TokensAlongN ? params_.tile_n : tile_m_));
     return {.m_tile = TokensAlongN ? weight_tile : row,
             .n_tile = TokensAlongN ? row : weight_tile,
             .m_begin = TokensAlongN ? weight_tile * tile_m_ : row,

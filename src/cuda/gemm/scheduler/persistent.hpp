@@ -31,7 +31,7 @@ class PersistentScheduler {
     int full_groups = 0;
     FastDivmod tiles_per_batch, tiles_per_group, group_rows, last_group_rows, batches;
     int k_tiles_each = 0;
-    int longer_splits = 0;  ///< The first splits take one more k-tile each.
+    int longer_splits = 0;                    ///< The first splits take one more k-tile each.
     const TokenTiles* token_tiles = nullptr;  ///< Only the grouped scheduler has these two.
     FastDivmod weight_tiles;
   };

@@ -35,7 +35,8 @@ class MatrixLoader {
       bool in_fours = matrix.col_stride % 4 == 0;
       TW_UNROLL
       for (int i = 0; i < FragmentLayout::kRows; ++i)
-        in_fours = in_fours && (i % 4 == 0 ? is_aligned(base_ + offsets_[i], 4 * kBytes) : offsets_[i] == offsets_[i - 1] + 1);
+        in_fours =
+            in_fours && (i % 4 == 0 ? is_aligned(base_ + offsets_[i], 4 * kBytes) : offsets_[i] == offsets_[i - 1] + 1);
       present_ |= static_cast<uint32_t>(in_fours) << kInFours;
     }
   }

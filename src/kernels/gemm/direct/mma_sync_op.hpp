@@ -17,9 +17,7 @@ struct MmaSyncOp {
   /// half of the block, and the rows that it loads are adjacent too.
   struct WFragmentLayout {
     static constexpr int kRows = 4, kVec = AFragmentLayout::kVec;
-    static TW_FN int row(LaneCoord coord, int i) {
-      return (coord.g % 2 * kHalfCols) + (coord.g / 2 * 4) + i;
-    }
+    static TW_FN int row(LaneCoord coord, int i) { return (coord.g % 2 * kHalfCols) + (coord.g / 2 * 4) + i; }
     static TW_FN int first_k(LaneCoord coord) { return AFragmentLayout::first_k(coord); }
   };
 
@@ -34,7 +32,8 @@ struct MmaSyncOp {
         const Words<4> left{{a[i].word[k], a[i + 1].word[k], a[i].word[k + 1], a[i + 1].word[k + 1]}};
         TW_UNROLL
         for (int j = 0; j < 4; ++j) {
-          Mma::run(acc[i][0][j], acc[i][1][j], acc[i + 1][0][j], acc[i + 1][1][j], left, {{w[j].word[k], w[j].word[k + 1]}});
+          Mma::run(acc[i][0][j], acc[i][1][j], acc[i + 1][0][j], acc[i + 1][1][j], left,
+                   {{w[j].word[k], w[j].word[k + 1]}});
         }
       }
     }

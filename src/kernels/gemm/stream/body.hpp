@@ -37,8 +37,7 @@ class Mainloop {
   TW_DEVICE Mainloop(const TW_THREAD Params& params, Seat seat, int k_wave)
       : lane_(seat.lane), first_k_(k_wave * kTurnK), stride_(params.k_waves * kTurnK) {
     TW_UNROLL
-    for (int i = 0; i < kFragments; ++i)
-      weights_[i].start(params, seat, i * kFragmentRows);
+    for (int i = 0; i < kFragments; ++i) weights_[i].start(params, seat, i * kFragmentRows);
   }
 
   TW_DEVICE void prefetch(const TW_THREAD Params& params) const {
@@ -49,7 +48,8 @@ class Mainloop {
   /// Whole turns test no bounds. One wave then takes what is left of k.
   TW_DEVICE void run(const TW_THREAD Params& params, Rows rows) {
     TW_UNROLL
-    for (int i = 0; i < kTokenTiles; ++i) tokens_[i].start(params, rows, i * Op::kTokens, lane_, WLoader::first_k(Op::token_quarter(lane_), 0));
+    for (int i = 0; i < kTokenTiles; ++i)
+      tokens_[i].start(params, rows, i * Op::kTokens, lane_, WLoader::first_k(Op::token_quarter(lane_), 0));
     int k = first_k_;
     if constexpr (Parts::kOverlaps) {
       Turn next{};
@@ -88,7 +88,8 @@ class Mainloop {
   TW_DEVICE void prefetch(const TW_THREAD Params& params, int k) const {
     if (!is_whole(params, k)) return;
     TW_UNROLL
-    for (int i = 0; i < kKTiles * kFragments; ++i) weights_[i % kFragments].prefetch(params, k, i / kFragments * kTileK);
+    for (int i = 0; i < kKTiles * kFragments; ++i)
+      weights_[i % kFragments].prefetch(params, k, i / kFragments * kTileK);
   }
 
   template <bool Bounded>
@@ -97,7 +98,8 @@ class Mainloop {
     TW_UNROLL
     for (int i = 0; i < kKTiles * kFragments; ++i) {
       const int ahead = i / kFragments * kTileK;
-      if (!Bounded || k + ahead < params.k) turn[i / kFragments][i % kFragments] = weights_[i % kFragments].template load<Bounded>(params, k, ahead);
+      if (!Bounded || k + ahead < params.k)
+        turn[i / kFragments][i % kFragments] = weights_[i % kFragments].template load<Bounded>(params, k, ahead);
     }
     return turn;
   }
@@ -153,7 +155,8 @@ class Epilogue {
   TW_DEVICE Epilogue(const TW_THREAD Params& params, Rows rows, int col_tile, int local) {
     const int block_cols = (params.waves / params.k_waves * kWaveRows) >> (params.gated ? 1 : 0);
     const int col = (col_tile * block_cols) + (2 * local & (block_cols - 1));
-    columns_ = StockEpilogue::columns<2>(params.epilogue, rows.weight, col, at_most((params.gated ? params.n / 2 : params.n) - col, 2));
+    columns_ = StockEpilogue::columns<2>(params.epilogue, rows.weight, col,
+                                         at_most((params.gated ? params.n / 2 : params.n) - col, 2));
   }
 
   /// The scales and biases would otherwise come from memory while nothing else is under way.
@@ -171,7 +174,8 @@ class Epilogue {
     const int stored = params.gated ? gating::interleave(within, 2 * threads_per_token) : within;
     sums += (stored / kWaveRows * params.k_waves * Parts::kTokens * kPitch) + (stored % kWaveRows);
     TW_NO_UNROLL
-    for (int token = local / threads_per_token; token < rows.count; token += params.waves * Parts::Op::kLanes / threads_per_token) {
+    for (int token = local / threads_per_token; token < rows.count;
+         token += params.waves * Parts::Op::kLanes / threads_per_token) {
       Array<float, 2> total{};
       Array<float, 2> up_total{};
       for (int wave = 0; wave < params.k_waves; ++wave) {

@@ -42,8 +42,11 @@ class FragmentsLoader {
     codes_ = (weight.codes + at.block + fragments::chunk_offset(kInfo.bits == 8 ? at.row : at.row_pair(), quarter_)) +
              (first * fragments::code_bytes(kInfo) / fragments::kBlock);
     if constexpr (kHasBlocks) blocks_.start(params, seat, first);
-    if constexpr (kHasWords) scales_ = weight.group_words + group_word_index(weight, WeightLayout::fragments, (row_block * fragments::kBlock) + at.row, 0) + first;
-    if constexpr (kScaleWords > 0) scales_ = weight.codes + fragments::scale_offset(at, kInfo) + (first / 2 * 4 * kScaleWords);
+    if constexpr (kHasWords)
+      scales_ = weight.group_words +
+                group_word_index(weight, WeightLayout::fragments, (row_block * fragments::kBlock) + at.row, 0) + first;
+    if constexpr (kScaleWords > 0)
+      scales_ = weight.codes + fragments::scale_offset(at, kInfo) + (first / 2 * 4 * kScaleWords);
   }
 
   TW_DEVICE void prefetch(const Params& params, int k, int ahead) const {
@@ -75,7 +78,8 @@ class FragmentsLoader {
     for (int row = 0; row < 2; ++row) {
       uint32_t term = 0;
       if constexpr (kHasWords) term = Decoder::term(tile.scales[ShortGroups ? step : 0].word[row]);
-      if constexpr (kDecodesScales) term = pairs::repeat_half(Decoder::terms(tile.scales[0].word[step], quarter_ / 2), row);
+      if constexpr (kDecodesScales)
+        term = pairs::repeat_half(Decoder::terms(tile.scales[0].word[step], quarter_ / 2), row);
       TW_UNROLL
       for (int i = 0; i < 4; ++i) {
         runs[row].word[i] = kInfo.bits == 8 ? Decoder::pair(tile.codes[kInfo.bits / 8 * row].word[i], step, term)
@@ -86,7 +90,8 @@ class FragmentsLoader {
   }
 
   static TW_DEVICE float scale(const Tile& tile, int step, bool lower) {
-    if constexpr (kScaleWords > 0) return from_e8m0(static_cast<uint8_t>(tile.scales[0].word[0] >> ((lower ? 16 : 0) + (8 * step))));
+    if constexpr (kScaleWords > 0)
+      return from_e8m0(static_cast<uint8_t>(tile.scales[0].word[0] >> ((lower ? 16 : 0) + (8 * step))));
     const uint32_t word = tile.scales[ShortGroups ? step : 0].word[lower ? 1 : 0];
     return kHasWords ? group_word::scale_of(word) : bit_cast<float>(word);
   }
@@ -103,7 +108,8 @@ class FragmentsLoader {
   [[nodiscard]] TW_DEVICE const uint8_t* scales_at(const Params& params, int k, int ahead) const {
     const auto* first = static_cast<const uint8_t*>(scales_);
     if constexpr (!kHasWords) return first + block_offset(k) + block_offset(ahead);
-    const auto entry = static_cast<uint32_t>(k + ahead) >> group_word::span_shift(ShortGroups ? kStep : params.packed.group_span);
+    const auto entry =
+        static_cast<uint32_t>(k + ahead) >> group_word::span_shift(ShortGroups ? kStep : params.packed.group_span);
     return first + (entry * 4 * fragments::kBlock);
   }
 

@@ -1,4 +1,5 @@
-// The `stream` body's loaders, which go from memory straight to registers. A loader of weights serves one lane, and has:
+// The `stream` body's loaders, which go from memory straight to registers. A loader of weights serves one lane, and
+// has:
 //
 //   kSteps, first_k(quarter, step)   A k-tile's steps, and where in it each quarter of the lanes has its run.
 //   load<Bounded>(params, k, ahead)  Starts the loads of a fragment's k-tile at k plus a constant, and uses none.
@@ -33,7 +34,8 @@ class TokenLoader {
       int32_t row = rows.first + lesser(first + Op::token(lane, i), rows.count - 1);
       if (params.groups.sources != nullptr) row = params.groups.sources[row];
       if (params.pairs.per_input > 1) row /= params.pairs.per_input;
-      rows_[i] = static_cast<const TW_GLOBAL uint16_t*>(params.a.data) + offset_of(params.a, rows.weight, row, 0) + own_k;
+      rows_[i] =
+          static_cast<const TW_GLOBAL uint16_t*>(params.a.data) + offset_of(params.a, rows.weight, row, 0) + own_k;
     }
   }
 
@@ -58,7 +60,8 @@ class BlockScales {
   TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
     TW_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int64_t block = weight_row(params, seat.first_row + first + (8 * i)) / kScaleBlock * ceil_div(params.k, kScaleBlock);
+      const int64_t block =
+          weight_row(params, seat.first_row + first + (8 * i)) / kScaleBlock * ceil_div(params.k, kScaleBlock);
       offsets_[i] = static_cast<int32_t>(block);
     }
     table_ = expert_of(params.packed, seat.weight).block_scales;
@@ -89,7 +92,8 @@ class DenseLoader {
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
       const int64_t row = weight_row(params, seat.first_row + first + Op::row(seat.lane, i));
-      rows_[i] = static_cast<const TW_GLOBAL uint16_t*>(params.w.data) + offset_of(params.w, seat.weight, row, 0) + own_k_;
+      rows_[i] =
+          static_cast<const TW_GLOBAL uint16_t*>(params.w.data) + offset_of(params.w, seat.weight, row, 0) + own_k_;
     }
   }
 
@@ -104,7 +108,8 @@ class DenseLoader {
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane * kSteps; ++i) {
       const int first = ahead + (i % kSteps * kStep);
-      if (!Bounded || k + first + own_k_ < params.k) tile[i / kSteps][i % kSteps] = Gpu::load_once(rows_[i / kSteps] + k + first);
+      if (!Bounded || k + first + own_k_ < params.k)
+        tile[i / kSteps][i % kSteps] = Gpu::load_once(rows_[i / kSteps] + k + first);
     }
     return tile;
   }
@@ -172,9 +177,11 @@ class RowsLoader {
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
       tile.codes[i] = Gpu::load_once(codes_[i] + (first / (8 / kBits)));
       if constexpr (kScaling == Scaling::affine_groups) {
-        tile.group_scales[i] = static_cast<const TW_GLOBAL uint32_t*>(scales_[i])[group_word::entry_of(first, params.packed.group_span)];
+        tile.group_scales[i] =
+            static_cast<const TW_GLOBAL uint32_t*>(scales_[i])[group_word::entry_of(first, params.packed.group_span)];
       } else if constexpr (kScaling == Scaling::group_bytes) {
-        tile.group_scales[i] = static_cast<const TW_GLOBAL Bits<kOwn / Format::info().group_size>*>(scales_[i])[first / kOwn];
+        tile.group_scales[i] =
+            static_cast<const TW_GLOBAL Bits<kOwn / Format::info().group_size>*>(scales_[i])[first / kOwn];
       }
     }
     return tile;
@@ -185,7 +192,8 @@ class RowsLoader {
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
       uint32_t scale = tile.group_scales[i];
-      if constexpr (kScaling == Scaling::group_bytes) scale = (scale >> (step * kRun / Format::info().group_size * 8)) & 0xFFU;
+      if constexpr (kScaling == Scaling::group_bytes)
+        scale = (scale >> (step * kRun / Format::info().group_size * 8)) & 0xFFU;
       Array<float, kRun> values;
       TW_UNROLL
       for (int j = 0; j < kRun; ++j) {

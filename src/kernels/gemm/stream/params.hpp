@@ -8,8 +8,8 @@
 namespace tilewright::stream {
 
 TW_CONSTANT int kFragmentRows = 16;
-TW_CONSTANT int kRun = 8;            ///< A lane gives an MMA op this many consecutive k of a row.
-TW_CONSTANT int kStep = 4 * kRun;    ///< One call of the op takes a run from each of four quarters of the lanes.
+TW_CONSTANT int kRun = 8;          ///< A lane gives an MMA op this many consecutive k of a row.
+TW_CONSTANT int kStep = 4 * kRun;  ///< One call of the op takes a run from each of four quarters of the lanes.
 
 struct Params {
   MatrixRef a, w;
@@ -20,7 +20,7 @@ struct Params {
   FastDivmod row_tiles, col_tiles;
   int32_t m = 0, n = 0, k = 0;
   int32_t waves = 0;
-  int32_t k_waves = 1;         ///< This many waves share the same weight rows and take turns along k. It divides `waves`.
+  int32_t k_waves = 1;  ///< This many waves share the same weight rows and take turns along k. It divides `waves`.
   int32_t ahead = 0;
   int32_t prefetch_turns = 0;  ///< Each wave asks L2 for this many of its turns while the previous kernel ends.
   bool gated = false;
@@ -38,8 +38,10 @@ TW_FN Rows find_rows(const TW_THREAD Params& params, int batch, int row_tile, in
     const int32_t expert = params.pairs.routing.expert(row_tile);
     return {expert, row_tile, expert >= 0 ? 1 : 0};
   }
-  if (params.groups.offsets == nullptr) return {batch, row_tile * tile_rows, lesser(params.m - (row_tile * tile_rows), tile_rows)};
-  const GroupTile tile = find_group_tile(params.groups, static_cast<uint32_t>(row_tile), static_cast<uint32_t>(tile_rows));
+  if (params.groups.offsets == nullptr)
+    return {batch, row_tile * tile_rows, lesser(params.m - (row_tile * tile_rows), tile_rows)};
+  const GroupTile tile =
+      find_group_tile(params.groups, static_cast<uint32_t>(row_tile), static_cast<uint32_t>(tile_rows));
   return {tile.expert, tile.first_row, lesser(tile.end_row - tile.first_row, tile_rows)};
 }
 

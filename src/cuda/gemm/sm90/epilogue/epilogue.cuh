@@ -46,7 +46,7 @@ class WarpEpilogue {
       for (auto& mma_tile : acc) ptx::fence_operand(mma_tile);
     }
     const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile,
- T.grouped() ? (T.swap_ab() ? work.n_end : work.m_end) : 0};
+                        T.grouped() ? (T.swap_ab() ? work.n_end : work.m_end) : 0};
     if constexpr (Plain::kStoreStages > 0) {
       if (output_.fast_store && is_within_group(origin)) {
         // Packed tiles lack the registers for an unrolled activation, so they have none on this path.
@@ -90,14 +90,15 @@ class WarpEpilogue {
 
   /// TMA would store past the end of a group, into the next one's rows.
   static TW_DEVICE bool is_within_group(Origin origin) {
-    return !T.grouped() || (T.swap_ab() ? origin.n_tile + T.n : origin.m + ((T.mma_tiles_m() - 1) * kMmaM) + 16) <= origin.group_end;
+    return !T.grouped() ||
+           (T.swap_ab() ? origin.n_tile + T.n : origin.m + ((T.mma_tiles_m() - 1) * kMmaM) + 16) <= origin.group_end;
   }
 
   template <class Subtile>
   [[nodiscard]] TW_DEVICE SubtileCoord coord_of(Origin origin, int subtile) const {
     const int m = origin.m + (subtile / kSubtilesAlongN * kMmaM);
     return Subtile::coord(output_, origin.out_batch, m, origin.n_tile, subtile % kSubtilesAlongN * T.subtile_n(),
- T.grouped() ? origin.group_end : output_.rows);
+                          T.grouped() ? origin.group_end : output_.rows);
   }
 
   template <class Op>

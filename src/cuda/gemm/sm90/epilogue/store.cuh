@@ -43,8 +43,10 @@ struct EpiSubtile {
     return T.grouped() && kTransposed ? n_tile : n_tile * output.tile_span;
   }
 
-  /// `m` and `within` count accumulators, of which a gated activation makes half as many outputs. The rows end at `rows`.
-  static TW_DEVICE SubtileCoord coord(const OutputParams& output, int out_batch, int m, int n_tile, int within, int rows) {
+  /// `m` and `within` count accumulators, of which a gated activation makes half as many outputs. The rows end at
+  /// `rows`.
+  static TW_DEVICE SubtileCoord coord(const OutputParams& output, int out_batch, int m, int n_tile, int within,
+                                      int rows) {
     if constexpr (Gated) (kTransposed ? m : within) /= 2;
     const int n = first_along_n(output, n_tile) + within;
     const int n_left = lesser((kTransposed ? rows : output.cols) - n, output.tile_span - within);
@@ -138,7 +140,8 @@ struct EpiSubtile {
     if (ptx::elect_sync()) ptx::tma_store(clipped ? &output.tile_map : &output.map, box, buffer);
   }
 
-  /// This is for 16-bit outputs that TMA cannot address or clip. Staging them gives neighbouring lanes neighbouring columns.
+  /// This is for 16-bit outputs that TMA cannot address or clip. Staging them gives neighbouring lanes neighbouring
+  /// columns.
   static TW_DEVICE void store_by_lanes(const OutputParams& output, SubtileCoord at, const Pairs& pairs,
                                        uint32_t buffer) {
     __syncwarp();

@@ -30,7 +30,9 @@ Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const Kernel
       sizes_(key, completed_),
       cache_(std::make_shared<Cache>()) {}
 
-RoundedInput Launch::rounded_input() const { return {sizes_.rounds_input ? (key_.grouped() ? key_.grouped_rows : key_.m) : 0, key_.tap_k, key_.block_scaled}; }
+RoundedInput Launch::rounded_input() const {
+  return {sizes_.rounds_input ? (key_.grouped() ? key_.grouped_rows : key_.m) : 0, key_.tap_k, key_.block_scaled};
+}
 
 RoundedInput Launch::rounded_sources() const {
   return {sizes_.rounds_input ? key_.source_rows : 0, key_.tap_k, key_.block_scaled};
@@ -38,7 +40,8 @@ RoundedInput Launch::rounded_sources() const {
 
 size_t Launch::workspace_bytes() const {
   if (key_.grouped()) {
-    return rounded_sources().bytes() + rounded_input().bytes() + sizeof(TokenTiles) + (sizeof(TokenTile) * TokenTiles::most(key_.grouped_rows, key_.experts, sizes_.tokens_per_tile()));
+    return rounded_sources().bytes() + rounded_input().bytes() + sizeof(TokenTiles) +
+           (sizeof(TokenTile) * TokenTiles::most(key_.grouped_rows, key_.experts, sizes_.tokens_per_tile()));
   }
   const int64_t partials = sizes_.uses_workspace_split_k ? completed_.splits * key_.batch * key_.m * key_.n : 0;
   return rounded_input().bytes() + (sizeof(float) * partials);
@@ -62,7 +65,9 @@ void Launch::run(const GemmProblem& problem, const LaunchContext& context) const
 
 void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) const {
   if (key_.grouped()) {
-    list_token_tiles({problem.groups, reinterpret_cast<TokenTiles*>(context.workspace), sizes_.tokens_per_tile(), completed_.raster_group}, context);
+    list_token_tiles({problem.groups, reinterpret_cast<TokenTiles*>(context.workspace), sizes_.tokens_per_tile(),
+                      completed_.raster_group},
+                     context);
   }
   const std::scoped_lock lock(cache_->mutex);
   if (!cache_->params || cache_->workspace != context.workspace) {
@@ -77,7 +82,8 @@ void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) 
           .cluster = params.cluster.size(),
           .use_pdl = true},
          &params, context);
-  if (sizes_.uses_workspace_split_k) reduce_partials(problem, reinterpret_cast<float*>(context.workspace), completed_.splits, context);
+  if (sizes_.uses_workspace_split_k)
+    reduce_partials(problem, reinterpret_cast<float*>(context.workspace), completed_.splits, context);
 }
 
 Call plan_custom(const CompiledKernel& kernel, const GemmProblem& problem, Device device) {

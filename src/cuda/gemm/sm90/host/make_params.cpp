@@ -98,7 +98,7 @@ PackedScales packed_scales(const GemmProblem& problem, const ProblemKey& key, co
           .groups_per_k_tile = sizes.groups_per_k_tile,
           .changes_units = key.block_scaled || key.group_span > 0,
           .k_tile_mask = ceil_div(span, sizes.tile_k) - 1,
- .expert_bytes = packed.expert_bytes};
+          .expert_bytes = packed.expert_bytes};
 }
 
 MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key, const DerivedSizes& sizes) {

@@ -60,7 +60,9 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
     }
   }
 
-  static TW_DEVICE bool accumulates_integers(const auto& params) { return !T.grouped() && params.mainloop.type == DType::i8; }
+  static TW_DEVICE bool accumulates_integers(const auto& params) {
+    return !T.grouped() && params.mainloop.type == DType::i8;
+  }
 
   static TW_DEVICE float finalize(const auto& params, Accumulators<T>& acc) {
     if (accumulates_integers(params)) {
@@ -98,7 +100,8 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
 template <Tile T>
 struct Fp8Mainloop : MainloopBase<T, Fp8Mainloop<T>> {
   static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
-    T.grouped() || params.mainloop.packed_codes ? multiply_as<true>(params, context, acc) : multiply_as<false>(params, context, acc);
+    T.grouped() || params.mainloop.packed_codes ? multiply_as<true>(params, context, acc)
+                                                : multiply_as<false>(params, context, acc);
   }
 
  private:
@@ -142,8 +145,10 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
   static TW_DEVICE void multiply_as(const auto& params, const MainloopContext<T, Hooks>& context,
                                     Accumulators<T>& acc) {
     const PackedScales& scales = [&]() -> decltype(auto) {
-      if constexpr (T.grouped()) return params.mainloop.packed.of_expert(context.work.batch);
-      else return (params.mainloop.packed);
+      if constexpr (T.grouped())
+        return params.mainloop.packed.of_expert(context.work.batch);
+      else
+        return (params.mainloop.packed);
     }();
     visit_valid(params.mainloop.format, [&]<class Format>(Format) {
       constexpr Scaling kScaling = Format::info().scaling;

@@ -20,21 +20,26 @@ struct StreamKind {
   bool overlaps = false;
 };
 
-constexpr StreamKind X(int f, int t, int fr, int s, bool o = false, bool sg = false) { return {DType::bf16, f >= 0, f < 0 ? WeightFormat::fp8 : WeightFormat(f), sg, t, fr, s, o}; }
-inline constexpr int I4 = int(WeightFormat::int4), N4 = int(WeightFormat::nvfp4), F8 = int(WeightFormat::fp8), M4 = int(WeightFormat::mxfp4);
+constexpr StreamKind X(int f, int t, int fr, int s, bool o = false, bool sg = false) {
+  return {DType::bf16, f >= 0, f < 0 ? WeightFormat::fp8 : WeightFormat(f), sg, t, fr, s, o};
+}
+inline constexpr int I4 = int(WeightFormat::int4), N4 = int(WeightFormat::nvfp4), F8 = int(WeightFormat::fp8),
+                     M4 = int(WeightFormat::mxfp4);
 inline constexpr std::array kFragmentsStreamKinds = {
-  X(-1,16,1,2), X(-1,16,1,2,1), X(-1,16,2,2), X(-1,8,1,4), X(-1,8,1,2),
-  X(I4,16,2,2), X(I4,16,2,4), X(I4,16,2,2,1), X(I4,16,4,1), X(I4,16,2,1,1), X(I4,8,1,4), X(I4,8,1,8), X(I4,8,2,2), X(I4,8,2,4), X(I4,8,2,2,1), X(I4,16,2,2,0,1),
-  X(N4,16,2,2), X(N4,8,2,4), X(M4,16,2,2), X(M4,8,2,2), X(F8,16,2,2), X(F8,8,2,2), X(F8,8,1,4),
+    X(-1, 16, 1, 2), X(-1, 16, 1, 2, 1), X(-1, 16, 2, 2),   X(-1, 8, 1, 4),        X(-1, 8, 1, 2),  X(I4, 16, 2, 2),
+    X(I4, 16, 2, 4), X(I4, 16, 2, 2, 1), X(I4, 16, 4, 1),   X(I4, 16, 2, 1, 1),    X(I4, 8, 1, 4),  X(I4, 8, 1, 8),
+    X(I4, 8, 2, 2),  X(I4, 8, 2, 4),     X(I4, 8, 2, 2, 1), X(I4, 16, 2, 2, 0, 1), X(N4, 16, 2, 2), X(N4, 8, 2, 4),
+    X(M4, 16, 2, 2), X(M4, 8, 2, 2),     X(F8, 16, 2, 2),   X(F8, 8, 2, 2),        X(F8, 8, 1, 4),
 };
 
 template <class Gpu, class Op, StreamKind Kind, WeightLayout Layout>
 constexpr auto stream_loader() {
   if constexpr (!Kind.packed) return std::type_identity<stream::DenseLoader<Gpu, Op, Kind.input>>{};
-#define TW_CASE(name, Definition)                                                                                     \
-  if constexpr (Kind.packed && Kind.format == WeightFormat::name) {                                                   \
-    return std::type_identity<std::conditional_t<Layout == WeightLayout::rows, stream::RowsLoader<Gpu, Op, formats::Definition>, \
-                              stream::FragmentsLoader<Gpu, Op, formats::Definition, Kind.short_groups>>>{};           \
+#define TW_CASE(name, Definition)                                                                          \
+  if constexpr (Kind.packed && Kind.format == WeightFormat::name) {                                        \
+    return std::type_identity<                                                                             \
+        std::conditional_t<Layout == WeightLayout::rows, stream::RowsLoader<Gpu, Op, formats::Definition>, \
+                           stream::FragmentsLoader<Gpu, Op, formats::Definition, Kind.short_groups>>>{};   \
   }
   TW_FOR_EACH_FORMAT(TW_CASE)
 #undef TW_CASE

@@ -19,8 +19,10 @@ constexpr std::array kSettings = std::to_array<Setting<StreamConfig>>({
 
 bool serves(const StreamKind& kind, const GemmProblem& problem) {
   const PackedRef& packed = problem.packed;
-  return kind.input == problem.a.dtype && kind.packed == problem.is_packed && (!kind.packed || kind.format == packed.format) &&
-         kind.short_groups == (packed.layout == WeightLayout::fragments && packed.group_words != nullptr && packed.group_span == stream::kStep);
+  return kind.input == problem.a.dtype && kind.packed == problem.is_packed &&
+         (!kind.packed || kind.format == packed.format) &&
+         kind.short_groups == (packed.layout == WeightLayout::fragments && packed.group_words != nullptr &&
+                               packed.group_span == stream::kStep);
 }
 
 int64_t row_tiles(const GemmProblem& problem, int tokens) {
@@ -55,7 +57,8 @@ std::vector<StreamConfig> StreamRoute::candidates(const GemmProblem& problem) co
 
 std::string StreamRoute::name_of(const StreamConfig& config) const {
   const StreamKind& kind = kernels_.kinds[config.instance];
-  return std::to_string(kind.tokens) + "x" + std::to_string(kind.fragments * stream::kFragmentRows) + "s" + std::to_string(kind.k_tiles) + (kind.overlaps ? "o" : "") + print_settings<StreamConfig>(config, kSettings);
+  return std::to_string(kind.tokens) + "x" + std::to_string(kind.fragments * stream::kFragmentRows) + "s" +
+         std::to_string(kind.k_tiles) + (kind.overlaps ? "o" : "") + print_settings<StreamConfig>(config, kSettings);
 }
 
 Plan StreamRoute::plan(const GemmProblem& problem, const DeviceFacts& /*device*/, std::string_view variant) const {
@@ -81,24 +84,26 @@ std::string StreamRoute::variant_of(const Plan& plan) const { return name_of(pla
 void StreamRoute::launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const {
   const auto& config = plan.settings<StreamConfig>();
   const StreamKind& kind = kernels_.kinds[config.instance];
-  const stream::Params params{.a = problem.a,
-                              .w = problem.w,
-                              .packed = problem.packed,
-                              .epilogue = problem.epilogue,
-                              .groups = problem.groups,
-.pairs = problem.pairs,
-                              .row_tiles = FastDivmod::of(row_tiles(problem, kind.tokens)),
-                              .col_tiles = FastDivmod::of(col_tiles(problem, kind, config)),
-                              .m = static_cast<int32_t>(problem.m),
-                              .n = static_cast<int32_t>(problem.n),
-                              .k = static_cast<int32_t>(problem.k),
-                              .waves = config.waves,
-                              .k_waves = config.k_waves,
-                              .ahead = config.ahead,
-.prefetch_turns = config.prefetch,
-                              .gated = problem.gated(),
-                              .knows_rows_early = problem.has_pair_rows() ? problem.pairs.known_early : !problem.is_grouped()};
-  kernels_.launch(config.instance, params, params.row_tiles.value * params.col_tiles.value * static_cast<uint32_t>(problem.batch),
+  const stream::Params params{
+      .a = problem.a,
+      .w = problem.w,
+      .packed = problem.packed,
+      .epilogue = problem.epilogue,
+      .groups = problem.groups,
+      .pairs = problem.pairs,
+      .row_tiles = FastDivmod::of(row_tiles(problem, kind.tokens)),
+      .col_tiles = FastDivmod::of(col_tiles(problem, kind, config)),
+      .m = static_cast<int32_t>(problem.m),
+      .n = static_cast<int32_t>(problem.n),
+      .k = static_cast<int32_t>(problem.k),
+      .waves = config.waves,
+      .k_waves = config.k_waves,
+      .ahead = config.ahead,
+      .prefetch_turns = config.prefetch,
+      .gated = problem.gated(),
+      .knows_rows_early = problem.has_pair_rows() ? problem.pairs.known_early : !problem.is_grouped()};
+  kernels_.launch(config.instance, params,
+                  params.row_tiles.value * params.col_tiles.value * static_cast<uint32_t>(problem.batch),
                   4 * config.waves * kind.tokens * stream::sums_pitch(kind.fragments), context);
 }
 

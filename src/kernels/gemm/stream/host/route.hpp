@@ -27,13 +27,14 @@ class StreamRoute final : public GemmRoute {
   [[nodiscard]] std::string_view name() const override { return "stream"; }
   [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override {
-    return Features{Feature::half_inputs, Feature::zero_points, Feature::weight_beyond_f16, Feature::grouped_rows,
-                    Feature::gathered_rows, Feature::pair_rows} |
+    return Features{Feature::half_inputs,  Feature::zero_points,   Feature::weight_beyond_f16,
+                    Feature::grouped_rows, Feature::gathered_rows, Feature::pair_rows} |
            kDenseProducts | kPackedProducts | kStockEpilogue;
   }
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override;
-  [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device, std::string_view variant) const override;
+  [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device,
+                          std::string_view variant) const override;
   [[nodiscard]] std::vector<std::string> variants(const GemmProblem& problem, const DeviceFacts& device) const override;
   [[nodiscard]] std::string variant_of(const Plan& plan) const override;
   void launch(const GemmProblem& problem, const Plan& plan, const LaunchContext& context) const override;
