@@ -24,6 +24,7 @@ option(TILEWRIGHT_TESTS "Build the C++ tests and examples" OFF)
 option(TILEWRIGHT_KERNEL_REPORT "Print each CUDA kernel's registers, spills and shared memory" OFF)
 # The PTX for later cards is sm_90's, because kernels that are compiled for less cannot overlap their predecessor.
 set(TILEWRIGHT_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the kernels that are not Hopper's own")
+set(TILEWRIGHT_CUDA_LATER_CARDS "100;120" CACHE STRING "Cards that get native code from that PTX, if the toolkit knows them")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -23,7 +23,18 @@ if(TILEWRIGHT_CUDA)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE tilewright_known_cards)
 endif()
+
+# Assembles the PTX that the sources have for an architecture for later cards too. nvcc then parses them no more often.
+function(tilewright_assemble_for_later_cards architecture)
+  foreach(card IN LISTS TILEWRIGHT_CUDA_LATER_CARDS)
+    if(tilewright_known_cards MATCHES "sm_${card}\n")
+      set_property(SOURCE ${ARGN} TARGET_DIRECTORY tilewright DIRECTORY . APPEND
+                   PROPERTY COMPILE_OPTIONS -gencode=arch=compute_${architecture},code=sm_${card})
+    endif()
+  endforeach()
+endfunction()
 
 # A switch that lacks an enumerator is an error, which makes the visitors of formats and activations exhaustive.
 set(tilewright_warnings -Wall -Wextra -Werror=switch -Wno-missing-field-initializers)

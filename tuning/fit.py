@@ -1,4 +1,4 @@
-"""Fits the Hopper cost model to the files in timings/, writes fitted_constants.hpp, and prints the regret: fit.py
+"""Fits the cost models to the files in timings/, writes each fitted_constants.hpp, and prints the regret: fit.py
 
 It needs SciPy and no GPU. It starts from the guesses in cost_model.hpp, and never sees the problems of held_out.txt.
 A problem's regret is how much longer the model's choice takes than the best variant that was timed.
@@ -13,14 +13,14 @@ NEAR_TIE = 0.012  # Estimates this close count as almost equally chosen, which m
 HEADER = """// tuning/fit.py writes this file.
 #pragma once
 
-#include "cuda/gemm/sm90/host/cost_model.hpp"
+#include "{folder}/cost_model.hpp"
 
-namespace tilewright::cuda::sm90 {{
+namespace tilewright::{space} {{
 
-inline constexpr CostConstants kFittedConstants{{
-{}}};
+inline constexpr {variable}{{
+{members}}};
 
-}}  // namespace tilewright::cuda::sm90
+}}  // namespace tilewright::{space}
 """
 
 
@@ -85,8 +85,21 @@ def fit(data: Data, guesses: np.ndarray) -> np.ndarray:
 def main() -> None:
     data, guesses = Data(), model.guesses()
     constants = fit(data, np.array(list(guesses.values())))
-    members = "".join(f"    .{name} = {value:g},\n" for name, value in zip(guesses, constants, strict=True))
-    (model.HOST / "fitted_constants.hpp").write_text(HEADER.format(members))
+    lines = {
+        name: f"    .{name.removeprefix(model.STREAM)} = {value:g},\n"
+        for name, value in zip(guesses, constants, strict=True)
+    }
+    for host, space, variable in (
+        (model.HOST, "cuda::sm90", "CostConstants kFittedConstants"),
+        (model.STREAM_HOST, "gpu", "StreamConstants kStreamConstants"),
+    ):
+        members = "".join(
+            line for name, line in lines.items() if name.startswith(model.STREAM) == (host == model.STREAM_HOST)
+        )
+        text = HEADER.format(
+            folder=host.relative_to(model.ROOT / "src"), space=space, variable=variable, members=members
+        )
+        (host / "fitted_constants.hpp").write_text(text)
     regret = data.regret(constants)
     for card in np.unique(data.cards):
         for label, split in (("fitted", ~data.held_out), ("held out", data.held_out)):

@@ -1,4 +1,4 @@
-"""The Hopper cost model, compiled from this checkout, and the files of problems and timings beside this one."""
+"""The cost models, compiled from this checkout, and the files of problems and timings beside this one."""
 
 import ctypes
 import functools
@@ -9,6 +9,8 @@ from typing import NamedTuple
 HERE = pathlib.Path(__file__).resolve().parent
 ROOT = HERE.parent
 HOST = ROOT / "src" / "cuda" / "gemm" / "sm90" / "host"
+STREAM_HOST = ROOT / "src" / "kernels" / "gemm" / "stream" / "host"
+STREAM = "stream:"  # This marks the variants and the constants that are not Hopper's.
 
 
 class Timings(NamedTuple):
@@ -25,6 +27,7 @@ def build() -> pathlib.Path:
     sources += [
         HOST / f"{name}.cpp" for name in ("can_implement", "cost_model", "kernel_config", "problem_key", "search")
     ]
+    sources += [STREAM_HOST / "config.cpp", STREAM_HOST / "cost_model.cpp"]
     flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}"]
     subprocess.run(["c++", *flags, *map(str, sources), "-o", str(target)], check=True)
     return target

@@ -2,7 +2,8 @@
 //
 // A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, int8, fp8 or
 // fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu, swiglu,
-// residual, rounded (quantize_input), or g32 (int4 in groups of 32, not 128). Operands are contiguous, and images
+// residual, rounded (quantize_input), or g32 (int4 in groups of 32, not 128). After those, "experts=E" deals
+// the M rows out to E experts at random. Operands are contiguous, and images
 // channels-last.
 #pragma once
 
@@ -55,7 +56,15 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   GemmCall call;
   GemmProblem& problem = call.problem;
   std::string extra;
-  words >> problem.m >> problem.n >> problem.k >> extra;
+  words >> problem.m >> problem.n >> problem.k;
+  for (std::string word; words >> word;) {
+    if (word.starts_with("experts=")) {
+      problem.groups = {.offsets = reinterpret_cast<const int32_t*>(any_address()),
+                        .count = std::stoi(word.substr(word.find('=') + 1))};
+    } else {
+      extra = word;
+    }
+  }
   if (extra == "gelu") problem.epilogue.activation = Activation::gelu_tanh;
   if (extra == "swiglu") problem.epilogue.activation = Activation::swiglu;
 #define TW_MATCH(name, Definition)                                                                        \
@@ -79,21 +88,31 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   const DType dtype = kind == "int8" ? DType::i8 : (e4m3 ? DType::e4m3 : DType::bf16);
   call.operands[kA] = matrix(dtype, problem.m, problem.k);
   if (!problem.is_packed) call.operands[kWeight] = matrix(dtype, problem.n, problem.k);
+  if (!problem.is_packed && problem.is_grouped()) {
+    call.operands[kWeight] =
+        Operand{.view = TensorView::dense(any_address(), dtype, {problem.groups.count, problem.n, problem.k}),
+                .first_row = 1,
+                .first_col = 2};
+  }
   call.operands[kOut] = matrix(DType::bf16, problem.m, problem.out_cols());
   if (extra == "residual") call.operands[kResidual] = call.operands[kOut];
   return call;
 }
 
-inline cuda::sm90::ProblemKey key_of_line(const std::string& line, const DeviceFacts& device) {
+inline GemmProblem problem_of_line(const std::string& line, const DeviceFacts& device) {
   std::istringstream words(line);
   std::string kind;
   words >> kind;
   const GemmCall call = kind == "conv" ? convolution(words) : product(kind, words);
   for (const Staging staging : useful_stagings(call)) {
     const GemmProblem problem = lower(call, staging);
-    if (cuda::sm90::why_unsupported(problem, device).empty()) return cuda::sm90::key_of(problem, device);
+    if (cuda::sm90::why_unsupported(problem, device).empty()) return problem;
   }
   refuse("the Hopper kernel cannot run ", line);
+}
+
+inline cuda::sm90::ProblemKey key_of_line(const std::string& line, const DeviceFacts& device) {
+  return cuda::sm90::key_of(problem_of_line(line, device), device);
 }
 
 }  // namespace tilewright::tuning

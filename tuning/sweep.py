@@ -1,4 +1,4 @@
-"""Times the Hopper variants of every problem on this card: sweep.py timings/CARD.tsv [PATTERN]
+"""Times the variants of `hopper` and `stream` for every problem on this card: sweep.py timings/CARD.tsv [PATTERN]
 
 It times the variants that the model likes best, and a seeded sample of the next ones, with weights that come from
 memory. Problems that are already in the file are timed again only if the model's choice is missing there; delete the
@@ -49,6 +49,13 @@ def clone(weight: tw.PackedWeight) -> tw.PackedWeight:
     return other
 
 
+def random_offsets(rows: int, experts: int) -> torch.Tensor:
+    """Some experts are more popular than others, as in real models."""
+    seeded = torch.Generator().manual_seed(rows)
+    chosen = torch.multinomial((0.4 * torch.randn(experts, generator=seeded)).exp(), rows, True, generator=seeded)
+    return torch.searchsorted(chosen.sort().values, torch.arange(experts + 1)).cuda()
+
+
 def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[..., torch.Tensor]]]:
     """The bytes that the problem moves, and a function that makes one more copy of its call."""
     kind, *words = problem.split()
@@ -62,25 +69,33 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
             return functools.partial(tw.conv2d, x, w, None, stride, taps // 2, out=out)
 
         return 2 * sum(map(math.prod, shapes)), convolution
+    stack = [int(words.pop().removeprefix("experts="))] if words[-1].startswith("experts=") else []
     m, n, k = map(int, words[:3])
     activation = {"gelu": "gelu_tanh", "swiglu": "swiglu"}.get(words[-1])
     cols = n // 2 if activation == "swiglu" else n
     dtype = {"int8": torch.int8, "fp8": FP8, "fp8_scaled": FP8}.get(kind, BF16)
     format, _, scaling = kind.partition("_")
     packed, gated = None, activation == "swiglu"
-    blocks = torch.rand(-(-n // 128), -(-k // 128), device="cuda") + 0.5
+    blocks = torch.rand(*stack, -(-n // 128), -(-k // 128), device="cuda") + 0.5
     if scaling == "weights":
         group_size = 32 if words[-1] == "g32" else None
-        packed = tw.quantize_weight(pool.take(n, k), format, gated=gated, group_size=group_size)
+        packed = tw.quantize_weight(pool.take(*stack, n, k), format, gated=gated, group_size=group_size)
     elif scaling == "blocks":
-        packed = tw.pack_weight(pool.take(n, k, dtype=FP8), blocks, format, gated=gated)
+        packed = tw.pack_weight(pool.take(*stack, n, k, dtype=FP8), blocks, format, gated=gated)
     scales = [torch.rand(rows, device="cuda") / 40 for rows in (m, n)] if dtype != BF16 else []
     if scaling == "scaled":
         scales = [torch.rand(blocks.shape[1], m, device="cuda").T / 40, blocks]
     options = {"quantize_input": "fp8"} if words[-1] == "rounded" else {}
 
+    offsets = [random_offsets(m, experts) for experts in stack]
+
     def product() -> Callable[..., torch.Tensor]:
-        weight = clone(packed) if packed else pool.take(n, k, dtype=dtype)
+        weight = clone(packed) if packed else pool.take(*stack, n, k, dtype=dtype)
+        if stack:
+            arguments = pool.take(m, k), weight, *offsets
+            return functools.partial(
+                tw.grouped_linear, *arguments, activation=activation, out=pool.take(m, cols, output=True), **options
+            )
         return functools.partial(
             tw.scaled_linear if scales else tw.linear,
             *(pool.take(m, k, dtype=dtype), weight, *scales),
@@ -90,7 +105,9 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
             **options,
         )
 
-    return (packed.nbytes if packed else n * k * dtype.itemsize) + m * k * dtype.itemsize + 2 * m * cols, product
+    weight_bytes = packed.nbytes if packed else math.prod(stack) * n * k * dtype.itemsize
+    share = min(m / stack[0], 1) if stack else 1
+    return int(weight_bytes * share) + m * k * dtype.itemsize + 2 * m * cols, product
 
 
 def timed(problem: str, variants: list[str], estimate: float, pool: Pool) -> dict[str, float]:
@@ -101,7 +118,7 @@ def timed(problem: str, variants: list[str], estimate: float, pool: Pool) -> dic
     for name, graph in graphs.items():
         graph.capture_begin()
         for call in calls:
-            call(algo=f"hopper:{name}")
+            call(algo=name if name.startswith(model.STREAM) else f"hopper:{name}")
         graph.capture_end()
     for graph in graphs.values():
         graph.replay()
@@ -134,9 +151,12 @@ def main(file: str, pattern: str = "") -> None:
             names, known = list(estimates), timings.times.get(problem, {})
             if names[0] in known:
                 continue
-            others = names[FAVOURITES:SAMPLED_FROM]
-            sample = list(known) or random.Random(problem).sample(others, min(SAMPLED, len(others)))
-            variants = list(dict.fromkeys(names[:FAVOURITES] + sample))
+            variants = list(known)
+            for streams in (False, True):
+                own = [name for name in names if name.startswith(model.STREAM) == streams]
+                others = [] if known else own[FAVOURITES:SAMPLED_FROM]
+                variants += own[:FAVOURITES] + random.Random(problem).sample(others, min(SAMPLED, len(others)))
+            variants = list(dict.fromkeys(variants))
             timings.times[problem] = timed(problem, variants, estimates[names[0]], pool)
     finally:
         model.write_timings(path, timings)

@@ -1,7 +1,5 @@
 target_compile_definitions(tilewright PRIVATE TILEWRIGHT_WITH_CUDA)
-target_sources(tilewright PRIVATE
-  backend.cpp
-  context.cpp
+set(kernels
   conv1d/decode.cu
   conv1d/fwd_channel_first.cu
   conv1d/fwd_channel_last.cu
@@ -18,13 +16,17 @@ target_sources(tilewright PRIVATE
   gemm/pingpong.cu
   gemm/split_k_reduce.cu
   gemm/stream.cu
-  launch.cpp
   quantize_one_pass.cu
   quantize_rows.cu
 )
+target_sources(tilewright PRIVATE backend.cpp context.cpp launch.cpp ${kernels})
+if("90" IN_LIST TILEWRIGHT_CUDA_ARCHITECTURES)
+  tilewright_assemble_for_later_cards(90 ${kernels})
+endif()
 
 tilewright_add_objects(tilewright_fp8 gemm/pingpong_fp8.cu)
 set_target_properties(tilewright_fp8 PROPERTIES CUDA_ARCHITECTURES 89)
+tilewright_assemble_for_later_cards(89 gemm/pingpong_fp8.cu)
 
 if(TILEWRIGHT_HOPPER)
   target_compile_definitions(tilewright PRIVATE TILEWRIGHT_WITH_HOPPER)

@@ -23,7 +23,7 @@ if(NOT architectures)
 endif()
 
 foreach(architecture IN LISTS architectures)
-  foreach(name general pingpong)
+  foreach(name general pingpong stream)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}-gfx${architecture}.hsaco)
     set(input --offload-arch=gfx${architecture} -include stdlib.h -std=c++20 -I${PROJECT_SOURCE_DIR}/include
               -I${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR}/${name}.hip)

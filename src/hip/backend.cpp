@@ -10,6 +10,7 @@
 #include "kernels/gemm/direct/host/catalogue.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "kernels/gemm/pingpong/host/route.hpp"
+#include "kernels/gemm/stream/host/route.hpp"
 #include "kernels/quantize/host/route.hpp"
 
 namespace tilewright::hip {
@@ -19,6 +20,12 @@ void launch_pingpong(int instance, const GemmParams& params, uint32_t blocks, co
   constexpr int kThreads = pingpong::kWaves * gpu::amd::Traits<gpu::amd::kCdna3>::kLanes;
   const int shared_bytes = gpu::pingpong_kinds(context.device)[instance].shape.shared_bytes();
   launch({"pingpong", "pingpong_kernel", instance}, {blocks, kThreads, shared_bytes}, params, context);
+}
+
+void launch_stream(int instance, const stream::Params& params, uint32_t blocks, int shared_bytes,
+                   const LaunchContext& context) {
+  launch({"stream", "stream_kernel", instance},
+         {blocks, params.waves * gpu::amd::Traits<gpu::amd::kCdna3>::kLanes, shared_bytes}, params, context);
 }
 
 void launch_direct(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
@@ -38,8 +45,9 @@ void launch_quantize(const quantize::Params& params, const LaunchContext& contex
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({launch_pingpong, launch_reduce});
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
+  static const gpu::StreamRoute stream(launch_stream);
   RouteTable table;
-  table.add(pingpong);
+  table.add(stream, pingpong, unsorted_moe_route());
   direct.add_to(table);
   static const gpu::OnePassQuantizeRoute one_pass(launch_quantize);
   table.add(one_pass, gpu::sliding_conv1d_route());

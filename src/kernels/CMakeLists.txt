@@ -5,6 +5,8 @@ target_sources(tilewright PRIVATE
   gemm/direct/host/routes.cpp
   gemm/host/launch.cpp
   gemm/pingpong/host/route.cpp
+  gemm/stream/host/config.cpp
+  gemm/stream/host/cost_model.cpp
   gemm/stream/host/route.cpp
   quantize/host/route.cpp
 )

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "kernels/gemm/host/launch.hpp"
+#include "kernels/gemm/stream/host/route.hpp"
 #include "metal/kernels.hpp"
 #include "metal/shaders/gemv.hpp"
 #include "metal/shaders/staged.hpp"
@@ -62,6 +63,30 @@ class GemvRoute final : public PlainRoute<GemmProblem> {
     queue_of(context).dispatch({kernel, bytes_of(params), blocks, gemv::kThreads});
   }
 };
+
+std::string format_name(WeightFormat format) {
+  switch (format) {
+#define TW_CASE(name, Definition) \
+  case WeightFormat::name: return "formats::" #Definition;
+    TW_FOR_EACH_FORMAT(TW_CASE)
+#undef TW_CASE
+  }
+  return {};
+}
+
+/// Its op has the layouts of the one that full-precision fp32 uses, so that one's check serves.
+void launch_stream(int instance, const stream::Params& params, uint32_t blocks, int shared_bytes,
+                   const LaunchContext& context) {
+  const gpu::StreamKind& kind = gpu::kAppleStreamKinds.at(instance);
+  const std::string arguments = type_name(kind.input) + ", " + std::to_string(kind.fragments());
+  const std::string kernel = kind.packed ? "PackedStream<" + arguments + ", " + format_name(kind.format) + ">"
+                                         : "DenseStream<" + arguments + ">";
+  Queue& queue = queue_of(context);
+  with_mma_op({.input = DType::f32}, context.device, [&](const std::string& /*op*/) {
+    queue.dispatch(
+        {kernel, bytes_of(params), blocks, params.waves * direct::kLanes, static_cast<size_t>(shared_bytes)});
+  });
+}
 
 class StagedRoute final : public GemmRoute {
  public:
@@ -164,7 +189,8 @@ void add_weight_routes(RouteTable& table, const GemmRoute& dense) {
   static const GemvRoute gemv;
   static const ExpandedRoute expanded(dense);
   static const StagedRoute staged;
-  table.add(gemv, expanded, staged);
+  static const gpu::StreamRoute stream(launch_stream);
+  table.add(gemv, stream, expanded, staged, unsorted_moe_route());
 }
 
 }  // namespace tilewright::metal

@@ -39,16 +39,6 @@ GemmCall grouped_call(const GroupedProduct& product);
 /// Lists the operands that the products of a plan of `sorted_moe_route` copy.
 void add_staged_by_sorted(const Plan& plan, std::vector<std::string>& staged);
 
-inline CombineSlotsProblem combine_problem(const MoeProblem& moe, MatrixRef rows, const int32_t* positions) {
-  return {.rows = rows,
-          .weights = moe.weights,
-          .residual = moe.residual,
-          .out = moe.out,
-          .positions = positions,
-          .routing = moe.routing,
-          .cols = moe.down.problem.n};
-}
-
 /// Hands out aligned parts of a workspace. With no workspace, they get addresses that are fit only for planning.
 class WorkspaceParts {
  public:

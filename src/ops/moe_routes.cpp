@@ -51,7 +51,14 @@ struct Steps {
     gate_up.problem.groups.sources = sort.sources;
     gate_up.problem.epilogue.out = down.problem.a = parts.take_rows(pairs, down.problem.k, moe.x().dtype);
     down.problem.epilogue.out = parts.take_rows(pairs, down.problem.n, moe.x().dtype);
-    combine = combine_problem(moe, down.problem.epilogue.out, sort.positions);
+    combine = {.rows = down.problem.epilogue.out,
+               .weights = moe.weights,
+               .residual = moe.residual,
+               .out = moe.out,
+               .positions = sort.positions,
+               .tokens = moe.routing.tokens,
+               .cols = down.problem.n,
+               .slots = moe.routing.slots};
     bytes = parts.bytes();
   }
 

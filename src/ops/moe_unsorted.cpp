@@ -1,6 +1,6 @@
-// The `unsorted` route of moe, for a few tokens. Hardly any of them share an expert, so each pair is a product of one
-// row, whose kernel looks its expert up itself. That saves the sort, and the second product can fetch its weights while
-// the first one runs.
+// The `unsorted` route of moe, for a few tokens, in two launches. Hardly any of them share an expert, so each pair is a
+// product of one row, whose kernel looks its expert up itself. The second product fetches its first weights while the
+// first one ends, and sums the slots.
 #include "core/planner.hpp"
 #include "ops/grouped.hpp"
 
@@ -11,21 +11,19 @@ struct Steps {
   Steps(const MoeProblem& moe, std::byte* workspace) : gate_up(moe.gate_up.problem), down(moe.down.problem) {
     WorkspaceParts parts(workspace);
     gate_up.pairs = {.routing = moe.routing, .per_input = moe.routing.slots};
-    down.pairs = {.routing = moe.routing, .known_early = true};
+    down.pairs = {.routing = moe.routing, .weights = moe.weights, .known_early = true};
     gate_up.epilogue.out = down.a = parts.take_rows(down.m, down.k, moe.x().dtype);
-    down.epilogue.out = parts.take_rows(down.m, down.n, moe.x().dtype);
-    combine = combine_problem(moe, down.epilogue.out, nullptr);
+    down.epilogue.out = moe.out;
+    down.epilogue.residual = moe.residual;
     bytes = parts.bytes();
   }
 
   GemmProblem gate_up, down;
-  CombineSlotsProblem combine;
   size_t bytes;
 };
 
 struct UnsortedPlan {
   Selection<GemmProblem> gate_up, down;
-  Selection<CombineSlotsProblem> combine;
 };
 
 class UnsortedMoeRoute final : public MoeRoute {
@@ -55,8 +53,7 @@ class UnsortedMoeRoute final : public MoeRoute {
     const Steps steps(problem, nullptr);
     const size_t plus = variant.find('+');
     return {steps.bytes, UnsortedPlan{planner_for(steps.gate_up, device).choose(variant.substr(0, plus)),
-                                      planner_for(steps.down, device).choose(variant.substr(plus + 1)),
-                                      planner_for(steps.combine, device).choose({})}};
+                                      planner_for(steps.down, device).choose(variant.substr(plus + 1))}};
   }
 
   [[nodiscard]] std::string variant_of(const Plan& plan) const override {
@@ -70,7 +67,6 @@ class UnsortedMoeRoute final : public MoeRoute {
     const LaunchContext rest = context.after(steps.bytes);
     chosen.gate_up.route->launch(steps.gate_up, chosen.gate_up.plan, rest);
     chosen.down.route->launch(steps.down, chosen.down.plan, rest);
-    chosen.combine.route->launch(steps.combine, chosen.combine.plan, rest);
   }
 };
 

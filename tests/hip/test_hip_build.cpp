@@ -55,7 +55,7 @@ class HipAssembly : public testing::TestWithParam<int> {
 };
 
 TEST_P(HipAssembly, SpillsNothing) {
-  for (const char* source : {"general", "pingpong"}) {
+  for (const char* source : {"general", "pingpong", "stream"}) {
     const Lines file = assembly(source, GetParam());
     const int64_t kernels = count(file, ".amdhsa_kernel ");
     EXPECT_GT(kernels, 0);

@@ -121,6 +121,8 @@ TEST(Metal, RunsExperts) {
   for (const unsigned seed : {0, 1}) EXPECT_GT(check_moe(through_host(), DType::bf16, seed), 0);
 }
 
+TEST(Metal, StreamMatchesTheReference) { check_every_streamed_product({}, 2, "metal:stream:"); }
+
 TEST(Metal, JobsMatchTheReference) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     EXPECT_GT(check_conv1d(through_host(), seed), 0);
@@ -187,7 +189,8 @@ TEST(MetalPlanner, SplitsFewDeepTilesAndChainsRaggedOnes) {
 
 TEST(MetalPlanner, GivesFewRowsOfAWeightToGemv) {
   EXPECT_EQ(choice(DType::f16, DType::f16, {8, 4096, 4096}, true), "gemv");
-  EXPECT_EQ(choice(DType::f16, DType::f16, {9, 4096, 4096}, true), "direct");
+  EXPECT_EQ(choice(DType::f16, DType::f16, {9, 4096, 4096}, true).substr(0, 7), "stream:");
+  EXPECT_EQ(choice(DType::f16, DType::f16, {33, 4096, 4096}, true), "direct");
   EXPECT_EQ(choice(DType::f16, DType::f16, {8, 4096, 4096}, false), "direct");
 }
 
@@ -204,7 +207,7 @@ TEST(MetalPlanner, DecodesWeightsAsSeldomAsPays) {
   const bool m5 = metal::devices().front().architecture == metal::kTensorArchitecture;
   const auto on_m5 = [&](const char* algo) { return m5 ? algo : "direct_expanded"; };
   EXPECT_EQ(choice(WeightFormat::fp8, {1, 4096, 4096}), "gemv");
-  EXPECT_EQ(choice(WeightFormat::fp8, {1, 8192, 4096}), "direct");
+  EXPECT_EQ(choice(WeightFormat::fp8, {1, 8192, 4096}).substr(0, 7), "stream:");
   EXPECT_EQ(choice(WeightFormat::fp8, {4096, 4096, 4096}), on_m5("direct"));
   EXPECT_EQ(choice(WeightFormat::nvfp4, {1, 8192, 4096}), "gemv");
   EXPECT_EQ(choice(WeightFormat::nvfp4, {64, 4096, 4096}), "direct_staged:64x32");

@@ -19,7 +19,7 @@ int check_algos(const Subject& subject, const Shape& shape, Layout layout, const
                 const std::function<Call(const TensorView&, const Options&)>& plan) {
   int count = 0;
   for (const std::string& algo : plan(Tensor(subject.device, DType::f32, shape, layout).view(), {}).explain().algos) {
-    if (!algo.starts_with(subject.prefix)) continue;
+    if (!algo.starts_with(subject.prefix) || (subject.depth_unit > 0 && count == 2)) continue;
     SCOPED_TRACE(algo);
     const Tensor out(subject.device, DType::f32, shape, layout);
     execute(plan(out.view(), {.algo = algo}));
@@ -68,6 +68,7 @@ int check_grouped(const Subject& subject, DType input, std::optional<WeightForma
   const bool gated = seed % 3 == 1;
   const std::array<int64_t, kExperts + 1> bounds = {2, 5, 5, random.between(70, 150), 153};
   Extents size{155, 2 * random.between(1, 70), random.between(1, 150)};
+  if (subject.depth_unit > 0) size = {size.m, round_up(size.n, 16), round_up(size.k, subject.depth_unit)};
   const Stack stack(device, input, format, size, seed, random);
   const Tensor x = Tensor(device, input, {size.m, size.k}, random.layout()).fill(random, 2);
   const Tensor bias = Tensor(device, random.float_type(), {kExperts, size.n}, random.layout()).fill(random, 4);
@@ -111,17 +112,26 @@ void check_every_grouped_product(const Subject& subject, bool with_fp32) {
   }
 }
 
+void check_streamed_experts(Device device) {
+  check_every_grouped_product({.device = device, .prefix = "stream", .depth_unit = 32}, /*with_fp32=*/false);
+  for (const char* algo : {"stream", "unsorted"}) {
+    EXPECT_GT(check_moe({.device = device, .prefix = algo, .depth_unit = 8}, DType::bf16, 2), 0) << algo;
+  }
+}
+
 /// The products are so shallow that every intermediate is a whole number of at most 256, which any type holds.
 int check_moe(const Subject& subject, DType input, unsigned seed) {
-  constexpr int64_t kHidden = 21;
-  constexpr int64_t kInner = 10;
+  constexpr int64_t kHidden = 40;
+  constexpr int64_t kInner = 8;
   constexpr int64_t kSlots = 3;
   Random random(seed);
   const Device device = subject.device;
   const int64_t tokens = seed % 2 == 0 ? 3 : 100;
-  const Tensor x = Tensor(device, input, {tokens, kHidden}, random.layout()).fill(random, 1);
-  const Tensor up = Tensor(device, input, {kExperts, kInner, kHidden}, random.layout()).fill(random, 1);
-  const Tensor down = Tensor(device, input, {kExperts, kHidden, kInner}, random.layout()).fill(random, 1);
+  // The `unsorted` route copies nothing.
+  const auto layout = [&] { return subject.depth_unit > 0 ? Layout::pitched : random.layout(); };
+  const Tensor x = Tensor(device, input, {tokens, kHidden}, layout()).fill(random, 1);
+  const Tensor up = Tensor(device, input, {kExperts, kInner, kHidden}, layout()).fill(random, 1);
+  const Tensor down = Tensor(device, input, {kExperts, kHidden, kInner}, layout()).fill(random, 1);
   const Tensor residual = Tensor(device, random.float_type(), {tokens, kHidden}, random.layout()).fill(random, 4);
   const Tensor shares = powers_of_two(device, random.float_type(), {tokens, kSlots}, random);
   Tensor ids(device, DType::i32, {tokens, kSlots}, random.layout());

@@ -21,9 +21,10 @@ bool reversed = false;  ///< the order of waves in the last run
 
 /// `attempt` makes fresh outputs. Given no algo it only plans.
 int for_each_algo(const Subject& subject, const std::function<Call(const std::string&)>& attempt) {
+  static unsigned turn = 0;
   int count = 0;
   for (const std::string& algo : attempt("").explain().algos) {
-    if (!algo.starts_with(subject.prefix)) continue;
+    if (!algo.starts_with(subject.prefix) || (subject.depth_unit > 0 && ++turn % 5 != 0)) continue;
     SCOPED_TRACE(algo);
     set_waves_reversed(reversed = !reversed);
     std::ignore = attempt(algo);
@@ -117,6 +118,10 @@ Activation activation_for(unsigned seed) {
 
 Extents ragged_extents(const Subject& subject, Random& random, unsigned seed) {
   const int64_t n = random.between(1, 150);
+  if (const int64_t unit = subject.depth_unit; unit > 0) {
+    return {random.between(1, subject.most_rows), is_gated(activation_for(seed)) ? round_up(n, 16) : n,
+            round_up(random.between(1, subject.most_depth), unit)};
+  }
   return {random.between(1, subject.most_rows), is_gated(activation_for(seed)) ? 2 * n : n,
           seed % 11 == 10 ? 0 : random.between(1, subject.most_depth)};
 }
@@ -259,7 +264,8 @@ int check_packed(const Subject& subject, DType input, WeightFormat format, unsig
   Extents size = ragged_extents(subject, random, seed);
   const Checkpoint checkpoint = random_checkpoint(subject.device, format, size, seed, random);
   const QuantizedWeight source = checkpoint.source(format);
-  PackedWeight weight = PackedWeight::describe(source, size.n % 2 == 0 && random.coin());
+  PackedWeight weight = PackedWeight::describe(
+      source, subject.depth_unit > 0 ? is_gated(activation_for(seed)) : size.n % 2 == 0 && random.coin());
   const Guarded storage(weight.bytes(), 128, /*at_end=*/true);
   weight.storage = storage.data();
   execute(pack_weight(source, weight));
@@ -438,6 +444,25 @@ int count_failures(const std::function<void()>& checks) {
     }
   }
   return failures.size();
+}
+
+void check_every_streamed_product(Device device, unsigned rounds, const std::string& prefix) {
+  // The `rows` layout needs whole chunks of codes, where `fragments` is padded.
+  const Subject dense{device, prefix, 20, 700, 8};
+  const Subject packed{device, prefix, 20, 700, device.kind == DeviceKind::cuda ? 8 : 32};
+  unsigned seed = 0;
+  for (unsigned round = 0; round < rounds; ++round) {
+    for (const DType input : {DType::bf16, DType::f16}) {
+      SCOPED_TRACE(seed);
+      EXPECT_GT(check_linear(dense, input, seed++), 0);
+      for (const WeightFormat format : kFormats) {
+        if (device.kind == DeviceKind::hip && input == DType::f16 && format == WeightFormat::mxfp4) continue;
+        SCOPED_TRACE(seed);
+        EXPECT_GT(check_packed(packed, input, format, seed++), 0);
+      }
+    }
+    ++seed;
+  }
 }
 
 void check_every_product(const Subject& subject, unsigned rounds, bool with_fp32) {

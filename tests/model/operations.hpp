@@ -13,6 +13,9 @@ struct Subject {
   Device device;
   std::string prefix;
   int64_t most_rows = 140, most_depth = 300;  ///< of the products with ragged extents
+  /// If it is not 0, K is a multiple of this, a weight is packed as gated only for a gated activation, and only every
+  /// fifth algo runs. That suits a route which needs those two, and has many variants.
+  int64_t depth_unit = 0;
 };
 
 struct Extents {
@@ -41,6 +44,9 @@ int check_quantize_groups(const Subject& subject, unsigned seed);
 /// Dense rows or groups of any length, type and pitch, to either code. Some hold only zeros, and some a NaN or an
 /// infinity.
 int check_quantize_spans(const Subject& subject, unsigned seed);
+
+/// Dense and packed products of each kind, for the `stream` route.
+void check_every_streamed_product(Device device, unsigned rounds, const std::string& prefix = "stream:");
 
 /// Multiplies all 256 E4M3 codes by one, on either side.
 int check_every_fp8_code(const Subject& subject);

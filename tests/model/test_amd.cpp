@@ -11,6 +11,7 @@
 #include "model/conv1d.hpp"
 #include "model/experts.hpp"
 #include "model/operations.hpp"
+#include "model/stream.hpp"
 
 namespace tilewright {
 namespace model {
@@ -24,6 +25,19 @@ auto pingpong_kernels(std::index_sequence<Index...> /*unused*/) {
   using Chip = Cdna<Architecture>;
   return std::array{
       &run_pingpong<typename gpu::amd::Kernel<typename Chip::Gpu, Chip::template Mfma, Architecture, Index>::Parts>...};
+}
+
+template <int Architecture>
+struct Streams {
+  template <DType Input>
+  using Op = stream::MfmaOp<typename Cdna<Architecture>::template Mfma<Input>>;
+  static constexpr auto kRun = run_stream<gpu::kAmdStreamKinds, Op, WeightLayout::rows>;
+};
+
+void launch_stream(int instance, const stream::Params& params, uint32_t blocks, int shared_bytes,
+                   const LaunchContext& context) {
+  (context.device.architecture == 942 ? Streams<942>::kRun : Streams<950>::kRun)(instance, params, blocks, shared_bytes,
+                                                                                 context);
 }
 
 void multiply(int instance, const GemmParams& params, uint32_t blocks, const LaunchContext& context) {
@@ -41,8 +55,9 @@ void quantize_on_model(const quantize::Params& params, const LaunchContext& /*co
 /// AMD's `direct` kernels are the very instances that the CPU runs lane by lane.
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({multiply, run_reduce});
+  static const gpu::StreamRoute stream(launch_stream);
   RouteTable routes;
-  routes.add(pingpong);
+  routes.add(stream, pingpong, unsorted_moe_route());
   cpu::add_direct_routes(routes);
   static const gpu::OnePassQuantizeRoute one_pass(quantize_on_model);
   routes.add(one_pass, gpu::sliding_conv1d_route());
@@ -65,6 +80,10 @@ TEST_P(Amd, PingpongLeavesItsUnboundedLoopInTime) {
 TEST_P(Amd, PingpongFinishesWholeAndRaggedTilesAlike) {
   EXPECT_GT(check_biased_product(subject("pingpong:"), DType::e4m3, DType::bf16, {150, 300, 40}), 0);
 }
+
+TEST_P(Amd, StreamMatchesTheReference) { check_every_streamed_product(subject("").device, 2); }
+
+TEST(AmdStream, RunsExperts) { check_streamed_experts(kCdna3); }
 
 TEST_P(Amd, ReadsEveryFp8CodeAsOcp) { EXPECT_GT(check_every_fp8_code(subject("")), 0); }
 

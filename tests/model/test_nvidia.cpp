@@ -8,6 +8,7 @@
 #include "model/experts.hpp"
 #include "model/nvidia.hpp"
 #include "model/operations.hpp"
+#include "model/stream.hpp"
 #include "ops/weights.hpp"
 
 namespace tilewright {
@@ -28,7 +29,11 @@ auto pingpong_kernels(std::index_sequence<Index...> /*unused*/) {
   return std::array{&run_pingpong<gpu::nvidia::Parts<NvidiaGpu, MmaSync, gpu::nvidia::kKinds[Index]>>...};
 }
 
+template <DType Input>
+using StreamOp = stream::MmaSyncOp<MmaSync<Input>>;
+
 RouteTable list_routes() {
+  static const gpu::StreamRoute stream(run_stream<gpu::kNvidiaStreamKinds, StreamOp, WeightLayout::fragments>);
   static const gpu::PingpongRoute pingpong(
       {[](int instance, const GemmParams& params, uint32_t blocks, const LaunchContext&) {
          pingpong_kernels(std::make_index_sequence<gpu::nvidia::kKinds.size()>())[instance](params, blocks);
@@ -40,7 +45,7 @@ RouteTable list_routes() {
        },
        run_reduce});
   RouteTable routes;
-  routes.add(pingpong);
+  routes.add(stream, pingpong, unsorted_moe_route());
   direct.add_to(routes);
   return routes;
 }
@@ -99,6 +104,10 @@ TEST(NvidiaPacking, TablesFollowTheStoredRows) {
   }
 }
 
+TEST(NvidiaStream, MatchesTheReference) { check_every_streamed_product(kAda, 5); }
+
+TEST(NvidiaStream, RunsExperts) { check_streamed_experts(kAda); }
+
 TEST(Nvidia, RunsExperts) {
   for (const std::string route : {"direct", "pingpong:"}) {
     check_every_grouped_product({kAda, route}, /*with_fp32=*/route == "direct");
@@ -144,7 +153,8 @@ TEST(NvidiaPingpong, FailsWithoutAnyOneBarrierOfAStage) {
 
 TEST(NvidiaPlanner, FitsTheTileToTheShape) {
   EXPECT_EQ(choice(kAmpere, DType::bf16, {8192, 8192, 8192}), "pingpong:128x256");
-  EXPECT_TRUE(choice(kAmpere, DType::bf16, {4, 1024, 8192}).starts_with("pingpong:64x128_split"));
+  EXPECT_TRUE(choice(kAmpere, DType::bf16, {4, 1024, 8192}).starts_with("stream:8x"));
+  EXPECT_TRUE(choice(kAmpere, DType::bf16, {40, 1024, 8192}).starts_with("pingpong:64x128_split"));
   EXPECT_EQ(choice(kAmpere, DType::bf16, {4, 1024, 8192}, {.batch_invariant = true}), "pingpong:64x128");
   EXPECT_EQ(choice(kAmpere, DType::f32, {4096, 4096, 4096}), "direct");
 }

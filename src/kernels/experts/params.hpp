@@ -34,8 +34,12 @@ struct Routing {
 /// not written.
 struct PairRows {
   Routing routing;
+  MatrixRef
+      weights;  ///< With these, an output row is a token: the sum over its slots of weight * pair, plus the residual.
   int32_t per_input = 1;     ///< This many neighbouring rows of the product read one row of A.
   bool known_early = false;  ///< The previous kernel has itself waited for the routing before it let this one start.
+
+  [[nodiscard]] TW_FN bool sums_slots() const { return weights.data != nullptr; }
 };
 
 /// Gives each pair that names an expert a row, such that each expert's rows lie together, in any order.
@@ -53,16 +57,9 @@ struct CombineSlotsProblem {
   MatrixRef weights;   ///< This is (tokens, slots), of any float type.
   MatrixRef residual;  ///< It is absent when its data is null, and may be `out` itself.
   MatrixRef out;
-  const TW_GLOBAL int32_t* positions =
-      nullptr;  ///< Without them, a pair that names an expert has the row of its index.
-  Routing routing;
-  int64_t cols = 0;
-
-  [[nodiscard]] TW_FN int32_t position(int32_t token, int32_t slot) const {
-    const int32_t pair = (token * routing.slots) + slot;
-    if (positions != nullptr) return positions[pair];
-    return routing.expert(token, slot) >= 0 ? pair : -1;
-  }
+  const TW_GLOBAL int32_t* positions = nullptr;
+  int64_t tokens = 0, cols = 0;
+  int32_t slots = 0;
 };
 
 }  // namespace tilewright

@@ -95,7 +95,7 @@ struct CombineSlots {
   /// This many slots are loaded before any is added, so that their latencies overlap.
   TW_STATIC int kSlotsAtOnce = 8;
 
-  [[nodiscard]] TW_FN int64_t count() const { return problem.routing.tokens * ceil_div(problem.cols, kRun); }
+  [[nodiscard]] TW_FN int64_t count() const { return problem.tokens * ceil_div(problem.cols, kRun); }
 
   template <DType Type>
   TW_FN void add_slots(int32_t token, int32_t first, int64_t col, TW_THREAD Array<float, kRun>& sums) const {
@@ -106,7 +106,7 @@ struct CombineSlots {
     Array<Vec<Type, kRun>, kSlots> vecs{};
     TW_UNROLL
     for (int i = 0; i < kSlots; ++i)
-      rows[i] = first + i < problem.routing.slots ? problem.position(token, first + i) : -1;
+      rows[i] = first + i < problem.slots ? problem.positions[(token * problem.slots) + first + i] : -1;
     TW_UNROLL
     for (int i = 0; i < kSlots * kBytes / 2; ++i) {
       // A run of fp32 is two chunks, of which the second may lie beyond the padding.
@@ -120,7 +120,7 @@ struct CombineSlots {
     }
     TW_UNROLL
     for (int i = 0; i < kSlots; ++i) {
-      const int64_t offset = offset_of(problem.weights, 0, token, lesser(first + i, problem.routing.slots - 1));
+      const int64_t offset = offset_of(problem.weights, 0, token, lesser(first + i, problem.slots - 1));
       weights[i] = load_float(problem.weights.data, problem.weights.dtype, offset);
     }
     TW_UNROLL
@@ -137,7 +137,7 @@ struct CombineSlots {
     const auto present = static_cast<int>(lesser<int64_t>(kRun, problem.cols - col));
     const DType dtype = problem.rows.dtype;
     Array<float, kRun> sums{};
-    for (int32_t slot = 0; slot < problem.routing.slots; slot += kSlotsAtOnce * 2 / size_of(dtype)) {
+    for (int32_t slot = 0; slot < problem.slots; slot += kSlotsAtOnce * 2 / size_of(dtype)) {
       if (dtype == DType::bf16) add_slots<DType::bf16>(token, slot, col, sums);
       if (dtype == DType::f16) add_slots<DType::f16>(token, slot, col, sums);
       if (dtype == DType::f32) add_slots<DType::f32>(token, slot, col, sums);

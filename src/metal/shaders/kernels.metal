@@ -2,11 +2,13 @@
 // pipeline. The bundle of which this is the end starts by including metal_stdlib.
 #include "kernels/copy/strided_copy.hpp"
 #include "kernels/gemm/split_k_reduce.hpp"
+#include "kernels/gemm/stream/body.hpp"
 #include "kernels/jobs.hpp"
 #include "kernels/quantize/one_pass.hpp"
 #include "metal/shaders/gemv.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/shaders/staged.hpp"
+#include "metal/shaders/stream_op.metal"
 #include "metal/shaders/tensor_op.metal"
 
 namespace tilewright::apple {
@@ -14,6 +16,10 @@ namespace tilewright::apple {
 struct Gpu {
   static TW_FN void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
   static TW_FN void pdl_wait() {}
+  static TW_FN void wait_then_release() {}
+  static TW_FN void prefetch(const device void* /*address*/) {}
+  static TW_FN int uniform(int value) { return value; }
+  static TW_FN Chunk load_once(const device void* address) { return load_words<4>(address); }
   static TW_FN float sum_over_lanes(float value) { return metal::simd_sum(value); }
 };
 
@@ -32,6 +38,21 @@ struct Staged {
     direct::staged_body<Gpu, Op, Input, Rows, Depth>(params, id, static_cast<threadgroup uint32_t*>(shared));
   }
 };
+
+template <DType Input, class Loader, int Fragments>
+struct Stream {
+  using Params = stream::Params;
+  static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
+    stream::body<stream::Parts<Gpu, StreamOp<Input>, Loader, StreamOp<Input>::kTokens, Fragments>>(
+        params, id, static_cast<threadgroup float*>(shared));
+  }
+};
+
+template <DType Input, int Fragments>
+using DenseStream = Stream<Input, stream::DenseLoader<Gpu, StreamOp<Input>, Input>, Fragments>;
+
+template <DType Input, int Fragments, class Format>
+using PackedStream = Stream<Input, stream::RowsLoader<Gpu, StreamOp<Input>, Format>, Fragments>;
 
 template <DType Input, bool Packed>
 struct Gemv {

@@ -55,7 +55,11 @@ void run(const void* argument, void* shared, uint32_t block, uint32_t local) {
       DIRECT(TensorOp<DType::f16>, e4m3, dense, int64_t),
       DIRECT(TensorOp<DType::f16>, e4m3, dense_blocks, int64_t),
       DIRECT(TensorOp<DType::f32>, f32, dense, int64_t),
-      KERNEL(Gemv<DType::bf16, false>),
+      KERNEL(DenseStream<DType::bf16, 1>),
+      KERNEL(DenseStream<DType::f16, 1>),
+#define STREAMS(name, Definition) \
+  KERNEL(PackedStream<DType::bf16, 2, formats::Definition>), KERNEL(PackedStream<DType::f16, 2, formats::Definition>),
+      TW_FOR_EACH_FORMAT(STREAMS) KERNEL(Gemv<DType::bf16, false>),
       KERNEL(Gemv<DType::bf16, true>),
       KERNEL(Gemv<DType::f16, false>),
       KERNEL(Gemv<DType::f16, true>),

@@ -32,16 +32,16 @@ class FragmentsLoader {
   }
 
   /// A wave's fragments lie in one block, so all their addresses are constant offsets from those of the first.
-  TW_DEVICE void start(const Params& params, Seat seat, int first) {
-    const PackedRef weight = expert_of(params.packed, seat.weight);
+  TW_DEVICE void start(const Params& params, LaneCoord coord, int first) {
+    const PackedRef weight = expert_of(params.packed, coord.weight);
     const auto last_block = static_cast<int>(fragments::row_blocks(params.n, params.gated) - 1);
-    const int row_block = lesser(seat.first_row / fragments::kBlock, last_block);
+    const int row_block = lesser(coord.first_row / fragments::kBlock, last_block);
     const fragments::Place at{int64_t{row_block} * ceil_div(params.k, fragments::kBlock) * kBlockBytes,
-                              (seat.first_row % fragments::kBlock) + Op::row(seat.lane, 0), 0};
-    quarter_ = Op::quarter(seat.lane);
+                              (coord.first_row % fragments::kBlock) + Op::row(coord.lane, 0), 0};
+    quarter_ = Op::quarter(coord.lane);
     codes_ = (weight.codes + at.block + fragments::chunk_offset(kInfo.bits == 8 ? at.row : at.row_pair(), quarter_)) +
              (first * fragments::code_bytes(kInfo) / fragments::kBlock);
-    if constexpr (kHasBlocks) blocks_.start(params, seat, first);
+    if constexpr (kHasBlocks) blocks_.start(params, coord, first);
     if constexpr (kHasWords)
       scales_ = weight.group_words +
                 group_word_index(weight, WeightLayout::fragments, (row_block * fragments::kBlock) + at.row, 0) + first;
@@ -61,7 +61,7 @@ class FragmentsLoader {
     TW_UNROLL
     for (int i = 0; i < kInfo.bits / 4; ++i) tile.codes[i] = Gpu::load_once(codes_at(k, ahead, i));
     if constexpr (kHasBlocks) {
-      tile.scales[0] = bit_cast<Words<2>>(blocks_.load(k, ahead));
+      tile.scales[0] = bit_cast<Words<2>>(blocks_.load(k));
     } else if constexpr (kScaleWords == 1) {
       tile.scales[0].word[0] = load_words<1>(scales_at(params, k, ahead)).word[0];
     } else {

@@ -54,22 +54,23 @@ class TokenLoader {
   int own_k_;
 };
 
-/// The scales of a fragment's two halves of eight rows, in a weight that may have 128 x 128 blocks.
+/// The scales of a fragment's two halves of eight rows, in a weight that may have 128 x 128 blocks. A turn is one
+/// block.
 class BlockScales {
  public:
-  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
+  TW_DEVICE void start(const TW_THREAD Params& params, LaneCoord coord, int first) {
     TW_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int64_t block =
-          weight_row(params, seat.first_row + first + (8 * i)) / kScaleBlock * ceil_div(params.k, kScaleBlock);
+          weight_row(params, coord.first_row + first + (8 * i)) / kScaleBlock * ceil_div(params.k, kScaleBlock);
       offsets_[i] = static_cast<int32_t>(block);
     }
-    table_ = expert_of(params.packed, seat.weight).block_scales;
+    table_ = expert_of(params.packed, coord.weight).block_scales;
   }
 
-  [[nodiscard]] TW_DEVICE Array<float, 2> load(int k, int ahead) const {
+  [[nodiscard]] TW_DEVICE Array<float, 2> load(int k) const {
     if (table_ == nullptr) return {{1.0F, 1.0F}};
-    const auto block = static_cast<int32_t>(static_cast<uint32_t>(k + ahead) / kScaleBlock);
+    const auto block = static_cast<int32_t>(static_cast<uint32_t>(k) / kScaleBlock);
     return {{table_[offsets_[0] + block], table_[offsets_[1] + block]}};
   }
 
@@ -87,13 +88,13 @@ class DenseLoader {
 
   static TW_FN int first_k(int quarter, int step) { return (step * kStep) + (quarter * kRun); }
 
-  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
-    own_k_ = first_k(Op::quarter(seat.lane), 0);
+  TW_DEVICE void start(const TW_THREAD Params& params, LaneCoord coord, int first) {
+    own_k_ = first_k(Op::quarter(coord.lane), 0);
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
-      const int64_t row = weight_row(params, seat.first_row + first + Op::row(seat.lane, i));
+      const int64_t row = weight_row(params, coord.first_row + first + Op::row(coord.lane, i));
       rows_[i] =
-          static_cast<const TW_GLOBAL uint16_t*>(params.w.data) + offset_of(params.w, seat.weight, row, 0) + own_k_;
+          static_cast<const TW_GLOBAL uint16_t*>(params.w.data) + offset_of(params.w, coord.weight, row, 0) + own_k_;
     }
   }
 
@@ -146,12 +147,12 @@ class RowsLoader {
 
   static TW_FN int first_k(int quarter, int step) { return (quarter * kOwn) + (step * kRun); }
 
-  TW_DEVICE void start(const TW_THREAD Params& params, Seat seat, int first) {
-    const PackedRef weight = expert_of(params.packed, seat.weight);
-    own_k_ = first_k(Op::quarter(seat.lane), 0);
+  TW_DEVICE void start(const TW_THREAD Params& params, LaneCoord coord, int first) {
+    const PackedRef weight = expert_of(params.packed, coord.weight);
+    own_k_ = first_k(Op::quarter(coord.lane), 0);
     TW_UNROLL
     for (int i = 0; i < Op::kRowsPerLane; ++i) {
-      const int64_t row = weight_row(params, seat.first_row + first + Op::row(seat.lane, i));
+      const int64_t row = weight_row(params, coord.first_row + first + Op::row(coord.lane, i));
       codes_[i] = weight.codes + (row * (params.k * kBits / 8));
       if constexpr (kScaling == Scaling::affine_groups) {
         scales_[i] = weight.group_words + group_word_index(weight, WeightLayout::rows, row, 0);
@@ -159,7 +160,7 @@ class RowsLoader {
         scales_[i] = weight.group_scales + (row * (params.k / Format::info().group_size));
       }
     }
-    if constexpr (kStepsPerScale > 0) blocks_.start(params, seat, first);
+    if constexpr (kStepsPerScale > 0) blocks_.start(params, coord, first);
   }
 
   TW_DEVICE void prefetch(const TW_THREAD Params& /*params*/, int k, int ahead) const {
@@ -170,7 +171,7 @@ class RowsLoader {
   template <bool Bounded>
   [[nodiscard]] TW_DEVICE Tile load(const TW_THREAD Params& params, int k, int ahead) const {
     Tile tile{};
-    if constexpr (kStepsPerScale > 0) tile.block_scales = blocks_.load(k, ahead);
+    if constexpr (kStepsPerScale > 0) tile.block_scales = blocks_.load(k);
     const auto first = static_cast<uint32_t>(k + own_k_) + ahead;
     if (Bounded && k + ahead + own_k_ >= params.k) return tile;
     TW_UNROLL

@@ -22,7 +22,8 @@ struct MmaSyncOp {
   static TW_FN int acc_row(int lane, int i) { return (lane / 4 % 8) + (i / 2 * 8); }
   static TW_FN int acc_token(int lane, int i) { return (lane % 4 * 2) + (i % 2); }
 
-  static TW_DEVICE void multiply(Array<float, 4>& acc, const Array<Chunk, 2>& w, const Array<Chunk, 1>& x) {
+  static TW_DEVICE void multiply(Array<float, 4>& acc, const Array<Chunk, 2>& w, const Array<Chunk, 1>& x,
+                                 int /*lane*/) {
     TW_UNROLL
     for (int i = 0; i < 4; i += 2) {
       Mma::run(acc[0], acc[1], acc[2], acc[3], {{w[0].word[i], w[1].word[i], w[0].word[i + 1], w[1].word[i + 1]}},
@@ -43,7 +44,8 @@ struct MfmaOp {
   static TW_FN int acc_row(int lane, int i) { return (lane / 16 * 4) + i; }
   static TW_FN int acc_token(int lane, int /*i*/) { return lane % 16; }
 
-  static TW_DEVICE void multiply(Array<float, 4>& acc, const Array<Chunk, 1>& w, const Array<Chunk, 1>& x) {
+  static TW_DEVICE void multiply(Array<float, 4>& acc, const Array<Chunk, 1>& w, const Array<Chunk, 1>& x,
+                                 int /*lane*/) {
     using Parts = Array<Words<Mfma::kWords>, 4 / Mfma::kWords>;
     TW_UNROLL
     for (int i = 0; i < 4 / Mfma::kWords; ++i) Mfma::run(acc, bit_cast<Parts>(w[0])[i], bit_cast<Parts>(x[0])[i]);

@@ -11,18 +11,23 @@ TW_CONSTANT int kFragmentRows = 16;
 TW_CONSTANT int kRun = 8;          ///< A lane gives an MMA op this many consecutive k of a row.
 TW_CONSTANT int kStep = 4 * kRun;  ///< One call of the op takes a run from each of four quarters of the lanes.
 
+TW_CONSTANT int kTurnTiles = 2;
+
+/// A wave's sums lie in shared memory by token, and the padding spreads tokens over the banks.
+TW_FN constexpr int sums_pitch(int fragments) { return (fragments * kFragmentRows) + 4; }
+
 struct Params {
   MatrixRef a, w;
   PackedRef packed;
   EpilogueParams epilogue;
   RowGroups groups;
-  PairRows pairs;  ///< Each of these has a tile of rows to itself.
+  PairRows pairs;  ///< Each of these, or each token if slots are summed, has a tile of rows to itself.
   FastDivmod row_tiles, col_tiles;
   int32_t m = 0, n = 0, k = 0;
-  int32_t waves = 0;
-  int32_t k_waves = 1;  ///< This many waves share the same weight rows and take turns along k. It divides `waves`.
-  int32_t ahead = 0;
-  int32_t prefetch_turns = 0;  ///< Each wave asks L2 for this many of its turns while the previous kernel ends.
+  int32_t waves = 0;        ///< This is row_waves * k_waves, times the slots if the block sums them.
+  int32_t row_waves = 1;    ///< This many teams of waves have weight rows of their own. It is a power of two.
+  int32_t k_waves = 1;      ///< A team has this many waves, which take turns along k.
+  bool prefetches = false;  ///< A wave asks L2 for its next turn, and for its first while the previous kernel ends.
   bool gated = false;
   bool knows_rows_early = false;  ///< `find_rows` reads nothing that the previous kernel may write.
 };
@@ -45,8 +50,9 @@ TW_FN Rows find_rows(const TW_THREAD Params& params, int batch, int row_tile, in
   return {tile.expert, tile.first_row, lesser(tile.end_row - tile.first_row, tile_rows)};
 }
 
-/// Where a wave stands. Weight rows count in stored order, in which gate and up rows alternate as gating.hpp says.
-struct Seat {
+/// Where a lane and its wave stand. Weight rows count in stored order, in which gate and up rows alternate as
+/// gating.hpp says.
+struct LaneCoord {
   int lane;
   int32_t weight;
   int32_t first_row;

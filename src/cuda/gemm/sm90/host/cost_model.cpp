@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cuda/gemm/sm90/host/fitted_constants.hpp"
+#include "kernels/gemm/host/search.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {
@@ -12,16 +13,6 @@ constexpr double kKib = 1024;
 constexpr double kH100Bandwidth = 3.35e12;
 
 double real(int64_t value) { return static_cast<double>(value); }
-
-/// Limits that are close to each other cost more than the largest alone.
-double soft_maximum(std::initializer_list<double> limits) {
-  double sum = 0;
-  for (const double limit : limits) {
-    const double fourth_power = limit * limit * limit * limit;
-    sum += fourth_power * fourth_power;
-  }
-  return std::sqrt(std::sqrt(std::sqrt(sum)));
-}
 
 class Model {
  public:
@@ -51,7 +42,8 @@ class Model {
     }
     if (sizes_.uses_workspace_split_k)
       time += c_.workspace_reduce_ns + (c_.workspace_kib_ns * outputs() * config_.splits * 4 / kKib);
-    if (sizes_.rounds_input) time += c_.round_input_ns + (c_.round_input_kib_ns * real(key_.m * key_.tap_k) / kKib);
+    if (sizes_.rounds_input)
+      time += c_.round_input_ns + (c_.round_input_kib_ns * real(key_.batch * key_.m * key_.tap_k) / kKib);
     return time;
   }
 
@@ -92,6 +84,7 @@ class Model {
   [[nodiscard]] double shared_kib() const { return operand_kib() + (sizes_.stage_bytes / kKib); }
 
   [[nodiscard]] double tile_slowdown() const {
+    if (tile_.grouped() && !tile_.pingpong() && !tile_.swap_ab()) return c_.grouped_drift;
     if (tile_.pingpong()) return c_.pingpong;
     return tile_.mma_tiles_m() == 2 && !tile_.packed() ? c_.two_mma_tiles : 1;
   }
@@ -111,7 +104,7 @@ class Model {
 
   [[nodiscard]] double block_scale_slowdown() const {
     if (!tile_.promotes() || !key_.block_scaled) return 1;
-    return 1 + (tile_.consumers() < 3 ? c_.block_scales_share : 0) +
+    return 1 + (tile_.consumers() < 3 ? c_.block_scales_share * tile_.accumulator_registers() / 128 : 0) +
            (tile_.swap_ab() ? c_.swapped_scales_share * tile_.mma_tiles_m() : 0);
   }
 
@@ -199,15 +192,11 @@ double estimate(const KernelConfig& config, const ProblemKey& key) { return esti
 
 double estimate(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants) {
   if (!key.grouped()) return Model(config, key, constants).total();
-  // Groups differ in size, so the estimate is the mean of batched products whose rows lie around the mean.
-  constexpr std::array kTenths = {6, 8, 10, 12, 14};
-  double sum = 0;
-  for (const int tenths : kTenths) {
-    ProblemKey batched = key;
-    batched.m = ceil_div(key.m * tenths, 10);
-    sum += Model(config, batched, constants).total();
-  }
-  return sum / kTenths.size();
+  return constants.list_tiles_ns + mean_over_group_sizes(key.m, [&](int64_t rows) {
+           ProblemKey batched = key;
+           batched.m = rows;
+           return Model(config, batched, constants).total();
+         });
 }
 
 }  // namespace tilewright::cuda::sm90

@@ -30,6 +30,7 @@ namespace tilewright::cuda::sm90 {
   X(one_warpgroup_dequant, 1)                                                                                          \
   X(pingpong, 1)                 /* This scales the mainloop and the power of ping-pong tiles. */                      \
   X(two_mma_tiles, 1)            /* This scales the mainloop of dense tiles with 256 rows. */                          \
+  X(grouped_drift, 1.1)          /* Partial tiles put CTAs out of step, and they then share less in L2. */             \
   /* These make up an epilogue. Those for outputs count them in units of 1,024. */                                     \
   X(epilogue_ns, 1000)                                                                                                 \
   X(store_ns, 30)                                                                                                      \
@@ -44,6 +45,7 @@ namespace tilewright::cuda::sm90 {
   X(cold_start_ns, 1000)         /* The CTA cannot start beside the previous kernel's. */                              \
   X(round_input_ns, 2000)        /* Rounding x takes this, and this for each 1,024 elements. */                        \
   X(round_input_kib_ns, 1)                                                                                             \
+  X(list_tiles_ns, 2000)         /* A grouped product first lists its tiles. */                                        \
   X(cluster_ns, 500)                                                                                                   \
   X(large_cluster_ns, 500)       /* The cluster has more than two CTAs. */                                             \
   X(cluster_reduce_kib_ns, 50)                                                                                         \

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "cuda/gemm/host/settings.hpp"
 #include "cuda/gemm/scheduler/grouped.hpp"
-#include "kernels/gemm/host/settings.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {

@@ -2,10 +2,13 @@
 #include <stdexcept>
 
 #include "cuda/gemm/sm90/host/can_implement.hpp"
+#include "cuda/gemm/sm90/host/cost_model.hpp"
 #include "cuda/gemm/sm90/host/launch.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
 #include "cuda/gemm/sm90/instances.hpp"
 #include "cuda/routes.hpp"
+#include "kernels/gemm/host/search.hpp"
+#include "kernels/gemm/stream/host/cost_model.hpp"
 
 namespace tilewright::cuda {
 namespace sm90 {
@@ -27,6 +30,12 @@ KernelConfig forced_config(std::string_view variant, const ProblemKey& key) {
   return config;
 }
 
+/// Once the tensor cores are the limit, cp.async slows them by more than a copy of the rows costs.
+constexpr int64_t kMostGatheredRows = 160;
+
+double least_time(const ProblemKey& key) { return estimate(completed(best_config(key), key), key); }
+double least_stream_time(const gpu::StreamKey& key) { return gpu::estimate(gpu::best_config(key), key); }
+
 class HopperRoute final : public GemmRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "hopper"; }
@@ -34,6 +43,16 @@ class HopperRoute final : public GemmRoute {
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
     return sm90::why_unsupported(problem, device);
+  }
+
+  /// This gives way to the form whose rows were gathered first, or to `stream`.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
+    if (problem.m > gpu::kMostStreamedRows && !problem.is_grouped()) return true;
+    const ProblemKey key = key_of(problem, device);
+    if (key.source_rows > 0 && !key.packed && key.m > kMostGatheredRows) return false;
+    if (!gpu::suits_stream(problem, device)) return true;
+    const double copy_time = 2e9 * static_cast<double>(problem.staged_bytes) / device.memory_bandwidth;
+    return memoized<least_time>(key) + copy_time < memoized<least_stream_time>(gpu::StreamKey(problem, device));
   }
 
   [[nodiscard]] Plan plan(const GemmProblem& problem, const DeviceFacts& device,

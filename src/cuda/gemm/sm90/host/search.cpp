@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/gemm/host/search.hpp"
 #include "cuda/gemm/sm90/host/cost_model.hpp"
+#include "kernels/gemm/host/search.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {

@@ -1,9 +1,11 @@
-// The kernels that the `stream` routes choose from.
+// The kernels that the `stream` route chooses from.
 #pragma once
 
 #include <array>
 #include <type_traits>
 #include <utility>
+
+#include <tilewright/tensor.hpp>
 
 #include "kernels/gemm/stream/body.hpp"
 #include "kernels/gemm/stream/fragments_loader.hpp"
@@ -16,21 +18,37 @@ struct StreamKind {
   bool packed = false;
   WeightFormat format = WeightFormat::fp8;
   bool short_groups = false;  ///< In `fragments`, affine groups of 32 have a kernel of their own.
-  int tokens = 16, fragments = 2, k_tiles = 2;
-  bool overlaps = false;
+  int tokens = 16;
+
+  bool operator==(const StreamKind&) const = default;
+
+  /// Decoding leaves less time to load tokens, so a wave then uses them twice, if it has the registers.
+  [[nodiscard]] constexpr int fragments() const { return packed && !(short_groups && tokens > 8) ? 2 : 1; }
 };
 
-constexpr StreamKind X(int f, int t, int fr, int s, bool o = false, bool sg = false) {
-  return {DType::bf16, f >= 0, f < 0 ? WeightFormat::fp8 : WeightFormat(f), sg, t, fr, s, o};
-}
-inline constexpr int I4 = int(WeightFormat::int4), N4 = int(WeightFormat::nvfp4), F8 = int(WeightFormat::fp8),
-                     M4 = int(WeightFormat::mxfp4);
-inline constexpr std::array kFragmentsStreamKinds = {
-    X(-1, 16, 1, 2), X(-1, 16, 1, 2, 1), X(-1, 16, 2, 2),   X(-1, 8, 1, 4),        X(-1, 8, 1, 2),  X(I4, 16, 2, 2),
-    X(I4, 16, 2, 4), X(I4, 16, 2, 2, 1), X(I4, 16, 4, 1),   X(I4, 16, 2, 1, 1),    X(I4, 8, 1, 4),  X(I4, 8, 1, 8),
-    X(I4, 8, 2, 2),  X(I4, 8, 2, 4),     X(I4, 8, 2, 2, 1), X(I4, 16, 2, 2, 0, 1), X(N4, 16, 2, 2), X(N4, 8, 2, 4),
-    X(M4, 16, 2, 2), X(M4, 8, 2, 2),     X(F8, 16, 2, 2),   X(F8, 8, 2, 2),        X(F8, 8, 1, 4),
-};
+/// Every weight that a layout can hold, for both input types and each number of tokens.
+template <WeightLayout Layout, int... Tokens>
+inline constexpr auto kStreamKinds = [] {
+#define TW_KIND(name, Definition) StreamKind{.packed = true, .format = WeightFormat::name},
+  constexpr std::array kWeights{StreamKind{}, TW_FOR_EACH_FORMAT(TW_KIND) StreamKind{
+                                                  .packed = true, .format = WeightFormat::int4, .short_groups = true}};
+#undef TW_KIND
+  constexpr size_t kCount = kWeights.size() - (Layout == WeightLayout::rows ? 1 : 0);
+  std::array<StreamKind, 2 * kCount * sizeof...(Tokens)> kinds;
+  for (size_t i = 0; i < kinds.size(); ++i) {
+    kinds[i] = kWeights[i / 2 % kCount];
+    kinds[i].input = i % 2 == 0 ? DType::bf16 : DType::f16;
+    kinds[i].tokens = std::array{Tokens...}[i / 2 / kCount];
+  }
+  return kinds;
+}();
+
+inline constexpr auto kNvidiaStreamKinds = kStreamKinds<WeightLayout::fragments, 8, 16>;
+inline constexpr auto kAmdStreamKinds = kStreamKinds<WeightLayout::rows, 16>;
+inline constexpr auto kAppleStreamKinds = kStreamKinds<WeightLayout::rows, 8>;
+
+/// A block has at most this many waves, which leaves each lane 128 registers on NVIDIA, and 256 on AMD.
+constexpr int most_stream_waves(DeviceKind kind) { return kind == DeviceKind::cuda ? 16 : 8; }
 
 template <class Gpu, class Op, StreamKind Kind, WeightLayout Layout>
 constexpr auto stream_loader() {
@@ -47,6 +65,6 @@ constexpr auto stream_loader() {
 
 template <class Gpu, class Op, StreamKind Kind, WeightLayout Layout>
 using StreamParts = stream::Parts<Gpu, Op, typename decltype(stream_loader<Gpu, Op, Kind, Layout>())::type, Kind.tokens,
-                                  Kind.fragments, Kind.k_tiles, Kind.overlaps>;
+                                  Kind.fragments()>;
 
 }  // namespace tilewright::gpu

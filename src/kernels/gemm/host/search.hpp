@@ -1,11 +1,31 @@
-// Searching for the cheapest of a problem's kernel configurations, and remembering the answer.
+// What the cost models share: joining limits, finding the cheapest configuration, and remembering the answer.
 #pragma once
 
+#include <cmath>
+#include <cstdint>
 #include <limits>
 #include <unordered_map>
 #include <vector>
 
-namespace tilewright::cuda {
+namespace tilewright {
+
+/// Limits that are close to each other cost more than the largest alone.
+inline double soft_maximum(std::initializer_list<double> limits) {
+  double sum = 0;
+  for (const double limit : limits) {
+    const double fourth_power = limit * limit * limit * limit;
+    sum += fourth_power * fourth_power;
+  }
+  return std::sqrt(std::sqrt(std::sqrt(sum)));
+}
+
+/// Groups of rows differ in size, so a cost is averaged over sizes around their mean.
+template <class Cost>
+double mean_over_group_sizes(int64_t mean_rows, Cost cost) {
+  double sum = 0;
+  for (const int tenths : {6, 8, 10, 12, 14}) sum += cost(((mean_rows * tenths) + 9) / 10);
+  return sum / 5;
+}
 
 /// `candidates` must not be empty. The first of equals wins.
 template <class Config, class Cost>
@@ -32,4 +52,4 @@ auto memoized(const Key& key) {
   return known.emplace(key, Search(key)).first->second;
 }
 
-}  // namespace tilewright::cuda
+}  // namespace tilewright

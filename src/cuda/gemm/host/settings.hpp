@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace tilewright {
+namespace tilewright::cuda {
 
 template <class Config>
 struct Setting {
@@ -53,4 +53,4 @@ void parse_settings(Config& config, std::string_view text, std::span<const Setti
   }
 }
 
-}  // namespace tilewright
+}  // namespace tilewright::cuda
