@@ -10,7 +10,10 @@
 #include <tuple>
 
 #include "../../tuning/problems.hpp"
+#include "cuda/gemm/scheduler/grouped.hpp"
+#include "cuda/gemm/sm90/host/cost_model.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
+#include "kernels/gemm/stream/host/cost_model.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {
@@ -38,6 +41,9 @@ ProblemKey random_key(std::mt19937& random) {
   key.batch_invariant = one_in(5);
   return key;
 }
+
+constexpr std::array kGrouped = {"bf16 3000 608 512 experts=9", "fp8_weights 700 1024 512 rounded experts=9",
+                                 "fp8_blocks 5000 300 512 rounded experts=9"};
 
 /// For each tile inside the output, by (batch, m, n), the runs of k-tiles that CTAs take, by their first.
 using Coverage = std::map<std::tuple<int, int, int>, std::multimap<int, int>>;
@@ -108,11 +114,59 @@ TEST(HopperPlanning, EveryCandidateTakesEachKTileOfEachTileOnce) {
   }
 }
 
+/// Counts how often a tile covers each row with each tile of weights, and checks that it has that row's expert.
+template <bool TokensAlongN>
+std::map<std::pair<int, int>, int> grouped_coverage(const PersistentScheduler::Params& params, int tile_m,
+                                                    const std::vector<int>& offsets) {
+  std::map<std::pair<int, int>, int> coverage;
+  for (int cta = 0; cta < params.clusters; ++cta) {
+    for (GroupedScheduler<TokensAlongN> scheduler(params, {}, {}, cta, tile_m); scheduler.has_work();
+         scheduler.advance()) {
+      const WorkTile work = scheduler.work();
+      const int first = TokensAlongN ? work.n_begin : work.m_begin;
+      const int end = TokensAlongN ? lesser(first + params.tile_n, work.n_end) : lesser(first + tile_m, work.m_end);
+      EXPECT_TRUE(offsets[work.batch] <= first && first < end && end <= offsets[work.batch + 1]);
+      for (int row = first; row < end; ++row) ++coverage[{row, TokensAlongN ? work.m_tile : work.n_tile}];
+    }
+  }
+  return coverage;
+}
+
+TEST(HopperPlanning, GroupedTilesTakeEachRowOfEachGroupOnce) {
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed)
+  for (const char* line : kGrouped) {
+    const ProblemKey key = on_h100(line);
+    for (KernelConfig config : candidates(key)) {
+      std::vector<int> offsets(key.experts + 1);
+      for (int& offset : offsets) offset = static_cast<int>(random() % 8 * key.grouped_rows / 7);
+      std::ranges::sort(offsets);
+      config.raster_group = 1 + static_cast<int>(random() % 5);
+      config = completed(config, key);
+      const DerivedSizes sizes(key, config);
+      const int tokens = sizes.tokens_per_tile();
+      std::vector<TokenTile> memory(1 + TokenTiles::most(key.grouped_rows, key.experts, tokens));
+      auto* const tiles = new (memory.data()) TokenTiles{};
+      for (int expert = 0; expert < key.experts; ++expert) {
+        tiles->write(expert, tiles->count, offsets[expert], offsets[expert + 1], tokens, config.raster_group);
+        tiles->count += ceil_div(offsets[expert + 1] - offsets[expert], tokens);
+      }
+      ASSERT_LT(tiles->count, memory.size());
+      PersistentScheduler::Params params = scheduler_params(config, key, sizes);
+      params.token_tiles = tiles;
+      const auto coverage =
+          (sizes.tile.swap_ab() ? grouped_coverage<true> : grouped_coverage<false>)(params, sizes.tile.m, offsets);
+      EXPECT_EQ(coverage.size(), (offsets.back() - offsets.front()) * params.weight_tiles.value) << name_of(config);
+      EXPECT_TRUE(std::ranges::all_of(coverage, [](const auto& entry) { return entry.second == 1; }))
+          << name_of(config);
+    }
+  }
+}
+
 TEST(HopperPlanning, CompletedCandidatesFitAndKeepTheirNames) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   std::set<int> tiles;
   for (int round = 0; round < 200; ++round) {
-    const ProblemKey key = random_key(random);
+    const ProblemKey key = round < std::ssize(kGrouped) ? on_h100(kGrouped.at(round)) : random_key(random);
     const std::vector<KernelConfig> configs = candidates(key);
     ASSERT_FALSE(configs.empty());
     for (const KernelConfig& open : configs) {
@@ -134,6 +188,16 @@ std::set<std::string> held_out_problems() {
   return problems;
 }
 
+/// Variants of `stream` have its name in front.
+double estimate_of(std::string_view name, const GemmProblem& problem, const DeviceFacts& device) {
+  if (name.starts_with("stream:")) {
+    const gpu::StreamKey key(problem, device);
+    return gpu::estimate(gpu::find_config(name.substr(name.find(':') + 1), key), key);
+  }
+  const ProblemKey key = key_of(problem, device);
+  return estimate(completed(parse_config(name), key), key);
+}
+
 /// This reads recorded timings, so it tests the planner and measures no speed.
 TEST(HopperPlanning, ChoicesLoseLittleOnProblemsThatTheFitNeverSaw) {
   const std::set<std::string> held_out = held_out_problems();
@@ -148,11 +212,11 @@ TEST(HopperPlanning, ChoicesLoseLittleOnProblemsThatTheFitNeverSaw) {
       const std::string problem = line.substr(0, line.find('\t'));
       if (!held_out.contains(problem)) continue;
       std::istringstream fields(line.substr(problem.size()));
-      std::vector<KernelConfig> timed;
-      std::map<std::string, double> times;
-      for (std::string name; fields >> name >> times[name];) timed.push_back(parse_config(name));
-      const KernelConfig chosen = cheapest_of(timed, tuning::key_of_line(problem, device));
-      regrets.push_back((times.at(name_of(chosen)) / times.at(name_of(timed.front()))) - 1);  // The fastest is first.
+      const GemmProblem lowered = tuning::problem_of_line(problem, device);
+      std::vector<std::pair<double, double>> timed;  // Each has an estimate and a time, and the fastest is first.
+      double time = 0;
+      for (std::string name; fields >> name >> time;) timed.emplace_back(estimate_of(name, lowered, device), time);
+      regrets.push_back((std::ranges::min(timed).second / timed.front().second) - 1);
       EXPECT_LT(regrets.back(), 0.3) << problem;
     }
     EXPECT_LT(std::accumulate(regrets.begin(), regrets.end(), 0.0), 0.03 * static_cast<double>(regrets.size()))

@@ -5,9 +5,26 @@ import re
 
 import pytest
 import torch
-from helpers import BF16, F16, F32, GATED, I8, check, expected_of, integers, name_of, normal, powers_of_two
+from helpers import (
+    BF16,
+    F16,
+    F32,
+    FORMATS,
+    FP8,
+    GATED,
+    I8,
+    check,
+    expected_of,
+    indices,
+    integers,
+    name_of,
+    normal,
+    powers_of_two,
+)
 
 import tilewright as tw
+from tilewright import reference
+from tilewright.ops._formats import stacked_samples
 
 M, N, K = 530, 608, 272
 
@@ -83,3 +100,36 @@ def test_convolutions(gpu):
     args = x, w, None, 1, 1
     expected = expected_of(tw.conv2d, *args).round()
     check(tw.conv2d, *args, expected=expected, order=(0, 2, 3, 1), algos=every_width(tw.conv2d, *args))
+
+
+# Some groups are empty, some end within a warp's rows, and one has more tiles than a raster group.
+GROUPS = [3, 0, 130, 2400, 64, 0, 191, 33]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("weights", [BF16, F16, *FORMATS, "rounded", "rounded blocks"], ids=name_of)
+def test_every_grouped_tile(gpu, weights, gated):
+    """x holds only what E4M3 does, whatever a row or a block of it is scaled by."""
+    rows, n, k = sum(GROUPS) + 9, 384, 288
+    dtype = weights if weights in (BF16, F16) else BF16
+    x = (torch.randint(-1, 2, (rows, k), device=gpu) / 8).to(dtype)
+    offsets = indices(list(itertools.accumulate(GROUPS, initial=4)), gpu)
+    bias, activation = integers((len(GROUPS), n), F32, gpu), "swiglu" if gated else None
+    options = {"quantize_input": "fp8"} if "rounded" in str(weights) else {}
+    stack = dense = integers((len(GROUPS), n, k), dtype, gpu)
+    if isinstance(weights, str):
+        format = "fp8" if options else weights
+        with torch.device(gpu):
+            samples = list(stacked_samples(format, len(GROUPS), n, k).values())
+        blocks = {"data": dense.to(FP8), "scale": powers_of_two((len(GROUPS), 3, 3), gpu)}
+        tensors = blocks if weights == "rounded blocks" else samples[0]
+        dense = reference.dequantize(format=format, **tensors)
+        stack = tw.pack_weight(format=format, gated=gated, **tensors)
+    listed = tw.explain(tw.grouped_linear, x, stack, offsets, bias, activation=activation, **options).algos
+    algos = [name + setting for name in listed if name.startswith("hopper:") for setting in ("", ",ctas=3,band=2")]
+    if not algos:
+        pytest.skip("no Hopper GPU")
+    expected = expected_of(tw.grouped_linear, x, dense, offsets, bias, activation=activation)
+    checks = {"expected": expected, "slack": 1e-3 if options else 2e-5 * gated, "algos": algos, "options": options}
+    check(tw.grouped_linear, x, stack, offsets, bias, activation=activation, **checks)

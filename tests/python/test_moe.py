@@ -287,7 +287,7 @@ def test_scratch_stays_within_its_bound(device, tokens, experts):
     stacks = shaped(BF16, experts, 2 * inner, hidden), shaped(BF16, experts, hidden, inner)
     plan = tw.explain(tw.moe, x, *stacks, shaped(torch.int32, tokens, slots), shaped(F32, tokens, slots), algo="sorted")
     copy = hidden if "gate_up input" in plan.staged else 0
-    assert plan.workspace_bytes <= tokens * slots * (2 * (hidden + inner + copy) + 12) + 12 * experts + 2048
+    assert plan.workspace_bytes <= tokens * slots * (2 * (hidden + inner + copy) + 12) + 20 * experts + 2048
 
 
 def test_numpy_arrays():

@@ -74,8 +74,9 @@ __global__ void __launch_bounds__(kMostThreads) place_kernel(const __grid_consta
   });
 }
 
+/// A block has no more counters than pairs, so that the workspace stays linear in the pairs.
 int blocks_for(const Routing& routing) {
-  return lesser(ceil_div(routing.pairs(), kPairsPerThread * kMostThreads), kMostBlocks);
+  return lesser(ceil_div(routing.pairs(), greater(kPairsPerThread * kMostThreads, routing.experts)), kMostBlocks);
 }
 
 class HistogramRoute final : public PlainRoute<SortByExpertProblem> {

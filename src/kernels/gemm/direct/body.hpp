@@ -178,7 +178,7 @@ TW_DEVICE void body(const TW_THREAD GemmParams& params, ThreadId id) {
   typename Parts::WLoader w(params, block, coord);
   Accumulators<Acc> acc{};
   if constexpr (Parts::kMayResume) {
-    if (params.resumes) acc = resume<Acc>(launch, work.batch, rows, cols, coord);
+    if (params.resumes) acc = resume<Acc>(params, work.batch, rows, cols, coord);
   }
   if constexpr (Parts::WLoader::kHasBlockScales) {
     TW_NO_UNROLL
@@ -194,8 +194,7 @@ TW_DEVICE void body(const TW_THREAD GemmParams& params, ThreadId id) {
   } else {
     accumulate<Op>(params, acc, a, w, work.k_end - work.k_begin, inside);
   }
-  // What is read from the narrowed copy is loaded at the start and held, and the epilogue would overflow the registers.
-  finish<typename Parts::Epilogue>(launch, work, acc, rows, cols, coord);
+  finish<typename Parts::Epilogue>(params, work, acc, rows, cols, coord);
 }
 
 }  // namespace tilewright::direct
