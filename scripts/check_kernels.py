@@ -7,7 +7,7 @@ import pathlib
 import re
 import sys
 
-TUNED = re.compile("sm90|pingpong|conv1d_fwd_channel|conv1d18Stream|quantize_one_pass")
+TUNED = re.compile("sm90|pingpong|conv1d_fwd_channel|conv1d18Stream|_one_pass|top_k_ranks")
 PROPERTIES = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
 )

@@ -77,6 +77,40 @@ struct ExpertRouting {
 Call moe(const TensorView& x, const Experts& experts, const ExpertRouting& routing, const Output& out,
          const OptionalView& residual = {}, const Options& options = {});
 
+/// The softmax of each row of logits (..., E) in fp32, of which the k largest are kept, the largest first: fp32
+/// `weights` and i64 `ids`, both (..., k). Among equals the lower id wins. With `renormalize`, a row's weights add up
+/// to 1.
+Call softmax_top_k(const TensorView& logits, int64_t k, bool renormalize, const Output& weights, const Output& ids,
+                   std::string_view algo = {});
+
+/// activation(h / sqrt(mean(h^2) + eps) * (weight_offset + weight)) along `axis`, in fp32, rounded once.
+struct RmsNorm {
+  OptionalView weight;  ///< Without it, the factor is 1, and there may be no offset.
+  float eps = 1e-6F;
+  float weight_offset = 0;
+  Activation activation = Activation::none;  ///< It has no gate.
+  int64_t axis = -1;
+};
+
+/// Here h is x. `out` has x's type and order of axes, and may be x itself.
+Call rms_norm(const TensorView& x, const RmsNorm& norm, const Output& out, std::string_view algo = {});
+
+/// Here h is the unrounded x + residual. `sum` receives h in x's type, and may be the residual itself.
+Call add_rms_norm(const TensorView& x, const TensorView& residual, const RmsNorm& norm, const Output& out,
+                  const Output& sum, std::string_view algo = {});
+
+/// A head [a, b], in halves, becomes [a, b] * cos + [-b, a] * sin.
+struct Rotary {
+  TensorView cos, sin;              ///< These are (B, T, D) or (1, T, D).
+  OptionalView q_weight, k_weight;  ///< With these, which are (D), each head first passes through rms_norm.
+  float eps = 1e-6F;
+  float weight_offset = 0;
+};
+
+/// q and k are (B, heads, T, D), each with its own number of heads. A result may be its input itself.
+Call rotary_embedding(const TensorView& q, const TensorView& k, const Rotary& rotary, const Output& q_out,
+                      const Output& k_out, std::string_view algo = {});
+
 struct Conv2dGeometry {
   std::array<int64_t, 2> stride{1, 1};
   std::array<int64_t, 4> padding{};  ///< The order is top, bottom, left, right.

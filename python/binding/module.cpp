@@ -135,6 +135,51 @@ nb::tuple quantize_rows_op(Arg x, Arg dtype, Arg algo, Arg group_size) {
   return nb::make_tuple(q, scale);
 }
 
+/// With a residual, it returns the sum too.
+nb::object rms_norm_op(Arg x, Arg residual, Arg weight, Arg eps, Arg weight_offset, Arg activation, Arg axis, Arg out,
+                       const nb::tuple& options) {
+  Frame frame("x", x);
+  nb::object result;
+  nb::object sum;
+  const RmsNorm norm{.weight = frame.read_optional("weight", weight),
+                     .eps = to_float("eps", eps),
+                     .weight_offset = to_float("weight_offset", weight_offset),
+                     .activation = to_activation(activation),
+                     .axis = to_integer("axis", axis)};
+  const std::string_view algo = to_string("algo", options[1]);
+  if (residual.is_none()) {
+    frame.run(rms_norm(frame.first(), norm, frame.output(result, out), algo));
+    return result;
+  }
+  frame.run(add_rms_norm(frame.first(), frame.read("residual", residual), norm, frame.output(result, out),
+                         frame.output(sum), algo));
+  return nb::make_tuple(result, sum);
+}
+
+nb::tuple rotary_op(Arg q, Arg k, Arg cos, Arg sin, Arg q_weight, Arg k_weight, Arg eps, Arg weight_offset, Arg algo) {
+  Frame frame("q", q);
+  nb::object q_out;
+  nb::object k_out;
+  const Rotary rotary{.cos = frame.read("cos", cos),
+                      .sin = frame.read("sin", sin),
+                      .q_weight = frame.read_optional("q_weight", q_weight),
+                      .k_weight = frame.read_optional("k_weight", k_weight),
+                      .eps = to_float("eps", eps),
+                      .weight_offset = to_float("weight_offset", weight_offset)};
+  frame.run(rotary_embedding(frame.first(), frame.read("k", k), rotary, frame.output(q_out), frame.output(k_out),
+                             to_string("algo", algo)));
+  return nb::make_tuple(q_out, k_out);
+}
+
+nb::tuple top_k_op(Arg logits, Arg k, Arg renormalize, Arg algo) {
+  Frame frame("logits", logits);
+  nb::object weights;
+  nb::object ids;
+  frame.run(softmax_top_k(frame.first(), to_integer("k", k), static_cast<bool>(nb::bool_(renormalize)),
+                          frame.output(weights), frame.output(ids), to_string("algo", algo)));
+  return nb::make_tuple(weights, ids);
+}
+
 nb::object conv2d_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg activation, Arg residual, Arg out,
                      const nb::tuple& options) {
   Frame frame("x", x);
@@ -295,6 +340,9 @@ NB_MODULE(_native, module) {  // NOLINT
   define(module, "grouped_linear", grouped_linear_op);
   define(module, "moe", moe_op);
   define(module, "quantize_rows", quantize_rows_op);
+  define(module, "rms_norm", rms_norm_op);
+  define(module, "rotary_embedding", rotary_op);
+  define(module, "softmax_top_k", top_k_op);
   define(module, "conv2d", conv2d_op);
   define(module, "causal_conv1d_varlen", varlen_op);
   define(module, "causal_conv1d_update", update_op);

@@ -41,6 +41,15 @@ int64_t to_integer(std::string_view name, nb::handle value) {
   return number;
 }
 
+float to_float(std::string_view name, nb::handle value) {
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    refuse<TypeError>(name, " is ", shown(value), " but must be a number");
+  }
+  return static_cast<float>(number);
+}
+
 std::string_view to_string(std::string_view name, nb::handle value) {
   std::string_view word;
   if (!value.is_none() && !nb::try_cast(value, word)) {

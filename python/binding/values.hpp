@@ -10,6 +10,7 @@ namespace tilewright::python {
 namespace nb = nanobind;
 
 int64_t to_integer(std::string_view name, nb::handle value);
+float to_float(std::string_view name, nb::handle value);
 
 /// None is the empty string. The view lives as long as `value`.
 std::string_view to_string(std::string_view name, nb::handle value);

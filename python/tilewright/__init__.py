@@ -1,4 +1,4 @@
-"""Inference kernels for any shape or stride: GEMM, quantised GEMM, experts, conv2d and causal conv1d."""
+"""Inference kernels for any shape or stride: GEMM, quantised GEMM, experts, norms, conv2d and causal conv1d."""
 
 from tilewright import compat
 from tilewright._checkpoints import load_weight
@@ -15,7 +15,10 @@ from tilewright.ops.linear import linear
 from tilewright.ops.matmul import matmul
 from tilewright.ops.moe import moe
 from tilewright.ops.quantize_rows import quantize_rows
+from tilewright.ops.rms_norm import rms_norm
+from tilewright.ops.rotary_embedding import rotary_embedding
 from tilewright.ops.scaled_linear import scaled_linear
+from tilewright.ops.softmax_top_k import softmax_top_k
 
 __all__ = [
     "PackedWeight",
@@ -37,5 +40,8 @@ __all__ = [
     "pack_weight",
     "quantize_rows",
     "quantize_weight",
+    "rms_norm",
+    "rotary_embedding",
     "scaled_linear",
+    "softmax_top_k",
 ]

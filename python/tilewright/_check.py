@@ -37,7 +37,8 @@ def _as_tuple(results: Any) -> tuple[Tensor | None, ...]:
 
 def _expected(op: Op, arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
     named = inspect.signature(op.reference).parameters
-    return _as_tuple(op.reference(**{name: _widened(value) for name, value in arguments.items() if name in named}))
+    results = _as_tuple(op.reference(**{name: _widened(value) for name, value in arguments.items() if name in named}))
+    return results + (None,) * (len(op.outputs) - len(results))
 
 
 def _outputs(op: Op, arguments: dict[str, Any], algo: str | None) -> tuple[Tensor | None, ...]:
@@ -45,6 +46,7 @@ def _outputs(op: Op, arguments: dict[str, Any], algo: str | None) -> tuple[Tenso
     copies = {id(arguments[name]): arguments[name].clone() for name in op.outputs if arguments.get(name) is not None}
     fresh = {name: copies.get(id(value), value) for name, value in arguments.items()}
     results = _as_tuple(op.function(**fresh, algo=algo) if algo else op.function(**fresh))
+    results += (None,) * len(op.outputs)  # A call may leave out its last results.
     return tuple(fresh[name] if name in fresh else results[place] for place, name in enumerate(op.outputs))
 
 
@@ -56,7 +58,7 @@ def _matches(actual: Tensor | None, expected: Tensor | None, slack: float) -> bo
     found = mps.on_cpu(actual).to(torch.float64, copy=True)
     # The next algo may be given the same memory, and must not find its result there.
     (actual.view(torch.uint8) if actual.itemsize == 1 else actual).fill_(1)
-    if not slack or actual.itemsize == 1:
+    if not slack or actual.itemsize == 1 or not actual.is_floating_point():
         return torch.equal(found, expected.to(actual.dtype).double())
     size = expected.abs()
     bound = torch.finfo(actual.dtype).eps / 2 * size + slack * (size + size.mean())

@@ -16,7 +16,10 @@ from tilewright.ops.linear import reference as linear
 from tilewright.ops.matmul import reference as matmul
 from tilewright.ops.moe import reference as moe
 from tilewright.ops.quantize_rows import reference as quantize_rows
+from tilewright.ops.rms_norm import reference as rms_norm
+from tilewright.ops.rotary_embedding import reference as rotary_embedding
 from tilewright.ops.scaled_linear import reference as scaled_linear
+from tilewright.ops.softmax_top_k import reference as softmax_top_k
 
 ACTIVATIONS = {name: activation.apply for name, activation in _activations.ACTIVATIONS.items()}
 
@@ -35,5 +38,8 @@ __all__ = [
     "matmul",
     "moe",
     "quantize_rows",
+    "rms_norm",
+    "rotary_embedding",
     "scaled_linear",
+    "softmax_top_k",
 ]

@@ -11,6 +11,7 @@
 #include "core/buffer_stream.hpp"
 #include "core/jobs.hpp"
 #include "core/route.hpp"
+#include "core/row_problems.hpp"
 
 namespace tilewright {
 
@@ -19,6 +20,9 @@ const QuantizeRowsRoute& simple_quantize_rows_route();
 const Conv1dRoute& simple_conv1d_route();
 const Route<SortByExpertProblem>& simple_sort_by_expert_route();
 const Route<CombineSlotsProblem>& simple_combine_slots_route();
+const Route<RmsNormProblem>& simple_rms_norm_route();
+const Route<RotaryProblem>& simple_rotary_route();
+const Route<TopKProblem>& simple_top_k_route();
 
 /// It sorts, multiplies twice and combines, each by the back end's best route for that step.
 const MoeRoute& sorted_moe_route();
@@ -56,13 +60,16 @@ class RouteTable {
   };
 
   std::tuple<List<GemmProblem>, List<QuantizeRowsProblem>, List<Conv1dParams>, List<SortByExpertProblem>,
-             List<CombineSlotsProblem>, List<MoeProblem>>
+             List<CombineSlotsProblem>, List<MoeProblem>, List<RmsNormProblem>, List<RotaryProblem>, List<TopKProblem>>
       lists_{{},
              {{&simple_quantize_rows_route()}},
              {{&simple_conv1d_route()}},
              {{&simple_sort_by_expert_route()}},
              {{&simple_combine_slots_route()}},
-             {{&sorted_moe_route()}}};
+             {{&sorted_moe_route()}},
+             {{&simple_rms_norm_route()}},
+             {{&simple_rotary_route()}},
+             {{&simple_top_k_route()}}};
 };
 
 class Backend {

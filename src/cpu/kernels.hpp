@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/problem.hpp"
+#include "kernels/rows/params.hpp"
 
 namespace tilewright::cpu {
 
@@ -57,6 +58,7 @@ struct Kernels {
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);
   void (*quantize_row)(const QuantizeRowsProblem&, int64_t row, Scratch&);
+  void (*rms_norm_rows)(const RmsNormProblem&, int64_t first, int64_t last, Scratch&);
 };
 inline constexpr int kMaxDepthwiseTaps = 128;
 

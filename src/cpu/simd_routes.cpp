@@ -248,6 +248,16 @@ class QuantizeLinesRoute final : public SimdRoute<QuantizeRowsProblem> {
   }
 };
 
+class NormLinesRoute final : public SimdRoute<RmsNormProblem> {
+  [[nodiscard]] std::string_view name() const override { return "lines"; }
+  [[nodiscard]] Features features() const override { return {}; }
+
+  void run(const RmsNormProblem& problem, const Kernels& kernels) const override {
+    run_ranges(problem.rows, static_cast<double>(problem.cols + 64),
+               [&](int64_t first, int64_t last) { kernels.rms_norm_rows(problem, first, last, scratch()); });
+  }
+};
+
 }  // namespace
 
 void add_simd_routes(RouteTable& table) {
@@ -258,7 +268,8 @@ void add_simd_routes(RouteTable& table) {
   static const GroupedRoute grouped;
   static const Conv1dLinesRoute conv1d;
   static const QuantizeLinesRoute quantize_rows;
-  table.add(depthwise, stream, blocked, grouped, conv1d, quantize_rows);
+  static const NormLinesRoute rms_norm;
+  table.add(depthwise, stream, blocked, grouped, conv1d, quantize_rows, rms_norm);
 }
 
 }  // namespace tilewright::cpu

@@ -21,6 +21,7 @@ target_sources(tilewright PRIVATE
   launch.cpp
   quantize_one_pass.cu
   quantize_rows.cu
+  rows.cu
 )
 
 tilewright_add_objects(tilewright_fp8 gemm/pingpong_fp8.cu)

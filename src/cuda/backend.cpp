@@ -18,6 +18,7 @@ RouteTable list_routes() {
   add_direct_routes(table);
   table.add(unsorted_moe_route(), histogram_sort_route());
   table.add(quantize_rows_route(), one_pass_quantize_route());
+  add_row_routes(table);
   table.add(step_conv1d_route(), short_conv1d_route(), vectors_conv1d_route(), rows_conv1d_route(),
             tiled_conv1d_route(), gpu::sliding_conv1d_route());
   return table;

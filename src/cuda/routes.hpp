@@ -26,6 +26,9 @@ const Route<SortByExpertProblem>& histogram_sort_route();
 const QuantizeRowsRoute& quantize_rows_route();
 const QuantizeRowsRoute& one_pass_quantize_route();
 
+// rms_norm, rotary_embedding and softmax_top_k
+void add_row_routes(RouteTable& table);
+
 // Causal conv1d
 const Conv1dRoute& step_conv1d_route();
 const Conv1dRoute& short_conv1d_route();

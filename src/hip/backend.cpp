@@ -11,6 +11,7 @@
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "kernels/gemm/pingpong/host/route.hpp"
 #include "kernels/quantize/host/route.hpp"
+#include "kernels/rows/host/routes.hpp"
 
 namespace tilewright::hip {
 namespace {
@@ -35,6 +36,20 @@ void launch_quantize(const quantize::Params& params, const LaunchContext& contex
          {quantize::block_count(params), quantize::kThreads}, params, context);
 }
 
+void launch_rms_norm(const rows::NormParams& params, const LaunchContext& context) {
+  launch({"general", "rms_norm_kernel", static_cast<int>(params.x.dtype)}, {params.teams.blocks(), rows::kThreads},
+         params, context);
+}
+
+void launch_rotary(const rows::RotaryParams& params, const LaunchContext& context) {
+  launch({"general", "rotary_kernel", static_cast<int>(params.problem.q.in.dtype)},
+         {params.teams.blocks(), rows::kThreads}, params, context);
+}
+
+void launch_top_k(const rows::TopKParams& params, const LaunchContext& context) {
+  launch({"general", "top_k_kernel", 0}, {params.teams.blocks(), rows::kThreads}, params, context);
+}
+
 RouteTable list_routes() {
   static const gpu::PingpongRoute pingpong({launch_pingpong, launch_reduce});
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
@@ -43,6 +58,8 @@ RouteTable list_routes() {
   direct.add_to(table);
   static const gpu::OnePassQuantizeRoute one_pass(launch_quantize);
   table.add(one_pass, gpu::sliding_conv1d_route());
+  static const gpu::RowRoutes row_routes({launch_rms_norm, launch_rotary, launch_top_k});
+  row_routes.add_to(table);
   return table;
 }
 

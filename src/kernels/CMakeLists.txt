@@ -7,4 +7,5 @@ target_sources(tilewright PRIVATE
   gemm/pingpong/host/route.cpp
   gemm/stream/host/route.cpp
   quantize/host/route.cpp
+  rows/host/routes.cpp
 )

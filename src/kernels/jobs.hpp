@@ -9,6 +9,7 @@
 #include "kernels/formats/group_jobs.hpp"
 #include "kernels/formats/packing_jobs.hpp"
 #include "kernels/formats/quantize_jobs.hpp"
+#include "kernels/rows/jobs.hpp"
 
 // clang-format off
 #define TW_FOR_EACH_JOB(X)                                   \
@@ -25,5 +26,6 @@
   X(FindLargeZeroPoint) X(FindUnevenGroup) X(FindGroupOverflow) X(SortByGroup) \
   X(PackGroupWords) X(PackGroupedRows) X(UnpackGroups) X(GatherColumns) \
   X(SortFewPairs) X(CountPairs) X(ScanChunks) X(ScanExperts) X(PlacePairs) \
-  X(ClampOffsets) X(ZeroUngroupedRows) X(GatherRows) X(CombineSlots)
+  X(ClampOffsets) X(ZeroUngroupedRows) X(GatherRows) X(CombineSlots) \
+  X(NormalizeRows) X(RotateHeads) X(SelectTopK)
 // clang-format on

@@ -7,6 +7,7 @@
 #include "kernels/copy/host/plan.hpp"
 #include "kernels/gemm/direct/host/routes.hpp"
 #include "kernels/quantize/host/route.hpp"
+#include "kernels/rows/host/routes.hpp"
 #include "metal/host_routes.hpp"
 #include "metal/kernels.hpp"
 #include "metal/loan.hpp"
@@ -39,6 +40,21 @@ void launch_quantize(const quantize::Params& params, const LaunchContext& contex
                               quantize::block_count(params), quantize::kThreads, sizeof(quantize::Scratch)});
 }
 
+void launch_rms_norm(const rows::NormParams& params, const LaunchContext& context) {
+  queue_of(context).dispatch({"Normalize<" + type_name(params.x.dtype) + ">", bytes_of(params), params.teams.blocks(),
+                              rows::kThreads, sizeof(rows::Sums)});
+}
+
+void launch_rotary(const rows::RotaryParams& params, const LaunchContext& context) {
+  queue_of(context).dispatch({"Rotate<" + type_name(params.problem.q.in.dtype) + ">", bytes_of(params),
+                              params.teams.blocks(), rows::kThreads, sizeof(rows::Sums)});
+}
+
+void launch_top_k(const rows::TopKParams& params, const LaunchContext& context) {
+  queue_of(context).dispatch(
+      {"TopK", bytes_of(params), params.teams.blocks(), rows::kThreads, sizeof(rows::TopKScratch)});
+}
+
 RouteTable list_routes() {
   static const gpu::DirectRoutes direct({launch_direct, launch_reduce});
   RouteTable table;
@@ -46,6 +62,8 @@ RouteTable list_routes() {
   direct.add_to(table);
   static const gpu::OnePassQuantizeRoute one_pass(launch_quantize);
   table.add(one_pass, gpu::sliding_conv1d_route());
+  static const gpu::RowRoutes row_routes({launch_rms_norm, launch_rotary, launch_top_k});
+  row_routes.add_to(table);
   return table;
 }
 

@@ -10,5 +10,6 @@ target_sources(tilewright PRIVATE
   moe_unsorted.cpp
   pack_weight.cpp
   quantize.cpp
+  rows.cpp
   weights.cpp
 )

@@ -28,7 +28,7 @@ def test_one_wrong_element_is_caught_in_each_output_of_each_case(op):
         def function(**arguments):
             results = op.function(**arguments)
             name = op.outputs[place]
-            results_in_order = results if isinstance(results, tuple) else [results]
+            results_in_order = results if isinstance(results, tuple) else [results, None]
             output = arguments[name] if name in arguments else results_in_order[place]
             if output is None:
                 raise ValueError("this case has no such output")

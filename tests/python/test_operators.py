@@ -70,7 +70,7 @@ def test_a_meta_tensor_beside_real_ones_is_refused(op):
                     meta.requires_grad_(wants_gradient)
                 with pytest.raises(ValueError, match=r"is on device (meta|cpu)"):
                     op.function(**case.arguments | {name: meta})
-    assert seen or op.name == "quantize_rows"
+    assert seen or op.name in ("quantize_rows", "softmax_top_k")
 
 
 BAD_SHAPES = [

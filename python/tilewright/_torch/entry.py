@@ -39,7 +39,8 @@ def call(operator: Operator, given: Sequence[Any]) -> Any:
         named["out_dtype"] = dtype_name(out.dtype)
     if named.get("residual") is not None and torch.is_grad_enabled():
         named["residual"] = named["residual"].clone()  # Autograd keeps the residual, which `out` may overwrite.
-    return _copy_into(out, _dispatch(operator, named))
+    result = _dispatch(operator, named)
+    return (_copy_into(out, result[0]), *result[1:]) if isinstance(result, tuple) else _copy_into(out, result)
 
 
 def _dispatch(operator: Operator, named: dict[str, Any]) -> Any:

@@ -13,7 +13,10 @@ from tilewright.ops import (
     matmul,
     moe,
     quantize_rows,
+    rms_norm,
+    rotary_embedding,
     scaled_linear,
+    softmax_top_k,
 )
 
 OPS = {
@@ -25,6 +28,9 @@ OPS = {
         quantize_rows,
         grouped_linear,
         moe,
+        softmax_top_k,
+        rms_norm,
+        rotary_embedding,
         conv2d,
         causal_conv1d_varlen,
         causal_conv1d_update,

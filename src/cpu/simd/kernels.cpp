@@ -5,6 +5,7 @@
 #include "cpu/simd/conv1d.hpp"
 #include "cpu/simd/depthwise.hpp"
 #include "cpu/simd/quantize.hpp"
+#include "cpu/simd/rms_norm.hpp"
 #include "cpu/simd/stream.hpp"
 
 namespace tilewright::cpu {
@@ -17,6 +18,7 @@ constinit const Kernels TILEWRIGHT_KERNELS{.target = TILEWRIGHT_TARGET,
                                            .depthwise = HWY_NAMESPACE::depthwise,
                                            .conv1d = HWY_NAMESPACE::conv1d_tile,
                                            .conv1d_states = HWY_NAMESPACE::conv1d_states,
-                                           .quantize_row = HWY_NAMESPACE::quantize_row};
+                                           .quantize_row = HWY_NAMESPACE::quantize_row,
+                                           .rms_norm_rows = HWY_NAMESPACE::rms_norm_rows};
 
 }  // namespace tilewright::cpu

@@ -4,6 +4,9 @@
 #include "kernels/gemm/split_k_reduce.hpp"
 #include "kernels/jobs.hpp"
 #include "kernels/quantize/one_pass.hpp"
+#include "kernels/rows/rms_norm.hpp"
+#include "kernels/rows/rotary.hpp"
+#include "kernels/rows/top_k.hpp"
 #include "metal/shaders/gemv.hpp"
 #include "metal/shaders/launch_shape.hpp"
 #include "metal/shaders/staged.hpp"
@@ -70,6 +73,29 @@ struct Quantize {
   using Params = quantize::Params;
   static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
     quantize::body<Gpu, Type>(params, id, static_cast<threadgroup quantize::Scratch*>(shared));
+  }
+};
+
+template <DType Type>
+struct Normalize {
+  using Params = rows::NormParams;
+  static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
+    rows::rms_norm<Gpu, Type>(params, id, static_cast<threadgroup rows::Sums*>(shared));
+  }
+};
+
+template <DType Type>
+struct Rotate {
+  using Params = rows::RotaryParams;
+  static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
+    rows::rotary<Gpu, Type>(params, id, static_cast<threadgroup rows::Sums*>(shared));
+  }
+};
+
+struct TopK {
+  using Params = rows::TopKParams;
+  static TW_FN void run(const thread Params& params, ThreadId id, threadgroup void* shared) {
+    rows::top_k<Gpu>(params, id, static_cast<threadgroup rows::TopKScratch*>(shared));
   }
 };
 
