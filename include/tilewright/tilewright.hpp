@@ -147,6 +147,18 @@ Call causal_conv1d_varlen(const TensorView& x, const Conv1d& conv, const PackedS
 Call causal_conv1d_update(const TensorView& x, const Conv1d& conv, const Output& out,
                           const OptionalView& ring_positions = {}, std::string_view algo = {});
 
+/// Where an update's sequences stand. `ring_positions` goes with neither of the others.
+struct Conv1dSteps {
+  OptionalView ring_positions;
+  /// For speculative decoding, the number a of its last call's tokens that each sequence keeps. Its history is entries
+  /// a - 1 to a + W - 3. That history without its first entry, and then x, become the state's first entries.
+  OptionalView accepted;
+  OptionalView offsets;  ///< With these B + 1, x is (T, D), and sequence b is tokens [offsets[b], offsets[b + 1]).
+};
+
+Call causal_conv1d_update(const TensorView& x, const Conv1d& conv, const Conv1dSteps& steps, const Output& out,
+                          std::string_view algo = {});
+
 /// From x (T, D), the last `length` tokens of each sequence as (B, D, length), right-aligned over zeros.
 Call causal_conv1d_varlen_states(const TensorView& x, const TensorView& offsets, int64_t length, const Output& out);
 

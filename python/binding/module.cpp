@@ -219,15 +219,17 @@ nb::object varlen_op(Arg x, Arg weight, Arg bias, Arg states, Arg offsets, Arg s
   return result;
 }
 
-nb::object update_op(Arg x, Arg weight, Arg bias, Arg states, Arg ring_positions, Arg slots, Arg activation,
-                     Arg pad_slot, Arg out, const nb::tuple& options) {
+nb::object update_op(Arg x, Arg weight, Arg bias, Arg states, Arg ring_positions, Arg slots, Arg accepted, Arg offsets,
+                     Arg activation, Arg pad_slot, Arg out, const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
   Conv1d conv = conv1d_of(frame, weight, bias, activation, pad_slot, options[0]);
   if (!states.is_none()) conv.states = frame.write("conv_state", states);
   conv.slots = frame.read_optional("conv_state_indices", slots);
-  frame.run(causal_conv1d_update(frame.first(), conv, frame.output(result, out),
-                                 frame.read_optional("cache_seqlens", ring_positions), to_string("algo", options[1])));
+  const Conv1dSteps steps{.ring_positions = frame.read_optional("cache_seqlens", ring_positions),
+                          .accepted = frame.read_optional("num_accepted_tokens", accepted),
+                          .offsets = frame.read_optional("query_start_loc", offsets)};
+  frame.run(causal_conv1d_update(frame.first(), conv, steps, frame.output(result, out), to_string("algo", options[1])));
   return result;
 }
 

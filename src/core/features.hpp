@@ -31,6 +31,8 @@ namespace tilewright {
   X(gathered_rows, "gathered rows")                                           \
   X(pair_rows, "rows that each name their expert")                            \
   X(packed_sequences, "packed sequences")                                     \
+  X(packed_updates, "packed sequences in an update")                          \
+  X(rollback, "counts of accepted tokens")                                    \
   X(circular_states, "circular states")                                       \
   X(row_groups, "groups within a row")
 

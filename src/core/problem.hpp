@@ -110,6 +110,8 @@ inline Features features_of(const Conv1dParams& params) {
   Features features;
   features.add_if(params.offsets.data != nullptr, Feature::packed_sequences);
   features.add_if(params.ring_positions.data != nullptr, Feature::circular_states);
+  features.add_if(params.offsets.data != nullptr && params.resumes, Feature::packed_updates);
+  features.add_if(params.accepted.data != nullptr, Feature::rollback);
   return features;
 }
 

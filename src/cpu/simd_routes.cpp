@@ -202,7 +202,9 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
 
 class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
-  [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
+  [[nodiscard]] Features features() const override {
+    return {Feature::packed_sequences, Feature::circular_states, Feature::packed_updates};
+  }
 
   void run(const Conv1dParams& params, const Kernels& kernels) const override {
     const int64_t tokens = params.tokens * (params.offsets.data != nullptr ? 1 : params.sequences);

@@ -59,7 +59,8 @@ void add_operands(Loan& loan, Conv1dParams& params) {
   loan.add(params.states, params.slots, params.channels, params.state_length, kWritten);
   loan.add(params.bias, 1, params.channels);
   loan.add(params.offsets, params.sequences + 1);
-  for (IndexRef* indices : {&params.read_slots, &params.write_slots, &params.has_initial_state, &params.ring_positions})
+  for (IndexRef* indices :
+       {&params.read_slots, &params.write_slots, &params.has_initial_state, &params.ring_positions, &params.accepted})
     loan.add(*indices, params.sequences);
 }
 

@@ -28,6 +28,12 @@ void check_offsets(std::string_view name, IndexRef offsets, int64_t sequences, i
   }
 }
 
+void require_room_for_drafts(const Conv1dParams& params, int64_t tokens) {
+  require(tokens <= conv1d::most_tokens(params), "conv_state has Z = ", int64_t{params.state_length},
+          ", but with num_accepted_tokens a sequence of ", tokens, " tokens needs Z at least ",
+          params.width + tokens - 2);
+}
+
 /// Indices are data, so they are checked when the call runs, and only where the host can read them.
 class Conv1dWork final : public RoutedWork<Conv1dParams> {
  public:
@@ -43,13 +49,17 @@ class Conv1dWork final : public RoutedWork<Conv1dParams> {
     const Conv1dParams& params = problem();
     const bool packed = params.offsets.data != nullptr;
     if (packed) check_offsets("query_start_loc", params.offsets, params.sequences, params.tokens);
-    const Names& names = packed ? kVarlenNames : kUpdateNames;
+    const Names& names = params.resumes ? kUpdateNames : kVarlenNames;
     for (int64_t i = 0; i < params.sequences; ++i) {
       const conv1d::Sequence sequence = conv1d::sequence_at(params, i);
       const bool reading = sequence.read_slot >= params.slots;
       require(sequence.status != conv1d::Status::invalid, reading ? names.slots : "write_indices", "[", i, "] is ",
               reading ? sequence.read_slot : sequence.write_slot, " but ", names.states, " has ", params.slots,
               " slots");
+      if (conv1d::rolled_back_sequence_at(params, i).status != conv1d::Status::invalid) continue;
+      require_room_for_drafts(params, sequence.length);
+      refuse("num_accepted_tokens[", i, "] is ", index_or(params.accepted, i, 1), " but must be from 1 to ",
+             conv1d::most_tokens(params), ", which is Z - W + 2");
     }
   }
 };
@@ -58,7 +68,9 @@ class SimpleConv1dRoute final : public PlainRoute<Conv1dParams> {
  public:
   [[nodiscard]] std::string_view name() const override { return "simple"; }
   [[nodiscard]] bool is_portable() const override { return true; }
-  [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
+  [[nodiscard]] Features features() const override {
+    return {Feature::packed_sequences, Feature::circular_states, Feature::packed_updates, Feature::rollback};
+  }
 
   void launch(const Conv1dParams& params, const Plan& /*plan*/, const LaunchContext& context) const override {
     const Backend& backend = backend_for(context.device.kind);
@@ -156,19 +168,36 @@ Call causal_conv1d_varlen(const TensorView& x, const Conv1d& conv, const PackedS
 
 Call causal_conv1d_update(const TensorView& x, const Conv1d& conv, const Output& out,
                           const OptionalView& ring_positions, std::string_view algo) {
+  return causal_conv1d_update(x, conv, Conv1dSteps{.ring_positions = ring_positions}, out, algo);
+}
+
+Call causal_conv1d_update(const TensorView& x, const Conv1d& conv, const Conv1dSteps& steps, const Output& out,
+                          std::string_view algo) {
   Arguments arguments;
   arguments.read("x", x, kFloats);
+  const bool packed = steps.offsets.has_value();
+  if (packed) require_rank("x", x, 2, "(T, D) with query_start_loc");
   if (x.rank != 2) require_rank("x", x, 3, "(B, D) or (B, D, L)");
-  const auto with_tokens = [](const TensorView& view) {
-    return matrix_of(view.rank == 2 ? unsqueezed(view, 2) : view);
+  require(!steps.ring_positions || (!packed && !steps.accepted),
+          "cache_seqlens cannot be given with num_accepted_tokens or query_start_loc");
+  require(!steps.accepted || conv.states, "num_accepted_tokens needs a conv_state");
+  const auto with_tokens = [&](const TensorView& view) {
+    return matrix_of(packed ? view.permuted({1, 0}) : (view.rank == 2 ? unsqueezed(view, 2) : view));
   };
   Conv1dParams params{.x = with_tokens(x),
                       .sequences = x.shape[0],
                       .channels = x.shape[1],
                       .tokens = x.rank == 2 ? 1 : x.shape[2],
                       .resumes = true};
-  params.ring_positions = read_indices(arguments, "cache_seqlens", ring_positions, params.sequences);
+  if (steps.offsets) {
+    params.offsets = read_offsets(arguments, "query_start_loc", *steps.offsets);
+    params.sequences = steps.offsets->shape[0] - 1;
+    params.tokens = x.shape[0];
+  }
+  params.ring_positions = read_indices(arguments, "cache_seqlens", steps.ring_positions, params.sequences);
+  params.accepted = read_indices(arguments, "num_accepted_tokens", steps.accepted, params.sequences);
   read_filter(params, arguments, conv, kUpdateNames);
+  if (steps.accepted && !packed) require_room_for_drafts(params, params.tokens);
   const DType dtype = result_type(out, conv.out_dtype, x.dtype);
   params.out = with_tokens(arguments.result("out", out, x.rank == 2 ? dense_like(x, dtype) : layout_like(x, dtype)));
   return plan_conv1d(params, x, algo);

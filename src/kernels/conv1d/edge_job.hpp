@@ -4,6 +4,7 @@
 
 #include "kernels/common/fast_divmod.hpp"
 #include "kernels/conv1d/channels.hpp"
+#include "kernels/conv1d/rollback.hpp"
 
 namespace tilewright::conv1d {
 
@@ -17,7 +18,8 @@ TW_FN void fill_if_dead(const TW_THREAD Conv1dParams& conv, uint32_t index, uint
   const uint32_t batch = place / static_cast<uint32_t>(conv.tokens);
   const uint32_t token = place % static_cast<uint32_t>(conv.tokens);
   const int64_t owner = conv.offsets.data != nullptr ? sequence_of_token(conv, token) : batch;
-  const Status status = owner < 0 || owner >= conv.sequences ? Status::padding : sequence_at(conv, owner).status;
+  const Status status =
+      owner < 0 || owner >= conv.sequences ? Status::padding : rolled_back_sequence_at(conv, owner).status;
   if (status == Status::live) return;
   TW_NO_UNROLL
   for (int64_t channel = channel_last ? index % kThreadsPerDeadToken : index / all_tokens; channel < conv.channels;
@@ -63,7 +65,8 @@ struct SequenceEdges {
   /// Entries move towards the start of a state, so each is read before it is overwritten.
   TW_FN void advance(Inputs inputs, ChannelCursor target, int length) const {
     const bool circular = conv.ring_positions.data != nullptr;
-    const int first = circular ? greater(length - conv.state_length, 0) : length - conv.state_length;
+    int first = circular ? greater(length - conv.state_length, 0) : length - conv.state_length;
+    if (rolls_back(conv)) first = first_kept_time(conv);
     int entry = circular ? (inputs.ring_start + first) % conv.state_length : 0;
     TW_NO_UNROLL
     for (int time = first; time < length; time += kEntries) {
@@ -85,7 +88,7 @@ struct SequenceEdges {
     const int owner = sequences.divmod(rest);
     const int channel = ((rest * static_cast<int>(units.value)) + unit) * Channels::kCount;
     if (channel >= conv.channels) return;
-    const Sequence sequence = sequence_at(conv, owner);
+    const Sequence sequence = rolled_back_sequence_at(conv, owner);
     const auto length = static_cast<int>(sequence.length);
     if (sequence.status != Status::live || length == 0) return;
 

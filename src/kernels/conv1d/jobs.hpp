@@ -1,8 +1,8 @@
 // Causal conv1d, one element at a time.
 #pragma once
 
-#include "kernels/conv1d/accessor.hpp"
 #include "kernels/conv1d/filter.hpp"
+#include "kernels/conv1d/rollback.hpp"
 #include "kernels/epilogue/params.hpp"
 
 namespace tilewright {
@@ -24,7 +24,7 @@ struct Conv1dOutputs {
       conv1d::store_output(params, conv1d::Sequence{}, channel, token, 0.0F);
       return;
     }
-    const conv1d::Sequence sequence = conv1d::sequence_at(params, owner);
+    const conv1d::Sequence sequence = conv1d::rolled_back_sequence_at(params, owner);
     const int64_t time = token - sequence.start;
     float value = conv1d::dead_output(sequence.status);
     if (sequence.status == conv1d::Status::live) {
@@ -54,7 +54,9 @@ struct Conv1dNewStates {
   }
 
   TW_FN void operator()(int64_t index) const {
-    conv1d::advance_state(params, conv1d::sequence_at(params, index / params.channels), index % params.channels);
+    const conv1d::Sequence sequence = conv1d::rolled_back_sequence_at(params, index / params.channels);
+    if (conv1d::rolls_back(params)) return conv1d::keep_drafts(params, sequence, index % params.channels);
+    conv1d::advance_state(params, sequence, index % params.channels);
   }
 };
 

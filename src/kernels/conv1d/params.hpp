@@ -18,6 +18,7 @@ struct Conv1dParams {
   IndexRef write_slots;        ///< Without these, the read slots are written.
   IndexRef has_initial_state;  ///< Without these, `resumes` holds for every sequence.
   IndexRef ring_positions;     ///< These count each sequence's earlier tokens, and make the states circular.
+  IndexRef accepted;           ///< These count the tokens that each sequence keeps of its last call. See rollback.hpp.
   int64_t sequences = 0, channels = 0, tokens = 0;
   int64_t slots = 0, pad_slot = -1;
   int32_t width = 0, state_length = 0;

@@ -73,7 +73,7 @@ Job edge_job(const Conv1dParams& conv) {
     const int64_t units = conv.channels / Channels::kCount;
     // In packed rows, the edges of one channel lie nearer to each other than to those of the next channel.
     const int64_t together = packed && is_channel_first(conv) ? lesser(units, kChannelsTogether) : units;
-    const bool may_be_dead = packed || conv.read_slots.data != nullptr;
+    const bool may_be_dead = packed || conv.read_slots.data != nullptr || conv1d::rolls_back(conv);
     return conv1d::SequenceEdges<Channels>{conv, FastDivmod::of(together),
                                            FastDivmod::of(greater<int64_t>(conv.sequences, 1)),
                                            static_cast<int32_t>(round_up(units, together) * conv.sequences),
@@ -87,7 +87,9 @@ class SlidingRoute final : public CountedRoute<Conv1dParams> {
 
   [[nodiscard]] std::string_view name() const override { return "sliding"; }
   [[nodiscard]] bool is_portable() const override { return true; }
-  [[nodiscard]] Features features() const override { return {Feature::packed_sequences, Feature::circular_states}; }
+  [[nodiscard]] Features features() const override {
+    return {Feature::packed_sequences, Feature::circular_states, Feature::packed_updates, Feature::rollback};
+  }
 
   [[nodiscard]] std::string_view why_unsupported(const Conv1dParams& conv,
                                                  const DeviceFacts& /*device*/) const override {
