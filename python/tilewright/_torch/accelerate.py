@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from tilewright._formats import require_weights
-from tilewright._torch import experts, experts_interface, layers, offloading, routes, stores
+from tilewright._torch import experts, experts_interface, layers, norms, offloading, routes, stores
+from tilewright._torch.fusion import blocks
 from tilewright._torch.parameter import QuantizedWeight
 from tilewright._torch.pretrained import saving
 from tilewright._torch.report import Report
@@ -210,6 +211,22 @@ def _avoid_fused_encoder(model: nn.Module) -> None:
             module.activation_relu_or_gelu = 0
 
 
+def _convert_norms_and_blocks(
+    model: nn.Module, selection: Selection, patterns: list[str], fuse: bool, report: Report
+) -> None:
+    routers = {blocks.router_of(module) for module in model.modules()}
+    named = list(model.named_modules(remove_duplicate=False))
+    skipped = {module for name, module in named if any(_matches(name, pattern) for pattern in patterns)}
+    for name, module in model.named_modules():
+        if norms.is_norm(module):
+            why = "in skip" if module in skipped else selection.left.get(module)
+            _align(module)
+            report.note(name, f"left ({why})" if why else norms.replace(module))
+        elif isinstance(module, blocks.Fused) or (fuse and (blocks.is_block(module) or module in routers)):
+            is_new = not isinstance(module, blocks.Fused)
+            report.note(name, "not fused (in skip)" if is_new and module in skipped else blocks.fuse(module))
+
+
 def accelerate(
     model: nn.Module,
     weights: str | None,
@@ -217,6 +234,7 @@ def accelerate(
     verbose: bool,
     quantize_head: bool,
     left_alone: Iterable[nn.Module] = (),
+    fuse: bool = False,
 ) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
@@ -233,12 +251,14 @@ def accelerate(
     try:
         for layer in _with_progress(list(selection.names)) if verbose else selection.names:
             report.add(layer, _convert(layer, weights, selection, sharers.get(layer, [])))
+        _convert_norms_and_blocks(model, selection, patterns, fuse, report)
     finally:  # A model that was quantised only in part must be as safe to save.
         _avoid_fused_encoder(model)
         saving.mark(model)
 
     if verbose:
-        every_name = [alias for aliases in selection.names.values() for alias in aliases]
+        named = model.named_modules(remove_duplicate=False)
+        every_name = [name for name, module in named if module in selection.names or norms.is_norm(module)]
         unused = [f"skip {p!r} matches no layer" for p in patterns if not any(_matches(n, p) for n in every_name)]
         for line in [*report.lines(), *unused]:
             print(f"tilewright.accelerate: {line}", file=sys.stderr)

@@ -25,7 +25,9 @@ class Experts(nn.Module):
     stacks: tuple[str, str]
     is_transposed: bool
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
         x, (first, second) = hidden_states, self.stacks
         gate_up, down = getattr(self, first), getattr(self, second)
         parameters: dict[str, Any] = self._parameters
@@ -34,14 +36,12 @@ class Experts(nn.Module):
             _require_rearranged(gate_up)
         if isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight):
             operands = x, gate_up, down, top_k_index, top_k_weights, gate_up_bias, down_bias
-            is_recorded = torch.compiler.is_compiling() or (
-                torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
-            )
-            run = quantized_moe if is_recorded else run_quantized_moe
-            return run(*operands, self.activation, self.is_transposed)
+            if not layers.is_recorded(*operands, residual):
+                return run_quantized_moe(*operands, self.activation, self.is_transposed, residual)
+            return _plus(residual, quantized_moe(*operands, self.activation, self.is_transposed))
         precision = layers.precision_of(x)
         if precision is None:
-            return super().forward(x, top_k_index, top_k_weights)
+            return _plus(residual, super().forward(x, top_k_index, top_k_weights))
         return tw.moe(
             x,
             *((gate_up.mT, down.mT) if self.is_transposed else (gate_up, down)),
@@ -50,6 +50,7 @@ class Experts(nn.Module):
             activation=self.activation,
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
+            residual=residual,
             out_dtype=x.dtype,
             precision=precision,
         )
@@ -105,6 +106,10 @@ class Experts(nn.Module):
                 except (TypeError, ValueError) as error:
                     errors.append(f"{key}: {error}")
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _plus(residual: Tensor | None, y: Tensor) -> Tensor:
+    return y if residual is None else residual + y
 
 
 def _rearranged(module: Any, name: str, stock: Tensor) -> Tensor:

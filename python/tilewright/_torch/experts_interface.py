@@ -46,6 +46,11 @@ def _is_decorated(kind: Any) -> bool:
     return table is not None and any(cell.cell_contents is table for cell in cells)
 
 
+def names_of(activation: Any) -> tuple[str | None, str | None]:
+    """Our names, where we have them, for an activation module alone and for it as a gate."""
+    return _ACTIVATIONS.get(f"{type(activation).__module__}.{type(activation).__name__}", (None, None))
+
+
 def activation_of(module: Any) -> str | None:
     """Our name for what a stock module computes between its products, if we have one. Only gpt-oss is transposed."""
     gate = getattr(getattr(module, "_apply_gate", None), "__func__", None)
@@ -55,8 +60,7 @@ def activation_of(module: Any) -> str | None:
         return "swiglu_clamped" if is_stock else None
     if gate is not sys.modules[_INTERFACE]._default_apply_gate or layout[1:] != (False, True):
         return None
-    kind = type(getattr(module, "act_fn", None))
-    return _ACTIVATIONS.get(f"{kind.__module__}.{kind.__name__}", (None, None))[module.has_gate]
+    return names_of(getattr(module, "act_fn", None))[module.has_gate]
 
 
 def why_left(module: Any) -> str | None:

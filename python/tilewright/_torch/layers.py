@@ -20,7 +20,7 @@ from tilewright._torch.stores import RowScaledInt8 as RowScaledInt8  # Pickles o
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-def _dtype_of_call(x: Tensor) -> torch.dtype:
+def dtype_of_call(x: Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
@@ -30,7 +30,7 @@ def precision_of(x: Tensor, convolution: bool = False) -> str | None:
     dtype = x.dtype
     if dtype in _NARROW or (dtype == torch.float32 and x.is_cpu):
         return "full"
-    return routes.precision(x.device, _dtype_of_call(x) if dtype == torch.float32 else dtype, convolution)
+    return routes.precision(x.device, dtype_of_call(x) if dtype == torch.float32 else dtype, convolution)
 
 
 def _over_nested(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -46,26 +46,47 @@ def _over_nested(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.nested.as_nested_tensor([y.reshape(*part.shape[:-1], y.shape[-1]) for part, y in results])
 
 
-def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     precision = precision_of(x)
     if precision is None:
         return F.linear(x, weight, bias)
     if x.is_nested:
-        return _over_nested(lambda rows: _dense_linear(rows, weight, bias), x)
+        return _over_nested(lambda rows: dense_linear(rows, weight, bias), x)
     return tw.linear(x, weight, bias, precision=precision)
+
+
+def is_recorded(*operands: Tensor | None) -> bool:
+    """Whether a call with a quantised weight must go through its operator, for tracing or autograd."""
+    return torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
+    )
 
 
 def _quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     if x.is_nested:
         return _over_nested(lambda rows: _quantized_linear(rows, weight, bias), x)
-    dtype = _dtype_of_call(x)
-    if torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False))
-    ):
+    dtype = dtype_of_call(x)
+    if is_recorded(x, weight, bias):
         return quantized_linear(x, weight, bias, dtype)
     if x.is_cuda:
         stores.note_capture(weight.store)
     return stores.product(x, weight.store, weight.format, bias, dtype)
+
+
+def linear_onto(residual: Tensor, layer: Any, x: Tensor) -> Tensor | None:
+    """residual + layer(x) as one product, for one of our layers with rows along N. It is None if that cannot be."""
+    parameters: dict[str, Any] = layer._parameters
+    weight, bias, dtype = parameters.get("weight"), parameters.get("bias"), dtype_of_call(x)
+    if weight is None or residual.dtype != dtype or residual.shape != (*x.shape[:-1], layer.out_features):
+        return None
+    if not isinstance(weight, QuantizedWeight):
+        precision = precision_of(x)
+        return None if precision is None else tw.linear(x, weight, bias, residual=residual, precision=precision)
+    if is_recorded(x, residual, weight, bias):
+        return None
+    if x.is_cuda:
+        stores.note_capture(weight.store)
+    return stores.product(x, weight.store, weight.format, bias, dtype, None, residual)
 
 
 @contextlib.contextmanager
@@ -95,7 +116,7 @@ def applied_to_quantized(module: nn.Module, fn: Callable[[Tensor], Tensor]) -> I
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _dense_linear(input, self.weight, self.bias)
+        return dense_linear(input, self.weight, self.bias)
 
 
 class TransposedLinear(nn.Module):
@@ -105,7 +126,7 @@ class TransposedLinear(nn.Module):
     bias: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        return _dense_linear(x, self.weight.T, self.bias)
+        return dense_linear(x, self.weight.T, self.bias)
 
 
 class Conv2d(nn.Conv2d):
@@ -145,7 +166,7 @@ class Quantized(nn.Module):
         if isinstance(weight, QuantizedWeight):
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
             return _quantized_linear(input, weight, bias)
-        return _dense_linear(input, weight.T if is_transposed(self) else weight, self.bias)
+        return dense_linear(input, weight.T if is_transposed(self) else weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, format={format_of(self)}"

@@ -140,6 +140,8 @@ class QuantizedWeight(_Wrapper):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
+        if isinstance(self.store, stores.PackedRows):
+            return self.store.nbytes
         return sum(tensor.nbytes for tensor in self._memory())
 
     def element_size(self) -> float:  # type: ignore[override]
@@ -148,7 +150,7 @@ class QuantizedWeight(_Wrapper):
 
     def data_ptr(self) -> int:
         """The accelerate library tells tied weights from others by this."""
-        return self._memory()[0].data_ptr()
+        return self._memory()[0].data_ptr() + getattr(self.store, "start", 0)
 
     def _memory(self) -> list[Tensor]:
         return list(stores.memory_of(self.store).values())

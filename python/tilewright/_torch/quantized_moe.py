@@ -42,6 +42,7 @@ def run_quantized_moe(
     down_bias: Tensor | None,
     activation: str,
     transposed: bool,
+    residual: Tensor | None = None,
 ) -> Tensor:
     narrow = torch.bfloat16 if x.dtype == torch.float32 else x.dtype
     stacks, formats = [], set()
@@ -60,7 +61,7 @@ def run_quantized_moe(
     options = FORMATS[gate_up.format].options if len(formats) == 1 else {}
     extras: dict[str, Any] = {"activation": activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias, **options}
     rows = x if x.dtype == narrow else x.to(narrow)
-    return tw.moe(rows, stacks[0], stacks[1], ids, weights, out_dtype=x.dtype, **extras)
+    return tw.moe(rows, stacks[0], stacks[1], ids, weights, residual=residual, out_dtype=x.dtype, **extras)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -27,12 +27,19 @@ class Report:
         self.outcomes: dict[str, list[str]] = collections.defaultdict(list)
 
     def add(self, layer: nn.Module, outcome: str) -> None:
-        self.outcomes[outcome].append(self.names[layer][0] or "the model")
+        self.note(self.names[layer][0], outcome)
+
+    def note(self, name: str, outcome: str) -> None:
+        self.outcomes[outcome].append(name or "the model")
 
     def lines(self) -> list[str]:
         outcomes = collections.defaultdict(list, self.outcomes)
         for name, module in self.model.named_modules():
-            if module not in self.names and any(parameter.dim() > 1 for parameter in self._own(module)):
+            if (
+                module not in self.names
+                and not layers.is_ours(module)
+                and any(parameter.dim() > 1 for parameter in self._own(module))
+            ):
                 outcomes[f"left ({type(module).__name__} is not a linear or conv2d layer)"].append(name or "the model")
         lines = []
         for outcome, names in sorted(outcomes.items(), reverse=True):
@@ -48,7 +55,9 @@ class Report:
     def _share(self) -> str:
         parameters = {each for module in self.model.modules() for each in self._own(module)}
         total = _dense_bytes(parameters)
-        reached = _dense_bytes(each for layer in filter(layers.is_ours, self.names) for each in self._own(layer))
+        reached = _dense_bytes(
+            each for layer in filter(layers.is_ours, self.model.modules()) for each in self._own(layer)
+        )
         line = f"reached {reached / max(total, 1):.0%} of the model's {_size(total)}"
         if quantized := _dense_bytes(each for each in parameters if isinstance(each, QuantizedWeight)):
             now = sum(each.nbytes for each in parameters)

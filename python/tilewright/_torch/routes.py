@@ -25,6 +25,10 @@ def _device_facts(kind: str, index: int) -> tuple[list[str], int] | None:
     return None
 
 
+def has_backend(device: torch.device) -> bool:
+    return device.type == "meta" or _device_facts(device.type, device.index or 0) is not None
+
+
 def _allows_tf32(convolution: bool) -> bool:
     backends = torch.backends
     if not hasattr(backends.cuda.matmul, "fp32_precision"):  # PyTorch has had it since 2.9.

@@ -12,8 +12,9 @@ from torch import Tensor
 import tilewright as tw
 from tilewright import PackedWeight
 from tilewright._formats import FORMATS
+from tilewright._torch.packed_rows import PackedRows as PackedRows
 
-# A W8A8 layer makes two calls, so it spares them the time of spelling out a type's name.
+# These spare each call the time of spelling out a type's name.
 _NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 
 
@@ -73,15 +74,15 @@ class OnMeta:
         return OnMeta, (self.format, *self.shape[-2:], self.scale_type, _experts_in(self.shape), self.gated)
 
 
-Store: TypeAlias = PackedWeight | RowScaledInt8 | OnMeta
+Store: TypeAlias = PackedWeight | PackedRows | RowScaledInt8 | OnMeta
 
 # A CUDA graph keeps the addresses that it saw, and nothing tells us when it is gone.
 _captured: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
-def note_capture(store: Store) -> None:
+def note_capture(*stores: Store) -> None:
     if torch.cuda.is_current_stream_capturing():
-        _captured.add(store)
+        _captured.update(stores)
 
 
 def memory_of(store: Store) -> dict[str, Tensor]:
@@ -113,7 +114,7 @@ def quantize(weight: Tensor, format: str, gated: bool = False) -> Store:
 def on_meta(store: Store, format: str) -> OnMeta:
     """It keeps the scales' type, so that a loader which fills a state dict's tensors does not round them."""
     scale_type = store.scale_type if isinstance(store, OnMeta) else "bfloat16"
-    if isinstance(store, PackedWeight) and len(store._description) > 6:
+    if isinstance(store, PackedWeight | PackedRows) and len(store._description) > 6:
         scale_type = store._description[6]
     return OnMeta(format, store.shape[-2], store.shape[-1], scale_type, _experts_in(store.shape), store.gated)
 
@@ -155,6 +156,8 @@ def copy_to(store: Store, format: str, device: torch.device) -> Store:
         return on_meta(store, format)
     if isinstance(store, OnMeta):
         raise NotImplementedError("a quantised weight on the meta device has no values to copy: use to_empty()")
+    if isinstance(store, PackedRows):
+        return store.to(device)
     moved = store if device == store.device else store.to(device)
     if moved.device != store.device:
         return moved
@@ -172,27 +175,64 @@ def overwrite(target: Store, source: Store) -> None:
         for key, tensor in target.tensors().items():
             tensor.copy_(tensors[key])
         return
-    assert isinstance(source, PackedWeight)
-    if source._description[4:] == target._description[4:]:
+    assert isinstance(source, PackedWeight | PackedRows)
+    if isinstance(target, PackedRows):
+        if target.overwrite(tw.pack_weight(format=target.format, **tensors)):
+            return
+    elif source._description[4:] == target._description[4:]:
         tw.pack_weight(format=target.format, out=target, **tensors)
-    elif target in _captured:
+        return
+    if target in _captured:
         raise RuntimeError(
             "the new weight has another kind of scales, so it needs other memory and other kernels than a CUDA graph "
             "has captured for this layer. Load it with assign=True, and capture again"
         )
-    else:
-        vars(target).update(vars(tw.pack_weight(format=target.format, gated=target.gated, **tensors)))
+    # Every view of the parameter shares this object, so it is the object itself that must change.
+    packed = tw.pack_weight(format=target.format, gated=target.gated, **tensors)
+    target.__class__, target.__dict__ = PackedWeight, vars(packed)  # type: ignore[assignment]
 
 
-def product(x: Tensor, store: Store, format: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """x @ weight.T + bias, as `dtype`."""
+def product(
+    x: Tensor,
+    store: Store,
+    format: str,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(x @ weight.T + bias) + residual, as `dtype`. Only a whole weight takes an activation."""
     if isinstance(store, PackedWeight):
         narrow = torch.bfloat16 if dtype == torch.float32 else dtype
         x = x if x.dtype == narrow else x.to(narrow)
-        return tw.linear(x, store, bias, out_dtype=dtype, **FORMATS[format].options)
+        return tw.linear(
+            x,
+            store,
+            bias,
+            activation=activation,
+            residual=residual,
+            out_dtype=_NAMES.get(dtype, dtype),
+            **FORMATS[format].options,
+        )
     if isinstance(store, RowScaledInt8):
         codes, scale = tw.quantize_rows(x, "int8")
-        return tw.scaled_linear(codes, store.data, scale, store.scale, bias, out_dtype=_NAMES.get(dtype, dtype))
+        return tw.scaled_linear(
+            codes,
+            store.data,
+            scale,
+            store.scale,
+            bias,
+            activation=activation,
+            residual=residual,
+            out_dtype=_NAMES.get(dtype, dtype),
+        )
+    if isinstance(store, PackedRows):
+        narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+        y = tw.linear(x.to(narrow), store.whole, out_dtype="float32", **FORMATS[format].options)
+        y = y[..., store.start : store.stop]
+        for term in (bias, residual):
+            y = y if term is None else y + term
+        return y.to(dtype).contiguous()
     if not x.is_meta:
         raise ValueError(f"weight is on the meta device but x is on {x.device}: load a state dict with assign=True")
     return x.to(dtype) @ x.new_empty(store.shape, dtype=dtype).T
@@ -221,5 +261,7 @@ def dequantize(store: Store, dtype: torch.dtype) -> Tensor:
         return store.tensors()["data"].new_empty(store.shape, dtype=dtype)
     if isinstance(store, RowScaledInt8):
         return store.dequantize(dtype)
+    if isinstance(store, PackedRows):
+        return dequantize(store.whole, dtype)[store.start : store.stop].clone()
     direct = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
     return _dequantize(store._storage, direct, *store._description).to(dtype)

@@ -1,0 +1,1 @@
+"""`accelerate(fuse=True)`: fewer launches for the blocks of transformers' decoders."""

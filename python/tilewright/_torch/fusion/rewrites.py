@@ -1,0 +1,193 @@
+"""Rewriting a block's `forward`. A statement is replaced only if it is exactly one that is known, and the rest stay.
+
+So a model's attention, its cache and its signature remain those of the installed transformers, whatever they are.
+Patterns are matched against `ast.unparse`, which has one spelling and one line for each statement. The replacements
+call the methods of `blocks.Fused`.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import functools
+import inspect
+import linecache
+import re
+import textwrap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright import reference
+
+RESIDUAL = "added_residual"  # the keyword through which a branch is given what to add to its result
+
+
+class Rewritten(NamedTuple):
+    forward: Callable[..., Any]
+    parts: tuple[str, ...]  # These name the rewrites that were made.
+
+
+def _lines(*statements: str) -> str:
+    """Matches these statements, one after another, outside any branch or loop."""
+    return "^" + "".join(f"    {statement}\n" for statement in statements)
+
+
+def _heads_of(result: str, letter: str) -> str:
+    product = rf"self\.{letter}_proj\(hidden_states\)\.view\(hidden_shape\)"
+    return rf"{result}_states = (?:self\.(\w+)\({product}\)|{product})\.transpose\(1, 2\)"
+
+
+def _join_qkv(source: str) -> str:
+    # The results become views of one tensor, which could not be viewed in other shapes or changed in place.
+    if re.search(r"(query|key|value)_states(\.|\[| [-+*/]=)(?!shape|dtype|to\(|transpose\(\d, \d\)[,)\n])", source):
+        return source
+    if not re.search(_lines(r"hidden_shape = \(\*input_shape, -1, self\.head_dim\)"), source, re.M):
+        return source
+
+    def joined(found: re.Match[str]) -> str:
+        lines = ["query_states, key_states, value_states = self.project_heads(hidden_states, hidden_shape)"]
+        for name, inner in zip(("query", "key", "value"), found.groups(), strict=True):
+            if inner:
+                lines.append(f"{name}_states = self.{inner}({name}_states.transpose(1, 2)).transpose(1, 2)")
+        return "".join(f"    {line}\n" for line in lines)
+
+    pattern = _lines(_heads_of("query", "q"), _heads_of("key", "k"), _heads_of("value", "v"))
+    return re.sub(pattern, joined, source, count=1, flags=re.M)
+
+
+def _norm_of(name: str) -> str:
+    transposed = rf"{name}_states\.transpose\(1, 2\)\)\.transpose\(1, 2"
+    return rf"    {name}_states = self\.(?P<{name}>\w+)\((?:{name}_states|{transposed})\)\n"
+
+
+def _fuse_rotary(source: str) -> str:
+    """The stock statements stay, for the calls that the kernel does not take."""
+
+    def fused(found: re.Match[str]) -> str:
+        norms = f", self.{found['query']}, self.{found['key']}" if found["norms"] else ""
+        stock = textwrap.indent((found["norms"] or "") + found["rotary"], "    ")
+        call = f"rotated = self.rotate(query_states, key_states, cos, sin{norms})"
+        lines = [call, "if rotated is not None:", "    query_states, key_states = rotated", "else:"]
+        return (found["angles"] or "") + "".join(f"{found['indent']}{line}\n" for line in lines) + stock
+
+    norms = rf"(?P<norms>{_norm_of('query')}{_norm_of('key')})?"
+    angles = r"(?P<angles>    cos, sin = position_embeddings\n)?"
+    rotary = r"query_states, key_states = apply_rotary_pos_emb\(query_states, key_states, cos, sin\)\n"
+    return re.sub(rf"^{norms}{angles}(?P<rotary>(?P<indent> +){rotary})", fused, source, flags=re.M)
+
+
+def _join_gate_up(source: str) -> str:
+    pattern = r"(?<=\()self\.act_fn\(self\.gate_proj\((\w+)\)\) \* self\.up_proj\(\1\)(?=\))"
+    return re.sub(pattern, r"self.project_gated(\1)", source)
+
+
+def _fuse_router(source: str) -> str:
+    """The weights stay in fp32, and are not rounded to the logits' type."""
+    divide = r"router_top_value /= router_top_value\.sum\(dim=-1, keepdim=True\)"
+    pattern = _lines(
+        r"router_logits = F\.linear\(hidden_states, self\.weight\)",
+        r"router_probs = torch\.nn\.functional\.softmax\(router_logits(?:, dtype=torch\.float|\.float\(\)), dim=-1\)",
+        r"router_top_value, router_indices = torch\.topk\(router_probs, self\.top_k, dim=-1\)",
+        rf"(?:if (self\.norm_topk_prob):\n        )?{divide}"
+        r"(?:\n    router_top_value = router_top_value\.to\(router_logits\.dtype\))?",
+        r"router_scores = router_top_value",
+        r"return \(router_logits, router_scores, router_indices\)",
+    )
+    return re.sub(
+        pattern, lambda found: f"    return self.route(hidden_states, {found[1] or True})\n", source, flags=re.M
+    )
+
+
+def _add_to_result(source: str) -> str:
+    """Lets the last product add a residual. Each pattern's last statement is the function's only way out."""
+    if len(re.findall(r"^ +return\b", source, re.M)) != 1:
+        return source
+    product = r"(?P<layer>self\.(?:o_proj|down_proj))\((?P<x>\w+|self\.project_gated\(\w+\))\)"
+    experts = r"(?P<layer>self\.experts)\((?P<x>\w+, \w+, \w+)\)"
+    reshape = r"\.reshape\(batch_size, sequence_length, hidden_dim\)"
+    for method, pattern in (
+        ("project_onto", _lines(rf"(?P<y>\w+) = {product}", r"return (?:(?P=y)|\((?P=y), (?!(?P=y)\))\w+\))")),
+        ("project_onto", _lines(f"return {product}")),
+        ("mix_onto", _lines(rf"(?P<y>\w+) = {experts}", f"return (?P=y){reshape}")),
+        ("mix_onto", _lines(rf"(?P<y>\w+) = {experts}{reshape}", "return (?P=y)")),
+        ("mix_onto", _lines(rf"(?P<y>\w+) = {experts}", f"(?P=y) = (?P=y){reshape}", "return (?P=y)")),
+    ):
+        if found := re.search(pattern, source, re.M):
+            call = f"self.{method}({RESIDUAL}, {found['layer']}, {found['x']})"
+            return source[: found.start("layer")] + call + source[found.end("x") + 1 :]
+    return source
+
+
+def _add_to_branches(source: str) -> str:
+    branch = r"(hidden_states(?:, _)?) = (self\.(?:self_attn|mlp))\(([^()\n]*)\)"
+    pattern = _lines(branch, r"hidden_states = residual \+ hidden_states")
+    return re.sub(pattern, r"    \1 = self.add_branch(residual, \2, \3)\n", source, flags=re.M)
+
+
+_REWRITES = {
+    "q, k and v": _join_qkv,
+    "rotary": _fuse_rotary,
+    "gate and up": _join_gate_up,
+    "router": _fuse_router,
+    "residual": _add_to_result,
+    "branches": _add_to_branches,
+}
+
+
+def _rotates_halves(function: Any) -> bool:
+    """Models have functions of this name that pair other columns, or turn the other way."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (2, 3, 5, 12), (2, 1, 5, 12), (2, 5, 12), (2, 5, 12)
+    operands = [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+    try:
+        pairs = zip(function(*operands), reference.rotary_embedding(*operands), strict=True)
+        return all(found.shape == right.shape and torch.allclose(found, right, atol=1e-5) for found, right in pairs)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _wrappers_of(function: Any) -> int:
+    return 1 + _wrappers_of(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
+
+
+def _compiled(source: str, name: str, names: dict[str, Any], takes_residual: bool) -> Any:
+    """Defines the function among its own module's names. Tracebacks show its new source."""
+    definition: Any = ast.parse(source).body[0]
+    if takes_residual:
+        definition.args.kwonlyargs.append(ast.arg(RESIDUAL))
+        definition.args.kw_defaults.append(ast.Constant(None))
+    source, filename = ast.unparse(definition) + "\n", f"<{name}, fused by tilewright>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    defined: dict[str, Any] = {}
+    exec(compile(source, filename, "exec", __future__.annotations.compiler_flag), names, defined)
+    return defined[definition.name]
+
+
+@functools.cache
+def rewritten(forward: Any) -> Rewritten | None:
+    """It is None if the function is not transformers' own, or has no statement that is known."""
+    plain = inspect.unwrap(forward)
+    if not inspect.isfunction(plain) or plain.__closure__:
+        return None
+    module = plain.__globals__.get("__name__", "")
+    if not module.startswith("transformers.models."):
+        return None
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(plain))).body[0]
+    except (OSError, SyntaxError):
+        return None
+    if ast.get_docstring(definition) is not None:
+        del definition.body[0]
+    source, parts = ast.unparse(definition) + "\n", []
+    for part, rewrite in _REWRITES.items():
+        changed = rewrite(source)
+        if changed != source and (part != "rotary" or _rotates_halves(plain.__globals__.get("apply_rotary_pos_emb"))):
+            source = changed
+            parts.append(part)
+    if not parts:
+        return None
+    fused = _compiled(source, f"{module}.{plain.__qualname__}", plain.__globals__, "residual" in parts)
+    # A wrapper that the source does not show is another library's, and would be lost.
+    return Rewritten(fused, tuple(parts)) if _wrappers_of(fused) == _wrappers_of(forward) else None
