@@ -64,6 +64,40 @@ void add_operands(Loan& loan, Conv1dParams& params) {
     loan.add(*indices, params.sequences);
 }
 
+void add_rows(Loan& loan, RowsRef& rows, const RowAxes& axes, int64_t cols, Loan::Access access = Loan::Access::read) {
+  const auto axis = [&](int index) { return Loan::Axis{axes.extents[index], rows.strides[index]}; };
+  loan.add(rows.data, size_of(rows.dtype),
+           {axis(6), axis(5), axis(4), axis(3), axis(2), axis(1), axis(0), {cols, rows.col_stride}}, access);
+}
+
+void add_operands(Loan& loan, RmsNormProblem& problem) {
+  for (RowsRef* rows : {&problem.x, &problem.residual}) add_rows(loan, *rows, problem.axes, problem.cols);
+  for (RowsRef* rows : {&problem.out, &problem.sum}) add_rows(loan, *rows, problem.axes, problem.cols, kWritten);
+  loan.add(problem.weight, 1, problem.cols);
+}
+
+void add_operands(Loan& loan, RotaryProblem& problem) {
+  for (Heads* heads : {&problem.q, &problem.k}) {
+    const auto add = [&](MatrixRef& matrix, int64_t head_stride, Loan::Access access) {
+      loan.add(matrix.data, size_of(matrix.dtype),
+               {{problem.batch, matrix.batch_stride},
+                {problem.tokens, matrix.row_stride},
+                {heads->count, head_stride},
+                {problem.cols, matrix.col_stride}},
+               access);
+    };
+    add(heads->in, heads->in_head_stride, Loan::Access::read);
+    add(heads->out, heads->out_head_stride, kWritten);
+    loan.add(heads->weight, 1, problem.cols);
+  }
+  for (MatrixRef* angles : {&problem.cos, &problem.sin}) loan.add(*angles, problem.batch, problem.tokens, problem.cols);
+}
+
+void add_operands(Loan& loan, TopKProblem& problem) {
+  add_rows(loan, problem.logits, problem.axes, problem.cols);
+  for (RowsRef* rows : {&problem.weights, &problem.ids}) add_rows(loan, *rows, problem.axes, problem.k, kWritten);
+}
+
 /// Its variants are the Metal device's own `algo` names. Its plan is the selection of one of them.
 template <class Problem>
 class HostRoute final : public Route<Problem> {
@@ -133,6 +167,7 @@ const Route<Problem>& host_route() {
 
 void add_host_routes(RouteTable& table) {
   table.add(host_route<GemmProblem>(), host_route<QuantizeRowsProblem>(), host_route<Conv1dParams>());
+  table.add(host_route<RmsNormProblem>(), host_route<RotaryProblem>(), host_route<TopKProblem>());
 }
 
 }  // namespace tilewright::metal

@@ -5,6 +5,7 @@
 #include "cpu/tiling.hpp"
 #include "model/checkpoint.hpp"
 #include "model/operations.hpp"
+#include "model/rows.hpp"
 #include "model/tensor.hpp"
 
 namespace tilewright::cpu {
@@ -56,6 +57,7 @@ TEST_F(Simd, LineKernelsMatchTheReference) {
   for (unsigned seed = 0; seed < 24; ++seed) {
     EXPECT_GT(model::check_conv1d(subject("lines:"), seed), 0);
     EXPECT_GT(model::check_quantize_rows(subject("lines:"), seed), 0);
+    EXPECT_GT(model::check_rms_norm(subject("lines:"), seed), 0);
   }
 }
 

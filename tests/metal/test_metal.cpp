@@ -13,6 +13,7 @@
 #include "model/conv1d.hpp"
 #include "model/experts.hpp"
 #include "model/operations.hpp"
+#include "model/rows.hpp"
 #include "model/tensor.hpp"
 
 namespace tilewright::model {
@@ -134,6 +135,14 @@ TEST(Metal, JobsMatchTheReference) {
 TEST(Metal, SlidingMatchesTheReference) {
   EXPECT_GT(check_prefill({{}, "metal:sliding"}, 30)["metal:sliding"], 30);
   EXPECT_GT(check_update({{}, "metal:sliding"}, 100)["metal:sliding"], 100);
+}
+
+TEST(Metal, RowOperationsMatchTheReference) {
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    EXPECT_EQ(check_rms_norm({{}, "metal:"}, seed), 5) << seed;
+    EXPECT_EQ(check_rotary({{}, "metal:"}, seed), 2) << seed;
+    EXPECT_EQ(check_top_k({{}, "metal:"}, seed), 2) << seed;
+  }
 }
 
 TEST(Metal, OnePassMatchesTheReference) {

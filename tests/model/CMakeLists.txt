@@ -1,7 +1,8 @@
 # The GPU kernels' own source, run lane by lane on the host. Over a hundred kernels compile faster with -O1.
 add_compile_options(-O1)
 
-add_library(host_model STATIC backend.cpp checkpoint.cpp conv1d.cpp experts.cpp machine.cpp operations.cpp tensor.cpp)
+add_library(host_model STATIC backend.cpp checkpoint.cpp conv1d.cpp experts.cpp machine.cpp operations.cpp
+                              rows.cpp tensor.cpp)
 tilewright_configure(host_model)
 target_include_directories(host_model PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(host_model PUBLIC tilewright GTest::gtest_main)
@@ -25,6 +26,7 @@ endfunction()
 tilewright_add_model_test(copy "cuda;hip;metal")
 tilewright_add_vendor_model(nvidia cuda)
 tilewright_add_vendor_model(amd hip)
+tilewright_add_vendor_model(rows hip)
 
 # CUDA's conv1d kernels compile as C++ once cuda.hpp stands in for the headers that need nvcc.
 foreach(header launch.hpp ptx/cp_async.cuh ptx/griddepcontrol.cuh ptx/opaque.cuh ptx/predicated.cuh ptx/shared.cuh)

@@ -176,6 +176,81 @@ Explanation check(Update& c, const std::string& algo) {
   return call.explain();
 }
 
+/// Speculative decoding: equal sequences or packed ones, of which some have counts or lengths that are out of range.
+struct Rollback {
+  Rollback(Device where, unsigned seed) : device(where), random(seed) {
+    int64_t end = packed ? random.between(0, 1) : 0;
+    for (int64_t i = 0; i < batch; ++i) {
+      const int64_t kind = random.between(0, 11);
+      slots.set(i, static_cast<double>(kind == 0 ? -1 : batch - 1 - i));
+      accepted.set(i, static_cast<double>(kind == 1 ? 0 : kind == 2 ? room + 1 : random.between(1, room)));
+      offsets.set(i, static_cast<double>(end));
+      end += packed ? random.between(0, kind == 3 ? room + 1 : room) : tokens;
+    }
+    offsets.set(batch, static_cast<double>(end));
+    shape = packed ? Shape{end + 1, channels} : Shape{batch, channels, tokens};
+  }
+
+  /// Fills `outputs`, and changes `states` in place.
+  void follow(int64_t sequence, int64_t channel, const Tensor& x, Values& outputs, Values& states) const {
+    const auto start = static_cast<int64_t>(offsets[sequence]);
+    const int64_t length = static_cast<int64_t>(offsets[sequence + 1]) - start;
+    const auto kept = static_cast<int64_t>(accepted[sequence]);
+    const auto at = [&](int64_t t) {
+      return packed ? ((start + t) * channels) + channel : (((sequence * channels) + channel) * tokens) + t;
+    };
+    if (slots[sequence] < 0 || length == 0) return;
+    if (kept < 1 || kept > room || length > room) {
+      for (int64_t t = 0; t < length; ++t) outputs[at(t)] = NAN;
+      return;
+    }
+    const auto state = states.begin() + (((static_cast<int64_t>(slots[sequence]) * channels) + channel) * entries);
+    Values inputs(state + kept - 1, state + kept + width - 2);
+    for (int64_t t = 0; t < length; ++t) {
+      inputs.push_back(x[at(t)]);
+      for (int64_t tap = 0; tap < width; ++tap) outputs[at(t)] += inputs[t + tap] * weight[(channel * width) + tap];
+    }
+    std::copy(inputs.begin() + 1, inputs.end(), state);
+  }
+
+  Device device;
+  Random random;
+  bool packed = random.coin();
+  int64_t batch = random.between(1, 5);
+  int64_t room = random.between(1, 7);
+  int64_t tokens = random.between(1, room);
+  int64_t channels = random.coin() ? 8 * random.between(1, 3) : random.between(1, 20);
+  int64_t width = random.between(1, 4);
+  int64_t entries = width + room - 2;
+  DType type = random.float_type();
+  Layout layout = random.coin() ? Layout::transposed : random.layout();
+  Tensor weight = Tensor(device, type, {channels, width}).fill(random, 3);
+  Tensor slots{device, DType::i32, {batch}};
+  Tensor accepted{device, DType::i32, {batch}};
+  Tensor offsets{device, DType::i32, {batch + 1}};
+  Shape shape;
+};
+
+Explanation check(Rollback& c, const std::string& algo) {
+  const Layout layout = c.packed && c.random.coin() ? Layout::dense : c.layout;
+  const Tensor x = Tensor(c.device, c.type, c.shape, layout).fill(c.random, 3);
+  const Tensor states = Tensor(c.device, c.type, {c.batch, c.channels, c.entries}, c.layout).fill(c.random, 3);
+  const Tensor out(c.device, c.type, c.shape, layout);
+  const Conv1dSteps steps{.accepted = c.accepted.view(),
+                          .offsets = c.packed ? OptionalView(c.offsets.view()) : std::nullopt};
+  const Call call = causal_conv1d_update(
+      x.view(), {.weight = c.weight.view(), .states = states.view(), .slots = c.slots.view()}, steps, out.view(), algo);
+  if (algo.empty()) return call.explain();
+  call.run(nullptr, {});
+  Values outputs(out.view().elements());
+  Values new_states(states.view().elements());
+  for (int64_t i = 0; i < std::ssize(new_states); ++i) new_states[i] = states[i];
+  for (int64_t i = 0; i < c.batch * c.channels; ++i) c.follow(i / c.channels, i % c.channels, x, outputs, new_states);
+  out.expect(outputs);
+  states.expect(new_states);
+  return call.explain();
+}
+
 template <class Case>
 RouteCounts check_cases(const Subject& subject, unsigned seeds, const std::function<void(bool)>& before_each) {
   RouteCounts runs;
@@ -202,6 +277,8 @@ RouteCounts check_prefill(const Subject& subject, unsigned seeds, const std::fun
 }
 
 RouteCounts check_update(const Subject& subject, unsigned seeds) { return check_cases<Update>(subject, seeds, {}); }
+
+RouteCounts check_rollback(const Subject& subject, unsigned seeds) { return check_cases<Rollback>(subject, seeds, {}); }
 
 void run_with_wrong_offsets(Device device, unsigned seeds) {
   for (unsigned seed = 0; seed < seeds; ++seed) {

@@ -14,6 +14,9 @@ using RouteCounts = std::map<std::string, int>;
 RouteCounts check_prefill(const Subject& subject, unsigned seeds, const std::function<void(bool)>& before_each = {});
 RouteCounts check_update(const Subject& subject, unsigned seeds);
 
+/// Some counts are out of range, so the device must be one that answers those with NaN.
+RouteCounts check_rollback(const Subject& subject, unsigned seeds);
+
 /// A stray access meets an unmapped page, or the end of the model's shared memory.
 void run_with_wrong_offsets(Device device, unsigned seeds);
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._torch import experts, experts_interface, layers, norms, routes
+from tilewright._torch import experts, layers, norms, routes
 from tilewright._torch.fusion import rewrites
 from tilewright._torch.fusion.joined import LINEAR_CLASSES, Joined
 
@@ -41,9 +41,9 @@ class Fused(nn.Module):
         if names is None or (self.joined is not None and self.joined.serves(self._modules)):
             return None
         earlier, self.joined = self.joined, None
-        activation = experts_interface.names_of(self.act_fn)[1] if len(names) == 2 else None
+        act_fn = self._modules.get("act_fn") if "gate and up" in self.fused_parts else None
         try:
-            self.joined = Joined({name: self._modules.get(name) for name in names}, activation)
+            self.joined = Joined({name: self._modules.get(name) for name in names}, act_fn)
         except ValueError as error:
             if earlier is not None:
                 earlier.separate()
@@ -134,20 +134,22 @@ class Fused(nn.Module):
 
 
 @functools.cache
-def _class_for(base: Any) -> type | None:
+def _class_for(base: Any, forward: Any) -> type | None:
+    """`forward` is an argument so that a class whose method was replaced is looked at again."""
+
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         return new_block, (base,), module.__dict__
 
-    rewritten = rewrites.rewritten(base.forward)
+    rewritten = rewrites.rewritten(forward)
     if rewritten is None or any(hasattr(base, name) for name in vars(Fused) if not name.startswith("_")):
         return None
     members = {"forward": rewritten.forward, "fused_parts": rewritten.parts}
     return type(base.__name__, (Fused, base), members | {"__reduce_ex__": reduce, "__module__": __name__})
 
 
-def new_block(base: type) -> Any:
+def new_block(base: Any) -> Any:
     """A pickle may be opened beside another version of transformers, whose block is then left as it is."""
-    return object.__new__(_class_for(base) or base)
+    return object.__new__(_class_for(base, base.forward) or base)
 
 
 def _join_after_loading(block: nn.Module, keys: Any) -> None:
@@ -173,7 +175,7 @@ def fuse(block: Any) -> str:
         if not all(routes.has_backend(each.device) for each in block.parameters()):
             return "not fused (no back end for its device)"
         base: Any = type(block)
-        kind = _class_for(base)
+        kind = _class_for(base, base.forward)
         if kind is None:
             return f"not fused ({base.__name__} is not recognised)"
         block.__class__ = kind

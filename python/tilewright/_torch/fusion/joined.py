@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import PackedWeight, reference
-from tilewright._torch import layers, packed_rows, stores
+from tilewright._torch import experts_interface, layers, packed_rows, stores
 from tilewright._torch.parameter import QuantizedWeight
 
 LINEAR_CLASSES = (layers.Linear, layers.QuantizedLinear)
@@ -66,35 +66,37 @@ class _WithInputGradient(torch.autograd.Function):
 
 
 class Joined:
-    """It raises ValueError, and changes nothing, if the layers cannot be joined."""
+    """`act_fn` is what gates two layers. It raises ValueError, and changes nothing, if they cannot be joined."""
 
     weight: Any
 
-    def __init__(self, siblings: Mapping[str, Any], activation: str | None) -> None:
+    def __init__(self, siblings: Mapping[str, Any], act_fn: nn.Module | None) -> None:
         _require_alike(list(siblings.values()))
         weights, biases = ([getattr(layer, name) for layer in siblings.values()] for name in ("weight", "bias"))
-        self.activation, self.rows = activation, [len(weight) for weight in weights]
+        self.act_fn, self.activation = act_fn, experts_interface.names_of(act_fn)[1]
+        self.rows = [len(weight) for weight in weights]
         self.format = getattr(weights[0], "format", None)
         self.members = [(name, each, type(each), each.weight, each.bias) for name, each in siblings.items()]
         self.parameters = [each for each in (*weights, *biases) if each is not None]
-        self.views: list[tuple[Tensor, Tensor]] = []
+        self.memory: list[tuple[Tensor, Tensor]] = []
         self.stores: list[tuple[QuantizedWeight, Any]] = []
         if self.format is None:
             self.weight = self._share(weights)
         else:
             own = [each.store.apart() if isinstance(each.store, stores.PackedRows) else each.store for each in weights]
             with torch.inference_mode(False):
-                self.weight, parts = _join_stores(own, activation is not None)
+                self.weight, parts = _join_stores(own, self.activation is not None)
             self.stores = list(zip(weights, parts, strict=True))
             for weight, part in self.stores:
                 weight.store = part
+                self.memory.append((weight, _codes_of(part)))
         self.bias = None if biases[0] is None else self._share(biases)
 
     def _share(self, parameters: Sequence[Tensor]) -> Tensor:
         whole, views = _join_dense(parameters)
         for parameter, view in zip(parameters, views, strict=True):
             parameter.data = view
-            self.views.append((parameter, view))
+            self.memory.append((parameter, view))
         return whole
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,7 +111,10 @@ class Joined:
             parameters = layer._parameters
             if parameters.get("weight") is not weight or parameters.get("bias") is not bias:
                 return False
-        return _shares_memory(self)
+        for parameter, memory in self.memory:
+            if not _lies_in(parameter, memory):
+                return False
+        return self.act_fn is None or modules.get("act_fn") is self.act_fn
 
     def separate(self) -> None:
         """Rows of a packed weight can be multiplied only along with the others, so each layer gets its own back."""
@@ -139,9 +144,12 @@ class Joined:
 
 
 @torch.compiler.assume_constant_result
-def _shares_memory(joined: Joined) -> bool:
-    for parameter, view in joined.views:
-        if parameter.device != view.device or not parameter.is_set_to(view):
-            return False
-    # A store that was overwritten with another kind of scales has become a PackedWeight.
-    return all(weight.store is part and type(part) is not PackedWeight for weight, part in joined.stores)
+def _lies_in(parameter: Any, memory: Tensor) -> bool:
+    """Whether a dense parameter is still that view, or a quantised one still keeps its codes in that tensor."""
+    if isinstance(parameter, QuantizedWeight):
+        return _codes_of(parameter.store) is memory
+    return parameter.device == memory.device and parameter.is_set_to(memory)
+
+
+def _codes_of(store: Any) -> Any:
+    return store.data if isinstance(store, stores.RowScaledInt8) else getattr(store, "_storage", None)
