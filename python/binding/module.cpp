@@ -135,6 +135,51 @@ nb::tuple quantize_rows_op(Arg x, Arg dtype, Arg algo, Arg group_size) {
   return nb::make_tuple(q, scale);
 }
 
+/// With a residual, it returns the sum too.
+nb::object rms_norm_op(Arg x, Arg residual, Arg weight, Arg eps, Arg weight_offset, Arg activation, Arg axis, Arg out,
+                       const nb::tuple& options) {
+  Frame frame("x", x);
+  nb::object result;
+  nb::object sum;
+  const RmsNorm norm{.weight = frame.read_optional("weight", weight),
+                     .eps = to_float("eps", eps),
+                     .weight_offset = to_float("weight_offset", weight_offset),
+                     .activation = to_activation(activation),
+                     .axis = to_integer("axis", axis)};
+  const std::string_view algo = to_string("algo", options[1]);
+  if (residual.is_none()) {
+    frame.run(rms_norm(frame.first(), norm, frame.output(result, out), algo));
+    return result;
+  }
+  frame.run(add_rms_norm(frame.first(), frame.read("residual", residual), norm, frame.output(result, out),
+                         frame.output(sum), algo));
+  return nb::make_tuple(result, sum);
+}
+
+nb::tuple rotary_op(Arg q, Arg k, Arg cos, Arg sin, Arg q_weight, Arg k_weight, Arg eps, Arg weight_offset, Arg algo) {
+  Frame frame("q", q);
+  nb::object q_out;
+  nb::object k_out;
+  const Rotary rotary{.cos = frame.read("cos", cos),
+                      .sin = frame.read("sin", sin),
+                      .q_weight = frame.read_optional("q_weight", q_weight),
+                      .k_weight = frame.read_optional("k_weight", k_weight),
+                      .eps = to_float("eps", eps),
+                      .weight_offset = to_float("weight_offset", weight_offset)};
+  frame.run(rotary_embedding(frame.first(), frame.read("k", k), rotary, frame.output(q_out), frame.output(k_out),
+                             to_string("algo", algo)));
+  return nb::make_tuple(q_out, k_out);
+}
+
+nb::tuple top_k_op(Arg logits, Arg k, Arg renormalize, Arg algo) {
+  Frame frame("logits", logits);
+  nb::object weights;
+  nb::object ids;
+  frame.run(softmax_top_k(frame.first(), to_integer("k", k), static_cast<bool>(nb::bool_(renormalize)),
+                          frame.output(weights), frame.output(ids), to_string("algo", algo)));
+  return nb::make_tuple(weights, ids);
+}
+
 nb::object conv2d_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg activation, Arg residual, Arg out,
                      const nb::tuple& options) {
   Frame frame("x", x);
@@ -174,15 +219,17 @@ nb::object varlen_op(Arg x, Arg weight, Arg bias, Arg states, Arg offsets, Arg s
   return result;
 }
 
-nb::object update_op(Arg x, Arg weight, Arg bias, Arg states, Arg ring_positions, Arg slots, Arg activation,
-                     Arg pad_slot, Arg out, const nb::tuple& options) {
+nb::object update_op(Arg x, Arg weight, Arg bias, Arg states, Arg ring_positions, Arg slots, Arg accepted, Arg offsets,
+                     Arg activation, Arg pad_slot, Arg out, const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
   Conv1d conv = conv1d_of(frame, weight, bias, activation, pad_slot, options[0]);
   if (!states.is_none()) conv.states = frame.write("conv_state", states);
   conv.slots = frame.read_optional("conv_state_indices", slots);
-  frame.run(causal_conv1d_update(frame.first(), conv, frame.output(result, out),
-                                 frame.read_optional("cache_seqlens", ring_positions), to_string("algo", options[1])));
+  const Conv1dSteps steps{.ring_positions = frame.read_optional("cache_seqlens", ring_positions),
+                          .accepted = frame.read_optional("num_accepted_tokens", accepted),
+                          .offsets = frame.read_optional("query_start_loc", offsets)};
+  frame.run(causal_conv1d_update(frame.first(), conv, steps, frame.output(result, out), to_string("algo", options[1])));
   return result;
 }
 
@@ -295,6 +342,9 @@ NB_MODULE(_native, module) {  // NOLINT
   define(module, "grouped_linear", grouped_linear_op);
   define(module, "moe", moe_op);
   define(module, "quantize_rows", quantize_rows_op);
+  define(module, "rms_norm", rms_norm_op);
+  define(module, "rotary_embedding", rotary_op);
+  define(module, "softmax_top_k", top_k_op);
   define(module, "conv2d", conv2d_op);
   define(module, "causal_conv1d_varlen", varlen_op);
   define(module, "causal_conv1d_update", update_op);

@@ -18,6 +18,7 @@ set(kernels
   gemm/stream.cu
   quantize_one_pass.cu
   quantize_rows.cu
+  rows.cu
 )
 target_sources(tilewright PRIVATE backend.cpp context.cpp launch.cpp ${kernels})
 if("90" IN_LIST TILEWRIGHT_CUDA_ARCHITECTURES)

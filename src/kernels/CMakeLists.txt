@@ -9,4 +9,5 @@ target_sources(tilewright PRIVATE
   gemm/stream/host/cost_model.cpp
   gemm/stream/host/route.cpp
   quantize/host/route.cpp
+  rows/host/routes.cpp
 )
