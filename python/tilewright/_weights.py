@@ -16,7 +16,7 @@ from tilewright._frameworks import DType, Tensor, dtype_name, framework_of
 Description: TypeAlias = tuple[Any, ...]
 RowScales: TypeAlias = Literal["none", "one", "experts", "each"]  # how many different values multiply whole rows
 
-_DEFAULT_ZERO_POINT = 8
+DEFAULT_ZERO_POINT = 8
 
 
 class PackedWeight:
@@ -54,7 +54,7 @@ class PackedWeight:
         """(data, scale, global_scale), as a checkpoint holds them and `pack_weight` takes them."""
         tensors = self.tensors()
         if "group_index" in tensors or (
-            "zero_point" in tensors and (tensors["zero_point"] != _DEFAULT_ZERO_POINT).any()
+            "zero_point" in tensors and (tensors["zero_point"] != DEFAULT_ZERO_POINT).any()
         ):
             extra = "a group_index" if "group_index" in tensors else "zero points"
             raise ValueError(f"this {self.format} weight has {extra}, which unpack() would lose: call tensors()")

@@ -136,11 +136,11 @@ def format_for(weights: str) -> str:
     return weights if FORMATS[weights].packed else FORMATS[weights].codes
 
 
-def _is_gated(module: Any, name: str) -> bool:
+def is_gated(module: Any, name: str) -> bool:
     return module.has_gate and name == stack_names(module)[0]
 
 
-def _parameter(module: Any, name: str, store: stores.Store, format: str, dtype: torch.dtype | None = None) -> Any:
+def parameter_for(module: Any, name: str, store: stores.Store, format: str, dtype: torch.dtype | None = None) -> Any:
     with torch.inference_mode(False):
         weight = wrap(store, format, dtype or getattr(module, name).dtype, module.is_transposed)
         return nn.Parameter(weight, requires_grad=False)
@@ -149,16 +149,16 @@ def _parameter(module: Any, name: str, store: stores.Store, format: str, dtype: 
 def quantized_parameter(module: Any, name: str, dense: Tensor, weights: str) -> Any:
     """A frozen parameter that can take the place of a stack. `dense` is in the order that the module has now."""
     dense = dense.detach() if isinstance(module, Experts) else _rearranged(module, name, dense.detach())
-    store = stores.quantize(dense.mT if module.is_transposed else dense, format_for(weights), _is_gated(module, name))
-    return _parameter(module, name, store, format_for(weights), dense.dtype)
+    store = stores.quantize(dense.mT if module.is_transposed else dense, format_for(weights), is_gated(module, name))
+    return parameter_for(module, name, store, format_for(weights), dense.dtype)
 
 
 def from_checkpoint(module: Any, name: str, tensors: Mapping[str, Tensor], prefix: str, format: str) -> Any:
     current = getattr(module, name)
     experts, n, k = current.shape
     shape = (experts, k, n) if module.is_transposed else (experts, n, k)
-    store = stores.from_checkpoint(tensors, prefix, format, shape, _is_gated(module, name))
-    return _parameter(module, name, store, format)
+    store = stores.from_checkpoint(tensors, prefix, format, shape, is_gated(module, name))
+    return parameter_for(module, name, store, format)
 
 
 class _Offloaded(Mapping[str, Tensor]):

@@ -94,7 +94,7 @@ def with_attributes(kind: type[Store], attributes: Mapping[str, Any]) -> Store:
     return store
 
 
-def _from_packed(packed: PackedWeight, format: str) -> Store:
+def from_packed(packed: PackedWeight, format: str) -> Store:
     if FORMATS[format].packed:
         return packed
     tensors = packed.tensors()
@@ -107,7 +107,7 @@ def quantize(weight: Tensor, format: str, gated: bool = False) -> Store:
     if weight.is_meta:
         scale_type = "float16" if weight.dtype == torch.float16 else "bfloat16"
         return OnMeta(format, weight.shape[-2], weight.shape[-1], scale_type, _experts_in(weight.shape), gated)
-    return _from_packed(tw.quantize_weight(weight, FORMATS[format].codes, gated=gated), format)
+    return from_packed(tw.quantize_weight(weight, FORMATS[format].codes, gated=gated), format)
 
 
 def on_meta(store: Store, format: str) -> OnMeta:
@@ -121,7 +121,7 @@ def on_meta(store: Store, format: str) -> OnMeta:
 def zeros_like(store: Store, format: str, device: torch.device) -> Store:
     parts = on_meta(store, format).tensors()
     tensors: dict[str, Any] = {key: torch.zeros_like(part, device=device) for key, part in parts.items()}
-    return _from_packed(tw.pack_weight(format=FORMATS[format].codes, gated=store.gated, **tensors), format)
+    return from_packed(tw.pack_weight(format=FORMATS[format].codes, gated=store.gated, **tensors), format)
 
 
 def from_checkpoint(
@@ -131,7 +131,7 @@ def from_checkpoint(
     packed = tw.load_weight(tensors, prefix, gated=gated)
     if (packed.format, packed.shape) != (FORMATS[format].codes, shape):
         raise ValueError(f"the checkpoint holds {packed.format} {packed.shape}, not {FORMATS[format].codes} {shape}")
-    return _from_packed(packed, format)
+    return from_packed(packed, format)
 
 
 def to_checkpoint(store: Store, format: str) -> dict[str, Tensor]:

@@ -12,11 +12,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from tilewright import _checkpoints
-from tilewright._checkpoints import METHOD
+from tilewright._checkpoints import METHOD, dialect
+from tilewright._checkpoints.own import Own
 from tilewright._formats import FORMATS
 from tilewright._torch import experts, layers
 
 VERSION = 1
+
+
+# Early versions of compressed-tensors used the second name.
+KEYS = ("quantization_config", "compression_config")
 
 
 def _sharing_codes(codes: str, formats: Any) -> list[str]:
@@ -45,12 +50,11 @@ def describe(model: nn.Module, earlier: Any) -> dict[str, Any]:
     return config | ({"mixed_with": other} if other else {})
 
 
-def require_ours(config: Mapping[str, Any]) -> None:
-    method = _checkpoints.method_of(config.get("mixed_with", config))
-    if method != METHOD:
+def _require_readable(config: Mapping[str, Any]) -> None:
+    if "mixed_with" in config:
         raise ValueError(
-            f"the checkpoint is quantised by {method!r}, but from_pretrained opens only dense checkpoints and "
-            "Tilewright's own. tilewright.load_weight reads single layers of some others"
+            f"the checkpoint is quantised by {_checkpoints.method_of(config['mixed_with'])!r} and by Tilewright, "
+            "and such a mix cannot be opened"
         )
     if config.get("version") != VERSION or not set(config.get("weights", ())) <= FORMATS.keys():
         raise ValueError(
@@ -63,8 +67,23 @@ class Request:
     """What a load has to go by: the checkpoint's config, if it has one, and the caller's `weights`."""
 
     def __init__(self, config: Mapping[str, Any] | None, weights: str | None = None) -> None:
-        self.config, self.weights = config or {}, weights
-        self.found_quantized = False
+        self.weights, self.found_quantized = weights, False
+        self.config: Mapping[str, Any] = {}  # if the checkpoint is Tilewright's own
+        self.dialect: dialect.Dialect | None = None  # if it is another tool's
+        if config:
+            self.use(config)
+
+    def use(self, config: Any) -> None:
+        """Refuses a config that asks for what is not supported."""
+        if not isinstance(config, Mapping):
+            raise ValueError(f"the checkpoint's quantization_config is a {type(config).__name__} but must be a dict")
+        method = _checkpoints.method_of(config)
+        if method not in _checkpoints.DIALECTS:
+            known = ", ".join(map(repr, _checkpoints.DIALECTS))
+            raise ValueError(f"the checkpoint is quantised by {method!r}, but from_pretrained opens only {known}")
+        if method == METHOD:
+            _require_readable(config)
+        self.config, self.dialect = (config, None) if method == METHOD else ({}, _checkpoints.dialect_of(config))
 
     def is_quantized(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether a layer's tensors are codes of any tool's. A dense checkpoint too may have float8 weights."""
@@ -83,10 +102,10 @@ class Request:
     def format_of(self, name: str, tensors: Mapping[str, Tensor], is_stack: bool = False) -> str:
         """The format of a layer, or of a stack of the experts module `name`, that `is_quantized`."""
         self.found_quantized = True
-        scheme = _checkpoints.scheme_of(tensors, _checkpoints.OWN_SCHEMES)
+        scheme = dialect.scheme_of(tensors, Own.schemes)
         if scheme is None:
-            found = _checkpoints.describe(tensors, name + ".")
-            raise ValueError(f"the checkpoint was quantised by another tool, or is damaged; found {found}")
+            found = dialect.describe(tensors, name + ".")
+            raise ValueError(f"the checkpoint is from another tool and lacks its config, or is damaged; found {found}")
         formats = _sharing_codes(scheme.format, self.config.get("weights", FORMATS)) or [scheme.format]
         if (named := self.config.get("layers", {}).get(name)) in formats:
             formats = [named]

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tilewright._checkpoints import METHOD
+from tilewright._checkpoints.dialect import Dialect
 from tilewright._torch import experts, experts_interface, layers, offloading, stores
 from tilewright._torch.accelerate import Selection, quantized_parameter
-from tilewright._torch.pretrained import config, files
+from tilewright._torch.pretrained import config, files, transformers_foreign
 
 
 class SavedConfig(QuantizationConfigMixin):
@@ -113,9 +118,21 @@ class Quantizer(HfQuantizer):
         self.to_quantize: set[str] = set()
         self.ties: dict[str, str] = {}
         self.model: Any = None
+        self.plan: transformers_foreign.Plan | None = None
+        self.device_map: Any = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """A map such as "auto" comes a second time, once it has been worked out."""
+        self.device_map = device_map
+        for key in self.plan.weights if self.plan and isinstance(device_map, dict) else ():
+            if get_device(device_map, key) == "disk":
+                raise ValueError(
+                    f"device_map sends {key} to disk, which only Tilewright's own checkpoints allow: open the model "
+                    "in host memory, and save it"
+                )
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self.model, self.headers = model, files.read_headers(kwargs["checkpoint_files"])
+        self.model, self.shards = model, files.Shards(kwargs["checkpoint_files"])
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -123,8 +140,10 @@ class Quantizer(HfQuantizer):
         if self.model is None:  # It is called again for an adapter.
             return weight_conversions
         model, self.model = self.model, None
+        if self.request.dialect is not None:
+            return self._plan_foreign(model, self.request.dialect, weight_conversions)
         expected, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
-        stored = config.by_layer(self.headers)
+        stored = config.by_layer(self.shards.headers)
         stacks = _stack_keys(model)
         if self.request.config and stored.keys() <= modules.keys() | stacks:  # `mark` kept the model's own layout.
             weight_conversions = [each for each in weight_conversions if not isinstance(each, WeightConverter)]
@@ -154,6 +173,17 @@ class Quantizer(HfQuantizer):
             self._choose_layers(model)
         return weight_conversions
 
+    def _plan_foreign(self, model: Any, dialect: Dialect, conversions: list[Any]) -> list[Any]:
+        plan = transformers_foreign.Plan(model, self.shards, dialect, self.request.weights, conversions)
+        if not plan.weights:  # A model that was expanded and saved again may have kept its config.
+            self._choose_layers(model)
+            return conversions
+        self.plan, self.request.found_quantized = plan, True
+        self.validate_environment(device_map=self.device_map)
+        for key in (key for key, weight in plan.weights.items() if weight.is_packed):
+            self._untie(model, key)
+        return [transformers_foreign.Packing(plan, self), *conversions]
+
     def _expect(self, model: Any, name: str, tensors: dict[str, Tensor]) -> None:
         layer, key = model.get_submodule(name), f"{name}.weight"
         self.stored[name] = self.request.format_of(name, tensors), tensors, layer.weight.detach()
@@ -163,6 +193,9 @@ class Quantizer(HfQuantizer):
             layer.weight._is_hf_initialized = True
         for part, header in tensors.items():
             layer.register_parameter(part, nn.Parameter(header, requires_grad=False))
+        self._untie(model, key)
+
+    def _untie(self, model: Any, key: str) -> None:
         for target, source in list(model.all_tied_weights_keys.items()):
             if key in (target, source):
                 self.ties[target] = model.all_tied_weights_keys.pop(target)
@@ -193,6 +226,8 @@ class Quantizer(HfQuantizer):
         return param_name in self.to_quantize
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self.plan and param_name in self.plan.weights and self.plan.weights[param_name].is_packed:
+            return self.plan.nbytes(param_name) / param.numel()
         if param_name in self.to_quantize:
             param = self.get_quantize_ops().convert({param_name: model.get_parameter(param_name)}, model=model)[
                 param_name
@@ -237,10 +272,14 @@ class Quantizer(HfQuantizer):
                 shapes = f"{tuple(parameter.shape)}, but the model needs {tuple(self.shapes[name])}"
                 raise ValueError(f"the checkpoint's {name} has shape {shapes}")
         with torch.no_grad():
-            for name in self.stored:
-                self._pack(name, model.get_submodule(name))
-            for key in self.stored_stacks:
-                self._pack_stack(model, key)
+            for name in tqdm([*self.stored, *self.stored_stacks], desc="Packing weights", delay=1, leave=False):
+                if name in self.stored:
+                    self._pack(name, model.get_submodule(name))
+                else:
+                    self._pack_stack(model, name)
+            for weight in self.plan.weights.values() if self.plan else ():
+                if weight.is_packed and not weight.is_stack:
+                    layers.replace(weight.module)
             for module in filter(experts_interface.is_experts, model.modules()):
                 if layers.format_of(module):
                     experts.replace(module)
@@ -249,6 +288,7 @@ class Quantizer(HfQuantizer):
             if layers.format_of(target) and layers.format_of(source) and torch.equal(target.weight, source.weight):
                 target.weight = source.weight
         del model.config.quantization_config
+        vars(model.config).pop("transformers_weights", None)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -273,14 +313,28 @@ def _read_config(name: str, model_class: Any, kwargs: dict[str, Any]) -> tuple[A
 
 def load(name: str, model_class: Any, request: config.Request, kwargs: dict[str, Any]) -> Any:
     model_config, kwargs = _read_config(name, model_class, kwargs)
-    for each in (model_config.get_text_config(decoder=True), model_config):
-        if saved := config.as_dict(vars(each).pop("quantization_config", None)):
-            config.require_ours(saved)
-            request.config = saved
+    for each, key in itertools.product((model_config.get_text_config(decoder=True), model_config), config.KEYS):
+        if saved := config.as_dict(vars(each).pop(key, None)):
+            request.use(saved)
+    if request.dialect is not None:
+        for key in ("distributed_config", "tp_plan"):
+            if kwargs.get(key) is not None:
+                raise TypeError(f"from_pretrained does not take {key} for a quantised checkpoint")
+        # AutoGPTQ names its file after its settings, though many have been renamed since.
+        filename = f"{request.dialect.weights_file}.safetensors"
+        if request.dialect.weights_file and files.find(name, filename, kwargs):
+            model_config.transformers_weights = filename
+
+    def with_quantizer(**overrides: Any) -> Any:
+        loading = {"config": copy.deepcopy(model_config), "quantization_config": _LoadingConfig(request)}
+        return model_class.from_pretrained(name, **loading, **kwargs | overrides)
+
     try:
-        return model_class.from_pretrained(
-            name, config=copy.deepcopy(model_config), quantization_config=_LoadingConfig(request), **kwargs
-        )
+        return with_quantizer()
     except _NothingToQuantize:
         pass
+    except SafetensorError:
+        # To learn a type that the config lacks, transformers reads the first shard, and does not name it if it is cut.
+        with_quantizer(dtype=torch.float32)
+        raise
     return model_class.from_pretrained(name, config=model_config, **kwargs)

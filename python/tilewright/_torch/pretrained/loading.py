@@ -6,6 +6,7 @@ import importlib
 import os
 from typing import Any
 
+from tilewright import _checkpoints
 from tilewright._formats import require_weights
 from tilewright._torch.accelerate import accelerate
 from tilewright._torch.pretrained import config, files
@@ -26,11 +27,20 @@ def _saved_config(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
             if files.read_json(name, filename, kwargs) is not None:
                 raise ValueError(f"{name} {advice}")
         raise FileNotFoundError(f"{name} has no config.json, or cannot be reached")
-    if saved.get("quantization_config"):
-        config.require_ours(saved["quantization_config"])
-    elif files.read_json(name, "hf_quant_config.json", kwargs) is not None:
-        config.require_ours({"quant_method": "modelopt"})
     return saved
+
+
+def _quantization_config(name: str, saved: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """It is in config.json, or else in a file of the producer's own, whose name then tells the dialect."""
+    for holder in (saved, saved.get("text_config") or {}):
+        for key in config.KEYS:
+            if holder.get(key):
+                return holder[key]
+    for method, dialect in _checkpoints.DIALECTS.items():
+        for filename in dialect.config_files:
+            if (found := files.read_json(name, filename, kwargs)) is not None:
+                return found | {"quant_method": _checkpoints.method_of(found) or method}
+    return None
 
 
 def _library_of(model_class: Any, saved: dict[str, Any]) -> str:
@@ -53,7 +63,7 @@ def from_pretrained(name_or_path: Any, model_class: Any, weights: str | None, kw
     name = os.fspath(name_or_path)
     saved = _saved_config(name, kwargs)
     library = importlib.import_module(f"{__package__}.for_{_library_of(model_class, saved)}")
-    request = config.Request(saved.get("quantization_config"), weights)
+    request = config.Request(_quantization_config(name, saved, kwargs), weights)
     result = library.load(name, model_class or library.class_of(saved), request, kwargs)
 
     model: Any = result[0] if isinstance(result, tuple) else result
