@@ -119,6 +119,7 @@ def with_blocks(block):
         ((200, 200), (2, 2), {"quant_method": "fp8", "weight_block_size": [100, 100]}, "blocks of 100 x 100"),
         ((256, 256), (2, 2), with_blocks(None), "neither"),
         ((8, 32), (8,), {"quant_method": "awq"}, "quant_method 'awq'"),
+        ((8, 32), (8,), {"quant_method": "hqq"}, "quant_method 'hqq'"),
         ((8, 32), (8,), with_blocks(None) | {"transform_config": {"config_groups": {}}}, "transform_config"),
         ((8, 32), (8,), "fp8", "config is a str"),
     ],

@@ -197,8 +197,8 @@ def test_the_libraries_alone_refuse_a_quantised_folder(tmp_path):
     assert [line for line in lines if not line.startswith("refused")] == ["opened transformers-AutoModel-dense"]
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "compressed-tensors", "fp8", "bitsandbytes"])
-def test_other_tools_checkpoints_are_refused_by_name(tmp_path, method):
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq"])
+def test_unknown_tools_checkpoints_are_refused_by_name(tmp_path, method):
     language_model().save_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config={"quant_method": method})
     with pytest.raises(ValueError, match=f"quantised by '{method}'"):
@@ -231,8 +231,8 @@ def test_what_cannot_be_opened_is_named(tmp_path):
     edit_config(tmp_path, quantization_config={"quantized_by": "tilewright", "version": 2})
     refused("version 2")
     edit_config(tmp_path, quantization_config=None)
-    (tmp_path / "hf_quant_config.json").write_text("{}")
-    refused("quantised by 'modelopt'")
+    (tmp_path / "hf_quant_config.json").write_text("[]")
+    refused("hf_quant_config.json holds a list")
 
 
 def lora(kind="llama"):

@@ -134,7 +134,7 @@ class Dialect:
 
     schemes: Sequence[Scheme]
     blocks: list[scales.Block] | None = None  # the sizes of scale blocks that the config states, if there is a config
-    weights_file: str | None = None  # its name without the extension, if that is not the library's own
+    weights_file: str | None = None  # its name without the extension, if it may be other than the library's
 
     def __init__(self, config: Config) -> None:
         """Raises for what no format can hold."""

@@ -70,8 +70,9 @@ class Gptq(Dialect):
         self.is_v1 = require_one_of("checkpoint_format", version, ["gptq", "gptq_v2"]) == "gptq"
         self.borrows = "gptqmodel" in lower(objects_in(config, "meta").get("quantizer"))
         self.needs_index = bool(config.get("desc_act")) and not config.get("static_groups")
-        self.weights_file = config.get("model_file_base_name")
         self.settings = _settings(config)
+        by_default = f"gptq_model-{self.settings.bits}bit-{self.settings.group_size}g"
+        self.weights_file = config.get("model_file_base_name") or by_default
         self.overrides: list[tuple[re.Pattern[str], _Settings]] = []
         dynamic = objects_in(config, "dynamic")
         for pattern in dynamic:
