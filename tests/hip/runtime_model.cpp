@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <span>
 #include <utility>
 
@@ -20,10 +21,21 @@ struct Chip {
 };
 constexpr std::array kChips = {Chip{"gfx942:sramecc+:xnack-", 0x4C, 65536},
                                Chip{"gfx950:sramecc+:xnack-", 0x4F, 163840}, Chip{"gfx1100", 0x41, 65536}};
-constexpr std::array kErrors = {"no error", "no binary for this GPU", "no such symbol",
-                                "not permitted while capturing"};
+constexpr std::array kErrors = {"no error", "no binary for this GPU", "no such symbol", "not permitted while capturing",
+                                "the kernel did not run"};
+
+/// A code object, and the address of a kernel's descriptor once that is loaded at zero.
+struct Place {
+  const void* image;
+  uint64_t descriptor;
+};
+
+using Runner = bool (*)(const char* symbol, const void* image, uint64_t descriptor, unsigned blocks, unsigned threads,
+                        unsigned shared_bytes, const void* argument);
 
 tilewright::model::HipRecord record;
+std::map<const void*, Place> places;
+Runner runner = nullptr;
 
 template <class T>
 const T* at(const void* image, size_t offset) {
@@ -36,6 +48,9 @@ const T* at(const void* image, size_t offset) {
 extern "C" {
 
 tilewright::model::HipRecord* hip_model_record() { return &record; }
+
+/// scripts/emulate_amd.py has each launch passed to an emulator.
+void hip_model_run_with(Runner function) { runner = function; }
 
 Status hipGetDevicePropertiesR0600(tilewright::hip::DeviceProperties* properties, int device) {
   *properties = {.name = {"Model"}, .shared_bytes = kChips.at(device).shared_bytes, .compute_units = 304};
@@ -88,16 +103,20 @@ Status hipModuleGetFunction(void** function, void* module, const char* name) {
     const char* const found = at<char>(module, sections[table.sh_link].sh_offset + symbol.st_name);
     if (found != std::string(name) + ".kd") continue;
     *function = const_cast<char*>(found);
+    places[found] = {module, symbol.st_value};
     return 0;
   }
   return 2;
 }
 
-Status hipModuleLaunchKernel(void* function, unsigned /*blocks*/, unsigned /*y*/, unsigned /*z*/, unsigned /*threads*/,
-                             unsigned /*y*/, unsigned /*z*/, unsigned /*shared_bytes*/, void* stream,
-                             void** /*arguments*/, void** /*extra*/) {
-  record.launches.push_back({record.device, static_cast<const char*>(function), stream});
-  return 0;
+Status hipModuleLaunchKernel(void* function, unsigned blocks, unsigned /*y*/, unsigned /*z*/, unsigned threads,
+                             unsigned /*y*/, unsigned /*z*/, unsigned shared_bytes, void* stream, void** arguments,
+                             void** /*extra*/) {
+  const auto* const symbol = static_cast<const char*>(function);
+  record.launches.push_back({record.device, symbol, stream});
+  if (runner == nullptr) return 0;
+  const auto [image, descriptor] = places.at(function);
+  return runner(symbol, image, descriptor, blocks, threads, shared_bytes, *arguments) ? 0 : 4;
 }
 
 Status hipMemcpyAsync(void* host, const void* device, size_t bytes, int /*kind*/, void* /*stream*/) {

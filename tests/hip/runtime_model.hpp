@@ -1,5 +1,5 @@
 // A stand-in for libamdhip64, with a gfx942, a gfx950 and a gfx1100. It finds kernels in the real code objects as the
-// runtime does, and records their launches. It runs none.
+// runtime does, and records their launches. It runs none itself.
 #pragma once
 
 #include <string>
