@@ -27,6 +27,7 @@ endif()
 
 tilewright_add_objects(tilewright_fp8 gemm/pingpong_fp8.cu)
 set_target_properties(tilewright_fp8 PROPERTIES CUDA_ARCHITECTURES 89)
+list(REMOVE_ITEM TILEWRIGHT_CUDA_LATER_CARDS 100) # It lacks the instruction, so the planner never picks these there.
 tilewright_assemble_for_later_cards(89 gemm/pingpong_fp8.cu)
 
 if(TILEWRIGHT_HOPPER)

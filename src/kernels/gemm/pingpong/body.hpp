@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "kernels/gemm/pingpong/loaders.hpp"
+#include "kernels/gemm/pingpong/fragments_loader.hpp"
 #include "kernels/gemm/pingpong/quadrants.hpp"
 
 namespace tilewright::pingpong {
@@ -35,7 +35,9 @@ struct Parts {
 
   using ALoader =
       Loader<std::conditional_t<Source == GemmSource::aligned_conv, Im2colSource<Tile, Input>, Matrix<false>>>;
-  using WLoader = std::conditional_t<kHasBlockScales, PackedLoader<Gpu, Op, Tile, Layout>, Loader<Matrix<true>>>;
+  using Packed = std::conditional_t<Layout == WeightLayout::fragments, FragmentsLoader<Gpu, Op, Tile>,
+                                    PackedLoader<Gpu, Op, Tile>>;
+  using WLoader = std::conditional_t<kHasBlockScales, Packed, Loader<Matrix<true>>>;
 };
 
 template <class Parts>

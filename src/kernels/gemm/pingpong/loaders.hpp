@@ -125,8 +125,8 @@ class RegisterLoader {
   Array<Array<Vec<Stored, kVec>, Source::kPasses>, 2> held_;
 };
 
-/// FP8, int8 and FP4 weights. Their codes wait in registers for one stage, and are decoded once for the whole block.
-template <class Gpu, class Op, class Tile, WeightLayout Layout>
+/// Packed weights. Their codes wait in registers for one stage, and are decoded once for the whole block.
+template <class Gpu, class Op, class Tile, WeightLayout Layout = WeightLayout::rows>
 class PackedLoader {
  public:
   static constexpr int kCopies = 0;

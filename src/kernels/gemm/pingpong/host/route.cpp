@@ -104,8 +104,8 @@ Plan PingpongRoute::plan(const GemmProblem& problem, const DeviceFacts& device, 
   std::vector<PingpongPlan> plans = candidates(problem, device);
   if (!variant.empty()) std::erase_if(plans, [&](const PingpongPlan& plan) { return plan.name() != variant; });
   if (plans.empty()) throw std::invalid_argument("it has no such tile or number of splits for this call");
-  // Hopper only emulates the FP8 form of mma.sync, by widening each operand every time that it is used.
-  const bool widens = device.kind == DeviceKind::cuda && device.architecture == 90;
+  // sm_90 and sm_100 only emulate the FP8 form of mma.sync, by widening each operand every time that it is used.
+  const bool widens = device.kind == DeviceKind::cuda && device.architecture >= 90 && device.architecture < 120;
   const PingpongPlan best = std::ranges::min(plans, {}, [&](const PingpongPlan& plan) {
     return std::pair(plan.widened != widens, cycles(plan.tiling, problem, device));
   });
