@@ -15,17 +15,21 @@ TW_CONSTANT int kSlidingHalo = kSlidingTaps - 1;
 
 struct OneChannel {
   TW_STATIC int kCount = 1;
-  using Raw = Words<1>;
+  using Raw = Words<2>;
   using Values = Array<float, kCount>;
 
+  /// An fp32 value comes in two halves, because a branch on the type would make each load wait for the one before.
   static TW_FN Raw load(ChannelCursor at) {
-    if (at.dtype == DType::f32) return load_words<1>(at.data);
-    return {{*reinterpret_cast<const TW_GLOBAL uint16_t*>(at.data)}};
+    const auto* const halves = reinterpret_cast<const TW_GLOBAL uint16_t*>(at.data);
+    Raw raw{{halves[0], 0}};
+    if (at.dtype == DType::f32) raw.word[1] = halves[1];
+    return raw;
   }
 
   static TW_FN Values widen(Raw raw, DType dtype) {
     const float as_f16 = from_f16(static_cast<uint16_t>(raw.word[0]));
-    const auto otherwise = bit_cast<float>(raw.word[0] << (dtype == DType::bf16 ? 16 : 0));
+    const auto otherwise =
+        bit_cast<float>(dtype == DType::bf16 ? raw.word[0] << 16 : raw.word[0] | (raw.word[1] << 16));
     return {{dtype == DType::f16 ? as_f16 : otherwise}};
   }
 
@@ -77,9 +81,7 @@ TW_FN Filter<kSlidingTaps> load_filter(const TW_THREAD Conv1dParams& conv, int c
   const ChannelCursor first = tap_at(conv, channel, -unused);
   Array<OneChannel::Raw, kSlidingTaps> taps{};
   TW_UNROLL
-  for (int i = 0; i < kSlidingTaps; ++i) {
-    if (i >= unused) taps[i] = OneChannel::load(first.moved(i * first.step));
-  }
+  for (int i = 0; i < kSlidingTaps; ++i) taps[i] = OneChannel::load(first.moved(greater(i, unused) * first.step));
   const OneChannel::Raw bias = conv.bias.data != nullptr ? OneChannel::load(bias_at(conv, channel)) : OneChannel::Raw{};
   Filter<kSlidingTaps> filter{};
   filter.bias = OneChannel::widen(bias, conv.bias.dtype)[0];

@@ -12,7 +12,7 @@ TW_CONSTANT int32_t kMostScanSpans = 1024;
 struct SortFewPairs {
   SortByExpertProblem sort;
 
-  TW_STATIC int kMostPairs = 64;
+  TW_STATIC int kMostPairs = 128;
 
   [[nodiscard]] TW_FN int64_t count() const { return sort.routing.pairs() + sort.routing.experts + 1; }
 
@@ -45,21 +45,31 @@ struct ChunkedSort {
   }
 };
 
-/// Counts a chunk's pairs by expert. Each pair's position becomes its rank among the chunk's pairs of that expert.
+/// Fills the counters, and makes each pair's position its rank among its chunk's pairs of the same expert. Each of
+/// those is counted by a thread of its own, so no load waits for a store.
 struct CountPairs {
   ChunkedSort state;
 
-  [[nodiscard]] TW_FN int64_t count() const { return state.chunks(); }
+  [[nodiscard]] TW_FN int32_t counters() const { return state.chunks() * state.sort.routing.experts; }
+  [[nodiscard]] TW_FN int64_t count() const { return int64_t{counters()} + state.sort.routing.pairs(); }
+
+  [[nodiscard]] TW_FN int32_t count_in(int32_t first, int32_t end, int32_t expert) const {
+    int32_t found = 0;
+    for (int32_t pair = first; pair < end; ++pair) found += state.sort.routing.expert(pair) == expert ? 1 : 0;
+    return found;
+  }
 
   TW_FN void operator()(int64_t index) const {
-    const auto chunk = static_cast<int32_t>(index);
-    TW_GLOBAL int32_t* const counters = state.row(chunk);
-    for (int32_t expert = 0; expert < state.sort.routing.experts; ++expert) counters[expert] = 0;
-    const int32_t end = lesser((chunk + 1) * state.chunk_pairs(), state.sort.routing.pairs());
-    for (int32_t pair = chunk * state.chunk_pairs(); pair < end; ++pair) {
-      const int32_t expert = state.sort.routing.expert(pair);
-      state.sort.positions[pair] = expert < 0 ? -1 : counters[expert]++;
+    const int32_t experts = state.sort.routing.experts;
+    if (index < counters()) {
+      const int32_t first = static_cast<int32_t>(index) / experts * state.chunk_pairs();
+      const int32_t end = lesser(first + state.chunk_pairs(), state.sort.routing.pairs());
+      state.counters[index] = count_in(first, end, static_cast<int32_t>(index) % experts);
+      return;
     }
+    const auto pair = static_cast<int32_t>(index - counters());
+    const int32_t expert = state.sort.routing.expert(pair);
+    state.sort.positions[pair] = expert < 0 ? -1 : count_in(pair - (pair % state.chunk_pairs()), pair, expert);
   }
 };
 

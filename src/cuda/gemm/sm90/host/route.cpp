@@ -33,6 +33,9 @@ KernelConfig forced_config(std::string_view variant, const ProblemKey& key) {
 /// Once the tensor cores are the limit, cp.async slows them by more than a copy of the rows costs.
 constexpr int64_t kMostGatheredRows = 160;
 
+/// With more rows for each weight, `stream` never wins, and its cost model was not fitted.
+constexpr int64_t kMostStreamedRows = 32;
+
 double least_time(const ProblemKey& key) { return estimate(completed(best_config(key), key), key); }
 double least_stream_time(const gpu::StreamKey& key) { return gpu::estimate(gpu::best_config(key), key); }
 
@@ -47,10 +50,10 @@ class HopperRoute final : public GemmRoute {
 
   /// This gives way to the form whose rows were gathered first, or to `stream`.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
-    if (problem.m > gpu::kMostStreamedRows && !problem.is_grouped()) return true;
+    if (problem.m > kMostStreamedRows && !problem.is_grouped()) return true;
     const ProblemKey key = key_of(problem, device);
     if (key.source_rows > 0 && !key.packed && key.m > kMostGatheredRows) return false;
-    if (!gpu::suits_stream(problem, device)) return true;
+    if (!gpu::suits_stream(problem, device) || gpu::StreamKey(problem, device).m > kMostStreamedRows) return true;
     const double copy_time = 2e9 * static_cast<double>(problem.staged_bytes) / device.memory_bandwidth;
     return memoized<least_time>(key) + copy_time < memoized<least_stream_time>(gpu::StreamKey(problem, device));
   }

@@ -18,10 +18,8 @@ inline constexpr Features kStreamFeatures =
 /// Why the body cannot run a problem that has only those features. It is empty if the body can.
 std::string_view why_no_stream(const GemmProblem& problem, const DeviceFacts& device);
 
-/// Beyond this many rows for each weight, bodies that share their operands through shared memory are faster.
-inline constexpr int64_t kMostStreamedRows = 32;
-
-/// Whether the body can run the problem, and it has so few rows. A batch-invariant call cannot choose by their number.
+/// Whether the body can run the problem, and each weight meets so few rows that it beats the other portable bodies. A
+/// batch-invariant call cannot choose by their number.
 bool suits_stream(const GemmProblem& problem, const DeviceFacts& device);
 
 /// The list that a device's `instance` numbers index.
