@@ -79,6 +79,7 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   if (kind.ends_with("_blocks")) problem.packed.block_scales = any_address();
   if (problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups) {
     problem.packed.group_words = reinterpret_cast<const uint32_t*>(any_address());
+    problem.packed.scale_type = DType::bf16;
     problem.packed.group_span = extra == "g32" ? 32 : 128;
   }
   problem.may_quantize_input = extra == "rounded";

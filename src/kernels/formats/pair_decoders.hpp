@@ -105,6 +105,20 @@ struct Decoder<formats::Int4, Type> {
     return fma<Type>(nibbles, power_of_two<Type>(kExponent - (reg % 2 * 4)), term);
   }
 
+  /// The weights themselves, rounded once and with no prescale. The group's scale must be a number of this type.
+  static TW_DEVICE uint32_t rounded_pair(uint32_t word, int reg, uint32_t group) {
+    const float scale = group_word::scale_of(group) * (Type == DType::bf16 ? kPrescale : 1.0F);
+    if constexpr (Type == DType::bf16) {
+      return multiply<Type>(pair(word, reg, term(group)), encode_pair<Type>(scale, scale));
+    } else {
+      // fp16 lacks the range for that prescale. 0xE400 is -1024 and 0xD400 is -64, whose last places are 1 and 1/16.
+      const int shift = reg % 2 * 4;
+      const uint32_t biased = ((word >> (reg / 2 * 8)) & both_halves(15U << shift)) | both_halves(0x6400);
+      const uint32_t offset = repeat_half((shift == 0 ? 0xE400 : 0xD400) | (group_word::zero_of(group) << shift), 0);
+      return multiply<Type>(fma<Type>(biased, power_of_two<Type>(-shift), offset), encode_pair<Type>(scale, scale));
+    }
+  }
+
  private:
   /// The least subnormal is 2^-133 in bf16, and 2^-24 in fp16.
   static constexpr int kExponent = (Type == DType::bf16 ? 133 : 24) - 9;

@@ -20,6 +20,7 @@ struct PackedScales {
   int words_offset = 0;                     ///< The words of affine groups start this far into a stage.
   int groups_per_k_tile = 1;
   bool changes_units = false;  ///< The weight has blocks or affine groups.
+  bool rounds = false;         ///< The scales of affine groups are multiplied into the weights instead.
   int k_tile_mask = 0;         ///< A group or a block starts with each k-tile whose index has none of these bits.
   int64_t expert_bytes = 0;
 

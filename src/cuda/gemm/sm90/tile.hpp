@@ -68,6 +68,10 @@ struct Tile {
 
   /// A k-tile has this many swizzle atoms. Narrow packed tiles take two, or barriers would cost as much as decoding.
   [[nodiscard]] TW_FN constexpr int k_atoms() const { return packed() && n <= 64 ? 2 : 1; }
+
+  /// Rescaling a wide tile's accumulators costs more than multiplying affine groups' scales into its weights.
+  [[nodiscard]] TW_FN constexpr bool may_round_weights() const { return packed() && k_atoms() == 1; }
+
   [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const { return used_n * kSwizzleBytes * k_atoms(); }
 
   /// A block-scaled stage ends with a scale for each row of A, and then scales for B: one for each token, or for

@@ -1,4 +1,4 @@
-// Scales that change along k and are no number of the operand's type: int4's, and those of 128 x 128 blocks.
+// Scales that change along k and stay out of the operand: those of blocks, and int4's unless the tile rounds them in.
 //
 // Rounding them into the weights would lose bits, and a second set of accumulators would halve the tile. So a row's
 // accumulators count in a unit, which is the present group's scale. Between groups they are multiplied by the old unit

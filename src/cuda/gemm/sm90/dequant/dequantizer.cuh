@@ -13,7 +13,8 @@ namespace tilewright::cuda::sm90 {
 /// is the power of two that brings the row's largest scale within it.
 using RowTerms = Array<uint32_t, 2>;
 
-template <class Format, DType Type>
+/// With `Rounds`, the scales of affine groups are multiplied into the operand.
+template <class Format, DType Type, bool Rounds>
 class Dequantizer {
  public:
   using Decoder = pairs::Decoder<Format, Type>;
@@ -35,6 +36,11 @@ class Dequantizer {
     if constexpr (kScalesAreExponents) scales_ = ptx::shared_at<uint32_t>(scales + (thread / 4 * 4));
   }
 
+  /// Takes the group words, in shared memory, of one half of the block's k.
+  TW_DEVICE void load_groups(int half, uint32_t words, int thread) {
+    groups_[half] = bit_cast<RowTerms>(ptx::shared_at<uint2>(words + (thread / 4 * 8)));
+  }
+
   /// Gives the four registers of an MMA k-step.
   TW_DEVICE void decode(int k_step, const RowTerms& row_terms, uint32_t (&fragment)[4]) const {
     const uint32_t scales = scales_of(k_step, row_terms);
@@ -44,8 +50,13 @@ class Dequantizer {
       if constexpr (kInfo.bits == 8) {
         fragment[i] = Decoder::pair(codes_[k_step / 2].word[(k_step % 2 * 2) + row], i / 2, 0);
       } else {
-        fragment[i] = Decoder::pair(codes_[0].word[(k_step % 2 * 2) + (i / 2)], (k_step / 2 * 2) + row,
-                                    kScalesEachStep ? pairs::repeat_half(scales, row) : row_terms[row]);
+        const uint32_t word = codes_[0].word[(k_step % 2 * 2) + (i / 2)];
+        const int reg = (k_step / 2 * 2) + row;
+        if constexpr (Rounds) {
+          fragment[i] = Decoder::rounded_pair(word, reg, groups_[k_step / 2][row]);
+        } else {
+          fragment[i] = Decoder::pair(word, reg, kScalesEachStep ? pairs::repeat_half(scales, row) : row_terms[row]);
+        }
       }
       if constexpr (kScalesAreExponents)
         fragment[i] = pairs::multiply<Type>(fragment[i], pairs::repeat_half(scales, row));
@@ -71,6 +82,7 @@ class Dequantizer {
 
   Chunk codes_[kInfo.bits / 4];
   uint32_t scales_;
+  RowTerms groups_[2];
 };
 
 }  // namespace tilewright::cuda::sm90

@@ -114,7 +114,7 @@ class Model {
     if (!tile_.packed()) return multiply * block_scale_slowdown();
     double decode = rows_ / kMmaM * tile_.k_atoms() * (c_.dequant_ns + (c_.dequant_column_ns * sizes_.tile_n));
     if (tile_.k_atoms() == 1) decode += c_.wide_dequant_ns;
-    if (key_.block_scaled || key_.group_span > 0) {
+    if (key_.block_scaled || (key_.group_span > 0 && !key_.rounds_weights(tile_))) {
       const int span = key_.group_span > 0 ? key_.group_span : kScaleBlock;
       decode += c_.unit_change_ns * tile_outputs() * sizes_.tile_k / span;
     }

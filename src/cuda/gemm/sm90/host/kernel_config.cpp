@@ -69,7 +69,8 @@ std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& 
     return "a transposed operand needs a width that 64 divides";
   }
   const int tile_n = tile_n_of(config);
-  const int step = tile.packed() ? (key.group_span == 32 ? 0 : kPackedNStep) : n_step(key.type);
+  const int step =
+      tile.packed() ? (key.group_span == 32 && !key.rounds_weights(tile) ? 0 : kPackedNStep) : n_step(key.type);
   if (tile_n != tile.n && (step == 0 || tile_n % step != 0 || key.x_transposed || key.w_transposed)) {
     return "these operands need the tile's whole width";
   }

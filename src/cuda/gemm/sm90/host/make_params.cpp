@@ -97,6 +97,7 @@ PackedScales packed_scales(const GemmProblem& problem, const ProblemKey& key, co
           .words_offset = sizes.b_bytes + sizes.a_bytes,
           .groups_per_k_tile = sizes.groups_per_k_tile,
           .changes_units = key.block_scaled || key.group_span > 0,
+          .rounds = key.rounds_weights(sizes.tile),
           .k_tile_mask = ceil_div(span, sizes.tile_k) - 1,
           .expert_bytes = packed.expert_bytes};
 }

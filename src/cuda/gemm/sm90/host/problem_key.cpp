@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cuda/gemm/sm90/host/can_implement.hpp"
-#include "cuda/gemm/sm90/tile.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {
@@ -48,6 +47,7 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
     key.format = problem.packed.format;
     key.block_scaled = problem.packed.block_scales != nullptr;
     key.group_span = problem.packed.group_words != nullptr ? problem.packed.group_span : 0;
+    key.scales_have_type = key.group_span > 0 && problem.packed.scale_type == key.type;
     key.may_round_input = problem.may_quantize_input;
     key.allows_workspace = !problem.packed.gated;
   } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/route.hpp"
+#include "cuda/gemm/sm90/tile.hpp"
 
 namespace tilewright::cuda::sm90 {
 
@@ -19,6 +20,7 @@ struct ProblemKey {
   bool block_scaled = false;                        ///< Both operands have block scales, or a packed weight has.
   bool may_round_input = false;                     ///< A packed FP8 weight may be multiplied on the FP8 tensor cores.
   int group_span = 0;                               ///< Each word of a weight's affine groups covers this much k.
+  bool scales_have_type = false;                    ///< Those groups' scales are numbers of x's type.
   bool x_transposed = false, w_transposed = false;  ///< Here x is the activations, and w the weights.
   bool x_straddles = false, w_straddles = false;    ///< Rows cross cache lines, which nearly doubles TMA's requests.
   bool gated = false;
@@ -34,6 +36,11 @@ struct ProblemKey {
   double memory_bandwidth = 0;
 
   [[nodiscard]] bool grouped() const { return experts > 0; }
+
+  /// A weight may be rounded only once. Narrow tiles never round it, so a batch-invariant call must not either.
+  [[nodiscard]] bool rounds_weights(const Tile& tile) const {
+    return scales_have_type && !batch_invariant && tile.may_round_weights();
+  }
 
   /// Packed tiles lack the registers for an unrolled activation.
   [[nodiscard]] bool allows_fast_store(bool packed_tile) const {

@@ -136,6 +136,7 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
   }
 
   static TW_DEVICE float finalize(const auto& params, Accumulators<T>& /*acc*/) {
+    if (T.may_round_weights() && params.mainloop.packed.rounds) return 1.0F;
     return visit(params.mainloop.format,
                  []<class Format>(Format) { return pairs::Decoder<Format, DType::bf16>::kPrescale; });
   }
@@ -153,6 +154,9 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
     visit_valid(params.mainloop.format, [&]<class Format>(Format) {
       constexpr Scaling kScaling = Format::info().scaling;
       if constexpr (kScaling == Scaling::affine_groups) {
+        if constexpr (T.may_round_weights()) {
+          if (scales.rounds) return dispatch_n<Format, Type, Rescaling::never>(params.tile_n, context, scales, acc);
+        }
         // Such small groups are rare, so they have a loop only at the tile's whole width.
         if (scales.groups_per_k_tile > 1) {
           return mainloop_rs_dequant<Format, Type, T.n, Rescaling::every_32_k>(context, scales, acc);
@@ -164,10 +168,14 @@ struct DequantMainloop : MainloopBase<T, DequantMainloop<T>> {
       }
       constexpr bool kMayRescale = kScaling == Scaling::affine_groups || kScaling == Scaling::rows_or_blocks;
       constexpr Rescaling kWhen = kMayRescale ? Rescaling::between_k_tiles : Rescaling::never;
-      visit_width<T.min_n(), T.n, kPackedNStep>(params.tile_n, [&](auto n) {
-        mainloop_rs_dequant<Format, Type, decltype(n)::value, kWhen>(context, scales, acc);
-      });
+      dispatch_n<Format, Type, kWhen>(params.tile_n, context, scales, acc);
     });
+  }
+
+  template <class Format, DType Type, Rescaling When>
+  static TW_DEVICE void dispatch_n(int tile_n, const auto& context, const PackedScales& scales, Accumulators<T>& acc) {
+    visit_width<T.min_n(), T.n, kPackedNStep>(
+        tile_n, [&](auto n) { mainloop_rs_dequant<Format, Type, decltype(n)::value, When>(context, scales, acc); });
   }
 };
 

@@ -8,7 +8,7 @@ namespace tilewright::cuda::sm90 {
 
 /// This says when the accumulators are rescaled, which accumulator_scale.cuh explains.
 enum class Rescaling : unsigned char {
-  never,
+  never,            ///< Any affine groups are then rounded into the weights.
   between_k_tiles,  ///< It happens if the weight's scales change along k.
   every_32_k,       ///< A k-tile holds several affine groups.
 };
@@ -18,13 +18,14 @@ enum class Rescaling : unsigned char {
 template <class Format, DType Type, int N, Rescaling When, Tile T, class Hooks>
 TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, const PackedScales& scales,
                                    Accumulators<T>& acc) {
-  using Block = Dequantizer<Format, Type>;
   constexpr FormatInfo kInfo = Format::info();
+  constexpr bool kHasGroups = kInfo.scaling == Scaling::affine_groups;
+  constexpr bool kRounds = kHasGroups && When == Rescaling::never;
+  using Block = Dequantizer<Format, Type, kRounds>;
   constexpr int kMmaTiles = T.mma_tiles_m();
   constexpr int kTileK = T.k_atoms() * fragments::kBlock;
   constexpr int kParts = When == Rescaling::every_32_k ? kTileK / 32 : 2;
   constexpr int kSteps = T.k_atoms() * kStepsPerAtom / kParts;
-  constexpr bool kHasGroups = kInfo.scaling == Scaling::affine_groups;
   constexpr bool kIsNormalized = Type == DType::f16 && !kInfo.fits_f16;
   // Only decoding overwrites the registers of an MMA in flight, so the next codes may load before it ends. That pays in
   // wide tiles with one MMA tile for each consumer, and slows the others.
@@ -72,6 +73,14 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
     for (int i = 0; i < kMmaTiles * T.k_atoms(); ++i) {
       blocks[i / T.k_atoms()][i % T.k_atoms()].load(codes + (i * fragments::block_bytes(kInfo)),
                                                     threadIdx.x % kWarpgroupThreads);
+    }
+    if constexpr (kRounds) {
+      TW_UNROLL
+      for (int i = 0; i < 2 * kMmaTiles; ++i) {
+        const int group = i % 2 * (scales.groups_per_k_tile - 1);
+        const uint32_t words = group_words_offset(scales, context.first_mma_tile + (i / 2), group);
+        blocks[i / 2][0].load_groups(i % 2, pipeline.stage().data + words, threadIdx.x % kWarpgroupThreads);
+      }
     }
     if (new_unit) enter(0);
   };
