@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 HERE = pathlib.Path(__file__).parent
+CONFIGS = ("config.json", "quantize_config.json", "hf_quant_config.json")
 VOCABULARY = 32
 SIZES = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 FAMILIES = {
@@ -148,7 +149,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as dense, torch.no_grad():
             weights = produce(dense, save_dense(family, dtype, dense), folder)
         for path in folder.iterdir():
-            if path.suffix != ".safetensors" and path.name != "config.json" and "quant" not in path.stem.split("_c")[0]:
+            if path.suffix != ".safetensors" and path.name not in CONFIGS:
                 path.unlink()
         expected = {f"{layer}.weight": weight.to(dtype).contiguous() for layer, weight in weights.items()}
         save_file(expected, HERE / f"{name}.safetensors")
