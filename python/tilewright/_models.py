@@ -33,13 +33,20 @@ def accelerate(
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], model_class: Any = None, *, weights: str | None = None, **kwargs: Any
+    name_or_path: str | os.PathLike[str],
+    model_class: Any = None,
+    *,
+    weights: str | None = None,
+    fuse: bool = True,
+    **kwargs: Any,
 ) -> Any:
     """Opens a transformers or diffusers model from a folder or a hub name, with Tilewright's layers.
 
-    A model that was saved after `accelerate` comes back with the same bits. `weights` quantises a dense checkpoint as
-    it loads. `model_class` defaults to the one that the config names, and `kwargs` go to its `from_pretrained`.
+    The codes of AWQ, GPTQ, compressed-tensors, FP8, ModelOpt and MXFP4 checkpoints are packed as they are. `weights`
+    quantises a dense checkpoint as it loads, and `fuse` is that of `accelerate`. A model that was saved after
+    `accelerate` had quantised it gives the same bits again, so only the blocks that were fused then are fused now.
+    `model_class` defaults to the one that the config names, and `kwargs` go to its `from_pretrained`.
     """
     from tilewright._torch.pretrained import loading
 
-    return loading.from_pretrained(name_or_path, model_class, weights, kwargs)
+    return loading.from_pretrained(name_or_path, model_class, weights, fuse, kwargs)

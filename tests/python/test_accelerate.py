@@ -42,9 +42,9 @@ def test_each_dense_weight_is_freed_before_the_next_is_quantised(device, monkeyp
     model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(4))).to(device, BF16)
     dense, alive, quantize = [weakref.ref(layer.weight.untyped_storage()) for layer in model], [], tw.quantize_weight
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         alive.append(sum(storage() is not None for storage in dense))
-        return quantize(*arguments)
+        return quantize(*arguments, **options)
 
     monkeypatch.setattr(tw, "quantize_weight", counting)
     tw.accelerate(model, "int4")

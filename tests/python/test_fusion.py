@@ -153,6 +153,26 @@ def test_a_step_has_no_kernel_of_pytorchs_but_attention(device, kind, weights):
     assert names == ["rms_norm", product, "rotary_embedding", product, "rms_norm", *second]
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_cos_and_sin_have_the_stock_bits_in_three_kernels(device, kind, dtype):
+    stock = tiny(kind, device, dtype)
+    x, positions = torch.ones(1, device=device, dtype=dtype), torch.randint(100_000, (3, 5), device=device)
+    arguments = (x, positions, "sliding_attention") if kind == "gemma3_text" else (x, positions)
+    fused = accelerated(stock)
+    with Recorded() as recorded:
+        found = fused.model.rotary_emb(*arguments)
+    assert [each for each in recorded.names if "empty" not in each] == ["mul", "cos", "sin"]
+    torch.testing.assert_close(found, stock.model.rotary_emb(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "yarn"])
+def test_frequencies_that_change_or_are_scaled(kind):
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    stock = tiny(dtype=F32, rope_parameters=rope, max_position_embeddings=4)
+    assert_close(logits(accelerated(stock)), logits(stock), 2e-5)
+
+
 def checkpoint(kind, n, order):
     """A layer's tensors, with scales that are its own."""
     codes = torch.randint(256, (n, 64), dtype=torch.uint8)
@@ -224,9 +244,21 @@ def test_copies_casts_and_loads_stay_fused(device, weights, monkeypatch):
 def test_save_pretrained_gives_the_same_bits(kind, weights, tmp_path):
     model = accelerated(tiny(kind), weights)
     model.save_pretrained(tmp_path)
-    opened = tw.accelerate(tw.from_pretrained(tmp_path), verbose=False, fuse=True)
+    opened = tw.from_pretrained(tmp_path)
     assert_same_tensors(opened.state_dict(), model.state_dict())
     assert torch.equal(logits(opened), logits(model))
+
+
+def test_from_pretrained_fuses_unless_that_would_change_a_saved_models_bits(tmp_path, monkeypatch, capsys):
+    tiny().save_pretrained(tmp_path / "dense")
+    apart = tw.from_pretrained(tmp_path / "dense", weights="int4", fuse=False)
+    fused = tw.from_pretrained(tmp_path / "dense", weights="int4")
+    assert (products_of(apart, monkeypatch), products_of(fused, monkeypatch)) == (15, 9)
+    apart.save_pretrained(tmp_path / "apart")
+    opened = tw.from_pretrained(tmp_path / "apart")
+    assert "not fused (as it was when saved)" in capsys.readouterr().err
+    assert torch.equal(logits(opened), logits(apart))
+    assert torch.equal(logits(tw.accelerate(opened, fuse=True)), logits(fused))
 
 
 def test_later_changes_to_a_weight_are_seen():

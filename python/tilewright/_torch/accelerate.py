@@ -21,6 +21,7 @@ from tilewright._torch.pretrained import saving
 from tilewright._torch.report import Report
 
 _ALIGNMENT = 16
+_QUIET_SECONDS = 1  # Work that ends sooner shows no progress bar.
 _new_transposed_linear = layers.new_transposed_linear  # Pickles of version 0.1.0 look for it here.
 
 
@@ -196,12 +197,14 @@ def _convert(layer: Any, weights: str | None, selection: Selection, sharers: lis
     return f"left (already {format}, and not rounded again to {weights})"
 
 
-def _with_progress(items: list[Any]) -> Iterable[Any]:
+def _with_progress(items: list[Any], unit: str, verbose: bool) -> Iterable[Any]:
+    if not verbose:
+        return items
     try:
         from tqdm import tqdm
     except ImportError:
         return items
-    return tqdm(items, desc="tilewright.accelerate", unit="layer", delay=1, leave=False)
+    return tqdm(items, desc="tilewright.accelerate", unit=unit, delay=_QUIET_SECONDS, leave=False)
 
 
 def _avoid_fused_encoder(model: nn.Module) -> None:
@@ -212,19 +215,19 @@ def _avoid_fused_encoder(model: nn.Module) -> None:
 
 
 def _convert_norms_and_blocks(
-    model: nn.Module, selection: Selection, patterns: list[str], fuse: bool, report: Report
+    model: nn.Module, selection: Selection, patterns: list[str], fuse: bool, report: Report, verbose: bool
 ) -> None:
     routers = {blocks.router_of(module) for module in model.modules()}
     named = list(model.named_modules(remove_duplicate=False))
     skipped = {module for name, module in named if any(_matches(name, pattern) for pattern in patterns)}
-    for name, module in model.named_modules():
+    for name, module in _with_progress(list(model.named_modules()), "module", verbose):
+        why = "in skip" if module in skipped else selection.left.get(module)
         if norms.is_norm(module):
-            why = "in skip" if module in skipped else selection.left.get(module)
             _align(module)
             report.note(name, f"left ({why})" if why else norms.replace(module))
         elif isinstance(module, blocks.Fused) or (fuse and (blocks.is_block(module) or module in routers)):
             is_new = not isinstance(module, blocks.Fused)
-            report.note(name, "not fused (in skip)" if is_new and module in skipped else blocks.fuse(module))
+            report.note(name, f"not fused ({why})" if is_new and why else blocks.fuse(module))
 
 
 def accelerate(
@@ -249,9 +252,9 @@ def accelerate(
     sharers = {layer: group for group in by_weight.values() for layer in group}
 
     try:
-        for layer in _with_progress(list(selection.names)) if verbose else selection.names:
+        for layer in _with_progress(list(selection.names), "layer", verbose):
             report.add(layer, _convert(layer, weights, selection, sharers.get(layer, [])))
-        _convert_norms_and_blocks(model, selection, patterns, fuse, report)
+        _convert_norms_and_blocks(model, selection, patterns, fuse, report, verbose)
     finally:  # A model that was quantised only in part must be as safe to save.
         _avoid_fused_encoder(model)
         saving.mark(model)

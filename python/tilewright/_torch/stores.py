@@ -189,7 +189,7 @@ def overwrite(target: Store, source: Store) -> None:
         )
     # Every view of the parameter shares this object, so it is the object itself that must change.
     packed = tw.pack_weight(format=target.format, gated=target.gated, **tensors)
-    target.__class__, target.__dict__ = PackedWeight, vars(packed)  # type: ignore[assignment]
+    target.__class__, target.__dict__ = PackedWeight, vars(packed)
 
 
 def product(

@@ -103,6 +103,17 @@ class Fused(nn.Module):
             return None
         return tw.rotary_embedding(q, k, cos, sin, of_q[0], of_k[0], of_q[1], weight_offset=offset)
 
+    def cos_and_sin(self, x: Tensor, positions: Tensor, frequencies: Tensor, scaling: Any) -> Sequence[Tensor] | None:
+        """Three kernels give the stock bits, as each converts types by itself. A compiler does better on its own."""
+        if torch.compiler.is_compiling() or not (x.is_cuda or x.is_cpu) or x.dtype not in routes.FLOATS:
+            return None
+        if isinstance(scaling, Tensor) or scaling != 1 or positions.dim() != 2 or positions.is_floating_point():
+            return None
+        if frequencies.requires_grad or frequencies.dim() != 1:
+            return None
+        angles = (positions[..., None, None] * frequencies.to(x.device, torch.float32).expand(2, -1)).flatten(2)
+        return tuple(turn(angles, out=x.new_empty(angles.shape)) for turn in (torch.cos, torch.sin))
+
     def route(self, x: Tensor, renormalize: bool) -> tuple[Tensor, ...]:
         logits = layers.dense_linear(x, self.weight, None)
         if logits.dtype not in routes.FLOATS:
@@ -159,7 +170,8 @@ def _join_after_loading(block: nn.Module, keys: Any) -> None:
 
 def is_block(module: nn.Module) -> bool:
     """Whether it is of a kind that could be fused. A router is, if our experts take its choice."""
-    return any(name in module._modules for name in ("self_attn", "o_proj", "down_proj", "experts"))
+    is_rotary = type(module).__name__.endswith("RotaryEmbedding")
+    return is_rotary or any(name in module._modules for name in ("self_attn", "o_proj", "down_proj", "experts"))
 
 
 def router_of(block: nn.Module) -> nn.Module | None:

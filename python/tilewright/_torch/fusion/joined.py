@@ -106,7 +106,7 @@ class Joined:
     def serves(self, modules: Mapping[str, Any]) -> bool:
         """Whether the block still has these layers, and they still have these weights. Each call asks."""
         for name, layer, kind, weight, bias in self.members:
-            if modules.get(name) is not layer or type(layer) is not kind:
+            if type(layer) is not kind or layer is not modules.get(name):
                 return False
             parameters = layer._parameters
             if parameters.get("weight") is not weight or parameters.get("bias") is not bias:

@@ -78,6 +78,33 @@ def _fuse_rotary(source: str) -> str:
     return re.sub(rf"^{norms}{angles}(?P<rotary>(?P<indent> +){rotary})", fused, source, flags=re.M)
 
 
+def _fuse_angles(source: str) -> str:
+    """The stock statements stay here too. Versions of transformers differ in how they multiply."""
+    frequencies, batch = r"(?P<frequencies>(?:self\.)?inv_freq)", r"\.expand\(position_ids\.shape\[0\], -1, 1\)"
+    moved = rf"(?:{batch}\.to\(dtype=torch\.float, device=x\.device\)|\.float\(\){batch}\.to\(x\.device\))"
+    by_product = (
+        rf"inv_freq_expanded = {frequencies}\[None, :, None\]{moved}",
+        r"position_ids_expanded = position_ids\[:, None, :\]\.float\(\)",
+        r"device_type = x\.device\.type if .* else 'cpu'",
+        r"with maybe_autocast\(device_type=device_type, enabled=False\):",
+        r"    freqs = \(inv_freq_expanded(?:\.float\(\))? @ position_ids_expanded(?:\.float\(\))?\)\.transpose\(1, 2\)",
+    )
+    column = r"position_ids\[\.\.\., None\]\.float\(\)"
+    by_broadcasting = (rf"freqs = {column} \* {frequencies}\.to\(device=x\.device, dtype=torch\.float\)",)
+    rest = (
+        r" *emb = torch\.cat\(\(freqs, freqs\), dim=-1\)",
+        r" *cos = emb\.cos\(\) \* (?P<scaling>(?:self\.)?attention_scaling)",
+        r" *sin = emb\.sin\(\) \* (?P=scaling)",
+        r"return \(cos\.to\(dtype=x\.dtype\), sin\.to\(dtype=x\.dtype\)\)",
+    )
+    call = r"self.cos_and_sin(x, position_ids, \g<frequencies>, \g<scaling>)"
+    for first in (by_product, by_broadcasting):
+        source = re.sub(
+            _lines(*first, *rest), rf"    if (pair := {call}):\n        return pair\n\g<0>", source, flags=re.M
+        )
+    return source
+
+
 def _join_gate_up(source: str) -> str:
     pattern = r"(?<=\()self\.act_fn\(self\.gate_proj\((\w+)\)\) \* self\.up_proj\(\1\)(?=\))"
     return re.sub(pattern, r"self.project_gated(\1)", source)
@@ -129,6 +156,7 @@ def _add_to_branches(source: str) -> str:
 _REWRITES = {
     "q, k and v": _join_qkv,
     "rotary": _fuse_rotary,
+    "cos and sin": _fuse_angles,
     "gate and up": _join_gate_up,
     "router": _fuse_router,
     "residual": _add_to_result,
@@ -140,9 +168,9 @@ def _rotates_halves(function: Any) -> bool:
     """Models have functions of this name that pair other columns, or turn the other way."""
     generator = torch.Generator().manual_seed(0)
     shapes = (2, 3, 5, 12), (2, 1, 5, 12), (2, 5, 12), (2, 5, 12)
-    operands = [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+    q, k, cos, sin = (torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes)
     try:
-        pairs = zip(function(*operands), reference.rotary_embedding(*operands), strict=True)
+        pairs = zip(function(q, k, cos, sin), reference.rotary_embedding(q, k, cos, sin), strict=True)
         return all(found.shape == right.shape and torch.allclose(found, right, atol=1e-5) for found, right in pairs)
     except (RuntimeError, TypeError, ValueError):
         return False

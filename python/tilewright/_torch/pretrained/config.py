@@ -1,7 +1,8 @@
 """The quantization_config of a saved model.
 
 The checkpoint's tensors say which layers are quantised, and with which codes. The config adds only what they cannot:
-which format was meant where two share their codes, as "int8" and "w8a8" do, and which dense layers were replaced.
+which format was meant where two share their codes, as "int8" and "w8a8" do, and which dense layers, norms and
+blocks were replaced.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ _NOT_A_MODEL = {
     "adapter_config.json": "is an adapter: open its base model, then call peft.PeftModel.from_pretrained on that",
 }
 # The libraries would drop these, or quantise in a way of their own.
-_REFUSED = ("fuse", "gguf_file", "quantization_config", "quantize_head", "skip")
+_REFUSED = ("gguf_file", "quantization_config", "quantize_head", "skip")
 
 
 def _saved_config(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +53,9 @@ def _library_of(model_class: Any, saved: dict[str, Any]) -> str:
     raise TypeError(f"model_class is {model_class!r} but must be a model class of transformers or diffusers")
 
 
-def from_pretrained(name_or_path: Any, model_class: Any, weights: str | None, kwargs: dict[str, Any]) -> Any:
+def from_pretrained(
+    name_or_path: Any, model_class: Any, weights: str | None, fuse: bool, kwargs: dict[str, Any]
+) -> Any:
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"name_or_path is a {type(name_or_path).__name__} but must be a folder or a hub name")
     require_weights(weights)
@@ -72,5 +74,5 @@ def from_pretrained(name_or_path: Any, model_class: Any, weights: str | None, kw
         vars(model).pop(attribute, None)
     # What a quantised checkpoint holds dense was left so on purpose.
     weights = None if request.found_quantized else weights
-    accelerate(model, weights, (), verbose=True, quantize_head=False, left_alone=request.left_alone(model))
+    accelerate(model, weights, (), verbose=True, quantize_head=False, left_alone=request.left_alone(model), fuse=fuse)
     return result

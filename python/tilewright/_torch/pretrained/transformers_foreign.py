@@ -92,7 +92,7 @@ class Plan:
             and steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
         ):
             expert = int([part for part in name.split(".") if part.isdigit()][-1])
-            weight.add(source, expert, converter.source_patterns.index(pattern), len(converter.source_patterns))
+            weight.add(source, expert, converter.source_patterns.index(str(pattern)), len(converter.source_patterns))
         else:
             raise ValueError(f"transformers splits or joins {name} as it loads, which a quantised weight cannot be")
 
