@@ -1,6 +1,7 @@
-"""Times whole models with random weights, before and after `accelerate`. On a GPU both sides replay a CUDA graph.
+"""Times whole models with random weights, before and after `accelerate(fuse=True)`. It needs no network.
 
-The models are one decode step of eight Llama-3-8B layers and their head at batch 1, and ResNet-50 at batch 64.
+A "step" is replayed from a CUDA graph on both sides, if there is a GPU: one token at batch 1, or 64 images.
+"generate" is one token of transformers' plain `generate`, with no graph and no compiler.
 """
 
 import argparse
@@ -13,12 +14,28 @@ import transformers
 
 import tilewright as tw
 
+CONTEXT = 128
+HEADS = {"num_attention_heads": 32, "head_dim": 128}
+# These are the shapes of Llama-3-8B, and of Qwen3-30B-A3B with a quarter of its layers and of its vocabulary.
+LANGUAGE_MODELS = {
+    "llama": HEADS
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    | {"num_hidden_layers": 32, "vocab_size": 128256},
+    "qwen3_moe": HEADS
+    | {"hidden_size": 2048, "moe_intermediate_size": 768, "num_key_value_heads": 4, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "num_hidden_layers": 12, "vocab_size": 37984},
+}
+TINY = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 64, "head_dim": 16}
+TINY |= {"num_experts": 8, "num_hidden_layers": 2, "vocab_size": 512}
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--device", default="cuda")
-parser.add_argument("--compile", action="store_true", help="let torch.compile fuse the other layers, on both sides")
+parser.add_argument("--models", nargs="+", choices=[*LANGUAGE_MODELS, "resnet"], default=[*LANGUAGE_MODELS, "resnet"])
+parser.add_argument("--weights", nargs="+", default=["bf16", "fp8", "int4"], help="of the language models")
+parser.add_argument("--tokens", type=int, default=32, help="how many each call of generate makes")
+parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+parser.add_argument("--compile", action="store_true", help="put each step through torch.compile, on both sides")
 parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script")
 args = parser.parse_args()
-CONTEXT = 128
 
 
 class Context:
@@ -34,10 +51,9 @@ class Context:
         return keys, values
 
 
-def llama():
-    sizes = (256, 512, 2, 1000) if args.tiny else (4096, 14336, 8, 128256)
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
-    config = transformers.LlamaConfig(**dict(zip(names, sizes, strict=True)), num_key_value_heads=8)
+def language_model(kind):
+    sizes = {name: TINY.get(name, size) if args.tiny else size for name, size in LANGUAGE_MODELS[kind].items()}
+    config = transformers.AutoConfig.for_model(kind, eos_token_id=None, **sizes)
     token, position, context = torch.tensor([[7]]), torch.tensor([[CONTEXT - 1]]), Context(config)
 
     def step(model):
@@ -57,10 +73,11 @@ def resnet():
     return transformers.ResNetForImageClassification(config).to(**layout), lambda model: model(images).logits
 
 
-def measure(step, model):
+def time_step(step, model):
     """The median time in milliseconds, and the result."""
-    torch.compiler.reset()
-    step = torch.compile(step) if args.compile else step
+    if args.compile:
+        torch.compiler.reset()
+        step = torch.compile(step)
     result = step(model).float()
     if not result.is_cuda:
         start = time.perf_counter()
@@ -77,18 +94,37 @@ def measure(step, model):
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])), result
 
 
+def time_generate(model):
+    """The median milliseconds for a token. The first call, which meets each length of the cache, is not counted."""
+    prompt, times = torch.arange(8, device=model.device)[None], []
+    for _ in range(4):
+        start = time.perf_counter()
+        made = len(model.generate(prompt, max_new_tokens=args.tokens, do_sample=False)[0, prompt.shape[1] :].tolist())
+        times.append((time.perf_counter() - start) * 1e3 / made)
+    return statistics.median(times[1:])
+
+
+@torch.no_grad()
+def compare(name):
+    is_language = name in LANGUAGE_MODELS
+    with torch.device(args.device):
+        stock, step = language_model(name) if is_language else resnet()
+    model = stock.eval()
+    for weights in ["stock", *(args.weights if is_language else ["bf16"])]:
+        if weights != "stock":
+            model = copy.deepcopy(stock)
+            tw.accelerate(model, None if weights == "bf16" else weights, verbose=False, fuse=True)
+        taken, result = time_step(step, model)
+        token = time_generate(model) if is_language else None
+        if weights == "stock":
+            stock_taken, expected, stock_token = taken, result, token
+        line = f"{name:9} {weights:5}  step {taken:8.3f} ms, speed-up {stock_taken / taken:.2f}"
+        if is_language:
+            line += f"  generate {1e3 / token:6.1f} tokens a second, speed-up {stock_token / token:.2f}"
+        print(f"{line}  relative difference {(result - expected).norm() / expected.norm():.3f}", flush=True)
+
+
 torch.manual_seed(0)
 torch.backends.cudnn.benchmark = True
-for build, formats in ((llama, [None, "fp8", "nvfp4"]), (resnet, [None])):
-    with torch.device(args.device):
-        stock, step = build()
-    with torch.no_grad():
-        baseline, expected = measure(step, stock.eval())
-        print(f"{build.__name__:7} stock {baseline:8.3f} ms  speed-up 1.00  relative difference 0.000", flush=True)
-        for weights in formats:
-            taken, result = measure(
-                step, tw.accelerate(copy.deepcopy(stock), weights, verbose=False, quantize_head=True)
-            )
-            difference = (result - expected).norm() / expected.norm()
-            figures = f"speed-up {baseline / taken:.2f}  relative difference {difference:.3f}"
-            print(f"{build.__name__:7} {weights or 'bf16':5} {taken:8.3f} ms  {figures}", flush=True)
+for name in args.models:
+    compare(name)

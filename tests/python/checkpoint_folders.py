@@ -21,6 +21,11 @@ def read_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def config_of(model, quantization):
+    config = json.loads(model.config.to_json_string())
+    return config | {"architectures": [type(model).__name__], "quantization_config": quantization}
+
+
 def write(folder, config, tensors, shards=1, **files):
     """With several shards, each layer's tensors are spread over them."""
     shutil.rmtree(folder, ignore_errors=True)

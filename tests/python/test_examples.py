@@ -6,6 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from checkpoint_folders import compress, config_of, write
+
+import tilewright as tw
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -48,10 +52,13 @@ def test_two_ranks_give_the_unsharded_result(monkeypatch):
     assert output.count("has the unsharded result") == 2
 
 
-def test_whole_models_are_timed(device):
+def test_whole_models_are_timed(device, capsys, monkeypatch):
     pytest.importorskip("transformers")
-    lines = run("examples/time_models.py", "--tiny", f"--device={device}")
-    assert [line.split()[1] for line in lines] == ["stock", "bf16", "fp8", "nvfp4", "stock", "bf16"]
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # This undoes the script's own setting afterwards.
+    arguments = "--tiny", "--tokens=2", f"--device={device}"
+    lines = run_here("examples/time_models.py", *arguments, capsys=capsys, monkeypatch=monkeypatch)
+    assert [line.split()[1] for line in lines] == [*["stock", "bf16", "fp8", "int4"] * 2, "stock", "bf16"]
+    assert sum("tokens a second" in line for line in lines) == 8
     assert all(float(line.split()[-1]) < 0.3 for line in lines)
 
 
@@ -83,6 +90,32 @@ def test_a_quantised_model_and_its_lora_generate_in_a_fresh_process(name, tmp_pa
     assert [learnt, known] == before
     assert learnt == repr("Tilewright is a library of kernels.")
     assert known.startswith("'One, two, three, four")
+
+
+@pytest.mark.pretrained
+@torch.no_grad()
+def test_a_producers_int4_model_has_the_producers_perplexity_and_answers(device, tmp_path, capsys, monkeypatch):
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    require_model(name)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(name)
+    weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": 64}
+    config, tensors, _ = compress(dense, {"group_0": {"targets": ["Linear"], "weights": weights}})
+    del tensors["lm_head.weight"]  # It is tied.
+    folder = write(tmp_path / "model", config_of(dense, config), tensors)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained(folder)
+
+    text = " ".join((ROOT / "LICENSE").read_text(encoding="utf-8").split())
+    tokens = tokenizer(text, return_tensors="pt").input_ids[:, :512].to(device)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device, dtype=torch.float32)
+    ours = tw.from_pretrained(folder, device_map=device)
+    found, expected = (each(tokens, labels=tokens).loss.exp().item() for each in (ours, theirs))
+    assert found == pytest.approx(expected, rel=0.005)
+
+    arguments = str(folder), "--tokens=12", f"--device={device}"
+    *answer, speed = run_here("examples/generate.py", *arguments, capsys=capsys, monkeypatch=monkeypatch)
+    assert "Paris" in " ".join(answer)
+    assert "tokens a second" in speed
 
 
 @pytest.mark.pretrained

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from checkpoint_folders import (
     PRODUCERS,
     assert_same_model,
     compress,
+    config_of,
     formats_in,
     read_config,
     read_tensors,
@@ -39,11 +39,6 @@ STORED = {
     "modelopt-nvfp4": ({"nvfp4"}, 6),
 }
 EXPERT, QUERY = "model.layers.0.mlp.experts.1.up_proj", "model.layers.0.self_attn.q_proj"
-
-
-def config_of(model, quantization):
-    config = json.loads(model.config.to_json_string())
-    return config | {"architectures": [type(model).__name__], "quantization_config": quantization}
 
 
 def assert_saves_with_the_same_bits(model, folder, device):
