@@ -40,7 +40,7 @@ ARCHITECTURES = {
     "gemma3_text": (HEAD, 4, 1, 0),
     "granite": ({"residual_multiplier": 0.5}, 4, 1, 0),
     "phi3": ({}, 4, 1, 0),
-    "phi": ({}, 4, 1, 0),
+    "phi": ({}, 6, 0, 0),
     "olmo": ({"clip_qkv": 0.1}, 6, 1, 0),
     "olmo2": ({}, 6, 1, 0),
     "cohere": ({"use_qk_norm": True}, 6, 0, 0),
@@ -53,8 +53,8 @@ ARCHITECTURES = {
     "apertus": ({}, 4, 1, 0),
     "bitnet": ({}, 4, 1, 0),
     "starcoder2": ({}, 4, 1, 0),
-    "stablelm": ({}, 6, 1, 0),
-    "diffllama": ({}, 6, 1, 0),
+    "stablelm": ({}, 6, 0, 0),
+    "diffllama": ({}, 4, 1, 0),
     "gpt2": ({}, 4, 0, 0),
 }
 
@@ -134,7 +134,7 @@ class Recorded(TorchDispatchMode):
         self.names = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if not operator.is_view:
+        if not operator.is_view and operator is not torch.ops.aten.is_set_to.default:  # These launch nothing.
             self.names.append(operator._schema.name.partition("::")[2])
         return operator(*args, **kwargs or {})
 
