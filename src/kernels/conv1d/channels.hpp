@@ -20,9 +20,8 @@ struct OneChannel {
 
   /// An fp32 value comes in two halves, because a branch on the type would make each load wait for the one before.
   static TW_FN Raw load(ChannelCursor at) {
-    const auto* const halves = reinterpret_cast<const TW_GLOBAL uint16_t*>(at.data);
-    Raw raw{{halves[0], 0}};
-    if (at.dtype == DType::f32) raw.word[1] = halves[1];
+    Raw raw{{reinterpret_cast<const TW_GLOBAL uint16_t*>(at.data)[0], 0}};
+    if (at.dtype == DType::f32) raw.word[1] = reinterpret_cast<const TW_GLOBAL uint16_t*>(at.data)[1];
     return raw;
   }
 
