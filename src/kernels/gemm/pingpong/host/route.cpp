@@ -27,7 +27,8 @@ constexpr std::array kSplitLimits = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32};
 
 bool serves(const PingpongKind& kind, const GemmProblem& problem, const DeviceFacts& device) {
   GemmSource source = problem.is_conv ? GemmSource::aligned_conv : GemmSource::dense;
-  if (problem.is_packed) source = GemmSource::block_scaled;
+  // The loader of `fragments` always reads a block, and with no k there is none. A dense kernel then reads no weight.
+  if (problem.is_packed && problem.k > 0) source = GemmSource::block_scaled;
   return kind.input == problem.a.dtype && kind.source == source && device.architecture >= kind.least_architecture &&
          kind.shape.shared_bytes() <= device.shared_bytes;
 }
