@@ -170,9 +170,9 @@ inline void narrow(const float* from, int count, void* data, DType dtype, int64_
 }
 
 inline void fill(float* to, int64_t count, float value) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(splat(value), to + i);
-  for (; i < count; ++i) to[i] = value;
+  const int64_t whole = count / kLanes * kLanes;
+  for (int64_t i = 0; i < whole; i += kLanes) store(splat(value), to + i);
+  for (int64_t i = whole; i < count; ++i) to[i] = value;
 }
 
 /// Four lines of `count` words, rounded up to a multiple of four, become that many lines of four.
