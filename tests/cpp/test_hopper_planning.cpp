@@ -117,11 +117,12 @@ TEST(HopperPlanning, EveryCandidateTakesEachKTileOfEachTileOnce) {
 /// Counts how often a tile covers each row with each tile of weights, and checks that it has that row's expert.
 template <bool TokensAlongN>
 std::map<std::pair<int, int>, int> grouped_coverage(const PersistentScheduler::Params& params, int tile_m,
-                                                    const std::vector<int>& offsets) {
+                                                    const ClusterShape& cluster, const std::vector<int>& offsets) {
   std::map<std::pair<int, int>, int> coverage;
-  for (int cta = 0; cta < params.clusters; ++cta) {
-    for (GroupedScheduler<TokensAlongN> scheduler(params, {}, {}, cta, tile_m); scheduler.has_work();
-         scheduler.advance()) {
+  for (int cta = 0; cta < params.clusters * cluster.size(); ++cta) {
+    const ClusterCoord coord = cluster.coord_of(cta % cluster.size());
+    for (GroupedScheduler<TokensAlongN> scheduler(params, cluster, coord, cta / cluster.size(), tile_m);
+         scheduler.has_work(); scheduler.advance()) {
       const WorkTile work = scheduler.work();
       const int first = TokensAlongN ? work.n_begin : work.m_begin;
       const int end = TokensAlongN ? lesser(first + params.tile_n, work.n_end) : lesser(first + tile_m, work.m_end);
@@ -154,8 +155,10 @@ TEST(HopperPlanning, GroupedTilesTakeEachRowOfEachGroupOnce) {
       PersistentScheduler::Params params = scheduler_params(config, key, sizes);
       params.token_tiles = tiles;
       const auto coverage =
-          (sizes.tile.swap_ab() ? grouped_coverage<true> : grouped_coverage<false>)(params, sizes.tile.m, offsets);
-      EXPECT_EQ(coverage.size(), (offsets.back() - offsets.front()) * params.weight_tiles.value) << name_of(config);
+          (sizes.tile.swap_ab() ? grouped_coverage<true> : grouped_coverage<false>)(params, sizes.tile.m,
+                                                                                    config.cluster(), offsets);
+      EXPECT_EQ(coverage.size(), (offsets.back() - offsets.front()) * params.weight_tiles.value * config.cluster_size())
+          << name_of(config);
       EXPECT_TRUE(std::ranges::all_of(coverage, [](const auto& entry) { return entry.second == 1; }))
           << name_of(config);
     }

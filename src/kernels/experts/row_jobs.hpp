@@ -48,7 +48,7 @@ struct ZeroUngroupedRows {
   }
 };
 
-/// Writes 16 bytes of the rows that a grouped product reads, as dense rows. Padding, and rows in no group, are zeros.
+/// Copies the rows that a grouped product reads, as dense rows. Padding, and rows in no group, are zeros.
 struct GatherRows {
   MatrixRef x;
   RowGroups groups;
@@ -57,14 +57,44 @@ struct GatherRows {
   TW_GLOBAL uint8_t* target;
   int64_t rows, k, row_chunks;
 
-  [[nodiscard]] TW_FN int64_t count() const { return rows * row_chunks; }
+  /// A thread has this many chunks of one row in flight, since it must first wait for that row's index.
+  TW_STATIC int kHeld = 4;
+
+  [[nodiscard]] TW_FN int64_t row_threads() const { return ceil_div(row_chunks, kHeld); }
+  [[nodiscard]] TW_FN int64_t count() const { return rows * row_threads(); }
 
   TW_FN void operator()(int64_t index) const {
-    const int64_t row = index / row_chunks;
-    const int64_t chunk = index - (row * row_chunks);
-    Chunk words{};
-    if (is_in_a_group(groups, row)) words = x.dtype == DType::f32 ? load<4>(row, chunk) : load<2>(row, chunk);
-    store_words(target + (index * kChunkBytes), words);
+    const int64_t row = index / row_threads();
+    const int64_t first = index - (row * row_threads());
+    TW_GLOBAL uint8_t* const line = target + (row * row_chunks * kChunkBytes);
+    const bool grouped = is_in_a_group(groups, row);
+    if (grouped && order == nullptr && x.col_stride == 1 && k * size_of(x.dtype) == row_chunks * kChunkBytes) {
+      const TW_GLOBAL uint8_t* const source =
+          static_cast<const TW_GLOBAL uint8_t*>(x.data) + (offset_of(x, 0, source_of(row), 0) * size_of(x.dtype));
+      if (is_aligned(source, kChunkBytes)) return copy_chunks(source, line, first);
+    }
+    TW_NO_UNROLL
+    for (int64_t chunk = first; chunk < row_chunks; chunk += row_threads()) {
+      Chunk words{};
+      if (grouped) words = x.dtype == DType::f32 ? load<4>(row, chunk) : load<2>(row, chunk);
+      store_words(line + (chunk * kChunkBytes), words);
+    }
+  }
+
+  [[nodiscard]] TW_FN int64_t source_of(int64_t row) const {
+    return groups.sources != nullptr ? groups.sources[row] : row;
+  }
+
+  TW_FN void copy_chunks(const TW_GLOBAL uint8_t* source, TW_GLOBAL uint8_t* line, int64_t first) const {
+    Array<Chunk, kHeld> held;
+    TW_UNROLL
+    for (int i = 0; i < kHeld; ++i)
+      held[i] = load_words<4>(source + (lesser(first + (i * row_threads()), row_chunks - 1) * kChunkBytes));
+    TW_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      const int64_t chunk = first + (i * row_threads());
+      if (chunk < row_chunks) store_words(line + (chunk * kChunkBytes), held[i]);
+    }
   }
 
   template <int Bytes>
@@ -74,8 +104,8 @@ struct GatherRows {
     Chunk words{};
     if (first >= k) return words;
     const auto present = static_cast<int>(lesser<int64_t>(kRun, k - first));
-    const TW_GLOBAL Bits<Bytes>* source = static_cast<const TW_GLOBAL Bits<Bytes>*>(x.data) +
-                                          offset_of(x, 0, groups.sources != nullptr ? groups.sources[row] : row, 0);
+    const TW_GLOBAL Bits<Bytes>* source =
+        static_cast<const TW_GLOBAL Bits<Bytes>*>(x.data) + offset_of(x, 0, source_of(row), 0);
     if (order == nullptr) return load_elements<Bytes, 4>(source + (first * x.col_stride), x.col_stride, present);
     const TW_GLOBAL int32_t* columns = order + (group_of_row(groups, row) * order_stride) + first;
     TW_UNROLL

@@ -40,17 +40,19 @@ struct TokenTiles {
   }
 };
 
-/// It takes no clusters and no splits. Along the tokens' axis a tile's index is its first row, since groups start
-/// anywhere.
+/// It takes no splits. A cluster lies along the weight, so its CTAs share one tile of tokens. Along the tokens' axis a
+/// tile's index is its first row, since groups start anywhere.
 template <bool TokensAlongN>
 class GroupedScheduler {
  public:
   using Params = PersistentScheduler::Params;
   static constexpr bool kReadsDeviceData = true;
 
-  TW_FN GroupedScheduler(const Params& params, const ClusterShape& /*cluster*/, ClusterCoord /*coord*/,
-                         int cluster_index, int tile_m)
+  TW_FN GroupedScheduler(const Params& params, const ClusterShape& cluster, ClusterCoord coord, int cluster_index,
+                         int tile_m)
       : params_(params),
+        cluster_(cluster),
+        coord_(TokensAlongN ? coord.m : coord.n),
         index_(cluster_index),
         tiles_(params.token_tiles->count * static_cast<int>(params.weight_tiles.value)),
         tile_m_(tile_m) {}
@@ -66,7 +68,8 @@ class GroupedScheduler {
     const TokenTile group = params_.token_tiles->list()[any_in_group];
     const auto within =
         static_cast<uint32_t>(index_ - (group.first_in_group * static_cast<int>(params_.weight_tiles.value)));
-    const auto weight_tile = static_cast<int>(within / group.group_tiles);
+    const int weight_tile =
+        (static_cast<int>(within / group.group_tiles) * (TokensAlongN ? cluster_.m : cluster_.n)) + coord_;
     const int row =
         group.first_row + (static_cast<int>(within % group.group_tiles) * (TokensAlongN ? params_.tile_n : tile_m_));
     return {.m_tile = TokensAlongN ? weight_tile : row,
@@ -83,6 +86,8 @@ class GroupedScheduler {
 
  private:
   const Params& params_;
+  const ClusterShape& cluster_;
+  int coord_;
   int index_, tiles_;
   int tile_m_;
 };

@@ -82,7 +82,12 @@ std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& 
 
 std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKey& key) {
   const Tile& tile = kTiles[config.tile];
-  if (key.grouped() && config.cluster_size() * config.splits > 1) return "groups take no clusters and no splits";
+  if (key.grouped()) {
+    const bool gathers = key.source_rows > 0 && tile.gathers();
+    const int along_weight = tile.swap_ab() ? config.cluster_m : config.cluster_n;
+    if (config.cluster_size() * config.splits > (gathers ? 1 : lesser(along_weight, 2)))
+      return "groups take no splits, and only clusters of two that share tokens which TMA loads";
+  }
   if (config.cluster_m == 3) return "cluster_m is 1, 2 or 4";
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
@@ -171,7 +176,7 @@ PersistentScheduler::Params scheduler_params(const KernelConfig& config, const P
     return {.m = static_cast<int>(sizes.m),
             .n = static_cast<int>(sizes.n),
             .tile_n = sizes.tile_n,
-            .clusters = static_cast<int>(std::min<int64_t>(most, config.ctas)),
+            .clusters = static_cast<int>(std::min<int64_t>(most, greater(config.ctas / config.cluster_size(), 1))),
             .k_tiles_each = static_cast<int>(sizes.k_tiles),
             .weight_tiles = FastDivmod::of(weight_tiles)};
   }
