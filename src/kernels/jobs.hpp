@@ -13,7 +13,7 @@
 
 // clang-format off
 #define TW_FOR_EACH_JOB(X)                                   \
-  X(Conv1dOutputs) X(Conv1dNewStates) X(Conv1dLastTokens)    \
+  X(Conv1dOutputs) X(Conv1dNewStates) X(Conv1dLastTokens) X(conv1d::FindRoles) \
   X(conv1d::StreamChannelFirst<DType::bf16>) X(conv1d::StreamChannelFirst<DType::f16>) \
   X(conv1d::StreamChannelFirst<DType::f32>) X(conv1d::StreamChannelLast<conv1d::OneChannel>) \
   X(conv1d::StreamChannelLast<conv1d::ChannelChunk<DType::bf16>>) \

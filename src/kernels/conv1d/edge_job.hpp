@@ -1,10 +1,8 @@
-// The second pass of the `sliding` route, and the whole of a decoding step. It does all that depends on sequences:
-// the outputs that see a history, the new states, and the outputs of tokens that no live sequence has.
+// The part of the `sliding` route that depends on sequences: the outputs that see a history, and the new states. It is
+// the whole of a decoding step, and then also writes the outputs of tokens that no live sequence has.
 #pragma once
 
-#include "kernels/common/fast_divmod.hpp"
-#include "kernels/conv1d/channels.hpp"
-#include "kernels/conv1d/rollback.hpp"
+#include "kernels/conv1d/token_roles.hpp"
 
 namespace tilewright::conv1d {
 
@@ -17,14 +15,12 @@ TW_FN void fill_if_dead(const TW_THREAD Conv1dParams& conv, uint32_t index, uint
   const uint32_t place = channel_last ? index / kThreadsPerDeadToken : index % all_tokens;
   const uint32_t batch = place / static_cast<uint32_t>(conv.tokens);
   const uint32_t token = place % static_cast<uint32_t>(conv.tokens);
-  const int64_t owner = conv.offsets.data != nullptr ? sequence_of_token(conv, token) : batch;
-  const Status status =
-      owner < 0 || owner >= conv.sequences ? Status::padding : rolled_back_sequence_at(conv, owner).status;
-  if (status == Status::live) return;
+  const Role role = role_of(conv, batch, token);
+  if (!is_dead(role)) return;
   TW_NO_UNROLL
   for (int64_t channel = channel_last ? index % kThreadsPerDeadToken : index / all_tokens; channel < conv.channels;
        channel += kThreadsPerDeadToken) {
-    cursor_at(conv.out, batch, channel, token).store(dead_output(status));
+    cursor_at(conv.out, batch, channel, token).store(dead_output(role));
   }
 }
 
@@ -35,7 +31,7 @@ struct SequenceEdges {
   FastDivmod units;      ///< This many threads take neighbouring channels, before the next take the next sequence.
   FastDivmod sequences;  ///< Its value is at least 1.
   int32_t edge_threads;  ///< The threads after these look for dead tokens.
-  int32_t all_tokens;    ///< It is 0 if there can be no dead token.
+  int32_t all_tokens;    ///< It is 0 unless this job must look for any.
 
   /// So many entries of a state are loaded before any is stored.
   TW_STATIC int kEntries = 4;
@@ -83,7 +79,11 @@ struct SequenceEdges {
 
   TW_FN void operator()(int64_t index) const {
     if (index >= edge_threads) return fill_if_dead(conv, static_cast<uint32_t>(index - edge_threads), all_tokens);
-    int rest = static_cast<int>(index);
+    finish_sequence(static_cast<int>(index));
+  }
+
+  TW_FN void finish_sequence(int index) const {
+    int rest = index;
     const int unit = units.divmod(rest);
     const int owner = sequences.divmod(rest);
     const int channel = ((rest * static_cast<int>(units.value)) + unit) * Channels::kCount;

@@ -1,16 +1,17 @@
-// The first pass of the `sliding` route. It filters all tokens as if they were one sequence with no history, so it
-// reads no index and streams at the speed of memory. SequenceEdges then rewrites the outputs for which that is wrong.
+// The pass of the `sliding` route that streams at the speed of memory. It filters all tokens as if they were one
+// sequence with no history. SequenceEdges has the outputs for which that is wrong.
 #pragma once
 
-#include "kernels/common/fast_divmod.hpp"
-#include "kernels/conv1d/channels.hpp"
+#include "kernels/conv1d/edge_job.hpp"
 
 namespace tilewright::conv1d {
 
-/// Neighbouring threads take neighbouring channels, and each slides along a run of tokens.
+/// Neighbouring threads take neighbouring channels, and each slides along a run of tokens. SequenceEdges runs
+/// afterwards.
 template <class Channels>
 struct StreamChannelLast {
   Conv1dParams conv;
+  TokenRoles roles;
   FastDivmod units, runs;  ///< There are this many threads across the channels, and along the tokens.
   int32_t batch, run_tokens;
 
@@ -40,18 +41,23 @@ struct StreamChannelLast {
 
     const Raws halo = load_step(source.moved(-kStep * source.step), kStep - kSlidingHalo, token > 0 ? kStep : 0);
     Raws next = load_step(source, 0, left);
+    const TW_GLOBAL uint8_t* step_roles = roles.row(rest) + token;
     Window<Channels> window(conv, channel);
     TW_UNROLL
     for (int i = kStep - kSlidingHalo; i < kStep; ++i) window.push(Channels::widen(halo[i], source.dtype));
     TW_NO_UNROLL
-    for (; left > 0; left -= kStep) {
+    for (; left > 0; left -= kStep, step_roles += kStep) {
+      const Words<1> four_roles = load_words<1>(step_roles);
       const Raws current = next;
       source = source.moved(kStep * source.step);
       next = load_step(source, 0, left - kStep);
       TW_UNROLL
       for (int i = 0; i < kStep; ++i, target = target.moved(target.step)) {
         window.push(Channels::widen(current[i], source.dtype));
-        const typename Channels::Values outputs = window.output(conv);
+        typename Channels::Values outputs = window.output(conv);
+        const auto role = static_cast<Role>(element_of<1>(four_roles, i));
+        TW_UNROLL
+        for (int c = 0; c < Channels::kCount; ++c) outputs[c] = is_dead(role) ? dead_output(role) : outputs[c];
         if (i < left) Channels::store(target, outputs);
       }
     }
@@ -60,18 +66,27 @@ struct StreamChannelLast {
 
 /// Tokens are dense, and x and the output have this type. A row is cut into the aligned chunks of its output, so it may
 /// start anywhere. Neighbouring threads take neighbouring chunks.
+///
+/// In a pass of their own, the edges would each be a random access to memory. So every few rows are followed by the
+/// threads for their edges, which find those lines in the cache. Neither kind writes what the other does.
 template <DType Type>
 struct StreamChannelFirst {
-  Conv1dParams conv;
+  SequenceEdges<OneChannel> edges;
+  TokenRoles roles;
   FastDivmod threads, channels;  ///< A row has this many threads.
-  int32_t batch;
+  FastDivmod group_threads;      ///< A group of rows has this many of both kinds, each padded to whole waves.
+  int32_t first_edge_thread, group_edges;
+  int32_t rows;
 
+  TW_STATIC int kGroupRows = 16;
   TW_STATIC int kBytes = size_of(Type);
   TW_STATIC int kCount = kChunkBytes / kBytes;
   TW_STATIC int kInFlight = 4;
   using Halo = Vec<Type, kSlidingTaps>;  ///< These are the tokens before a chunk. The first only aligns the load.
 
-  [[nodiscard]] TW_FN int64_t count() const { return int64_t{batch} * channels.value * threads.value; }
+  using Roles = Words<kCount / 4>;
+
+  [[nodiscard]] TW_FN int64_t count() const { return ceil_div(int64_t{rows}, kGroupRows) * group_threads.value; }
 
   [[nodiscard]] TW_FN Chunk filtered(Filter<kSlidingTaps> filter, Halo halo, Chunk chunk) const {
     const Array<float, kSlidingTaps> before = decode<Type, kSlidingTaps>(halo);
@@ -83,20 +98,45 @@ struct StreamChannelFirst {
     TW_UNROLL
     for (int i = 0; i < kCount; ++i) {
       inputs[kSlidingHalo + i] = own[i];
-      sums[i] = filter.apply(inputs + i, kSlidingTaps - conv.width);
+      sums[i] = filter.apply(inputs + i, kSlidingTaps - edges.conv.width);
     }
-    return encode<Type>(activated(conv.activation, sums));
+    return encode<Type>(activated(edges.conv.activation, sums));
   }
 
   /// Whether the chunk that starts at `token`, and its halo if it has one, lie inside the row.
   [[nodiscard]] TW_FN bool is_inside(int token) const {
-    return (token == 0 || token >= kSlidingTaps) && token + kCount <= static_cast<int>(conv.tokens);
+    return (token == 0 || token >= kSlidingTaps) && token + kCount <= static_cast<int>(edges.conv.tokens);
+  }
+
+  static TW_FN void store(TW_GLOBAL Bits<kBytes>* target, Roles own, Chunk outputs) {
+    constexpr uint32_t kAllPlain = 0x01010101U * static_cast<uint32_t>(Role::plain);
+    if (own.word[0] == kAllPlain && own.word[(kCount / 4) - 1] == kAllPlain) return store_words(target, outputs);
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const auto role = static_cast<Role>(element_of<1>(own, i));
+      if (role == Role::plain) target[i] = element_of<kBytes>(outputs, i);
+      if (is_dead(role)) store_float(target, Type, i, dead_output(role));
+    }
   }
 
   TW_FN void operator()(int64_t index) const {
-    int rest = static_cast<int>(index);
-    const int place = threads.divmod(rest);
+    int group = static_cast<int>(index);
+    int within = group_threads.divmod(group);
+    if (within >= first_edge_thread) {
+      within -= first_edge_thread;
+      const int edge = (group * group_edges) + within;
+      if (within < group_edges && edge < edges.edge_threads) edges.finish_sequence(edge);
+      return;
+    }
+    const int place = threads.divmod(within);
+    if (within < kGroupRows && (group * kGroupRows) + within < rows) filter_row((group * kGroupRows) + within, place);
+  }
+
+  TW_FN void filter_row(int row, int place) const {
+    const TW_THREAD Conv1dParams& conv = edges.conv;
+    int rest = row;
     const int channel = channels.divmod(rest);
+    const TW_GLOBAL uint8_t* const row_roles = roles.row(rest);
     const TW_GLOBAL Bits<kBytes>* const x = element_at<Bits<kBytes>>(conv.x, rest, channel, 0);
     TW_GLOBAL Bits<kBytes>* const out = element_at<Bits<kBytes>>(conv.out, rest, channel, 0);
     const int first = (place * kCount) - static_cast<int>(address_of(out) % kChunkBytes / kBytes);
@@ -118,7 +158,9 @@ struct StreamChannelFirst {
       TW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int token = start + (i * stride);
-        if (is_inside(token)) store_words(out + token, filtered(filter, halos[i], chunks[i]));
+        if (!is_inside(token)) continue;
+        const Roles own = load_elements<1, kCount / 4>(row_roles + token, 1, kCount);
+        store(out + token, own, filtered(filter, halos[i], chunks[i]));
       }
     }
 
@@ -130,14 +172,7 @@ struct StreamChannelFirst {
       if (aligned && is_inside(token)) continue;
       const Halo halo = gather_words<kBytes, kBytes>(x + token - kSlidingTaps, 1, kSlidingTaps - token, kSlidingTaps);
       const Chunk outputs = filtered(filter, halo, gather_words<kBytes, 4>(x + token, 1, -token, tokens - token));
-      if (is_inside(token)) {
-        store_words(out + token, outputs);
-        continue;
-      }
-      TW_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        if (token + i >= 0 && token + i < tokens) out[token + i] = element_of<kBytes>(outputs, i);
-      }
+      store(out + token, gather_words<1, kCount / 4>(row_roles + token, 1, -token, tokens - token), outputs);
     }
   }
 };
