@@ -1,6 +1,7 @@
 """`from_pretrained` on checkpoints that other tools wrote. producers/README.md says how the stored ones were made."""
 
 import functools
+import gc
 import itertools
 
 import pytest
@@ -327,6 +328,7 @@ def test_a_cut_or_missing_shard_is_named(tmp_path, shard):
 
 def peak_bytes(action, device, file):
     """The most that PyTorch's allocator holds at once. A mapped file is the system's cache, and does not count."""
+    gc.collect()  # An earlier test's model could otherwise be freed meanwhile.
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before, result = torch.cuda.memory_allocated(), action()

@@ -97,7 +97,8 @@ def test_a_dense_checkpoint_is_quantised_as_it_loads(device, tmp_path, kind, wei
     pytest.importorskip("accelerate")
     dense = language_model(kind, device)
     dense.save_pretrained(tmp_path)
-    opened, expected = tw.from_pretrained(tmp_path, weights=weights, device_map=device), tw.accelerate(dense, weights)
+    opened = tw.from_pretrained(tmp_path, weights=weights, device_map=device)
+    expected = tw.accelerate(dense, weights, fuse=True)
     assert list(map(type, opened.modules())) == list(map(type, expected.modules()))
     assert_same_tensors(opened.state_dict(), expected.state_dict())
     assert torch.equal(logits(opened, device), logits(expected, device))
@@ -117,7 +118,7 @@ def test_a_model_with_a_device_map(device, tmp_path, way, weights):
         model = tw.accelerate(type(dense).from_pretrained(tmp_path / "model", **options), weights)
     else:
         model = tw.from_pretrained(tmp_path / "model", weights=weights, **options)
-    assert sum(map(is_ours, model.modules())) == 15
+    assert sum(map(is_ours, model.modules())) == 15 + 5  # linear layers and norms
     assert torch.equal(logits(model, device), logits(expected, device))
     assert model.model.layers[1].mlp.up_proj.weight.is_meta
     with pytest.warns(UserWarning, match="offloaded"):

@@ -122,9 +122,9 @@ def join(weights: Sequence[PackedWeight], gated: bool) -> tuple[PackedWeight, li
     if any("global_scale" in part for part in parts):
         for part, count in zip(parts, rows, strict=True):
             part.setdefault("global_scale", torch.ones(count, dtype=torch.float32, device=first.device))
-    tensors: dict[str, Any] = {
-        key: each if key == "group_index" else torch.cat([part[key] for part in parts])
-        for key, each in parts[0].items()
+    tensors: dict[str, Any] = {  # Each part is freed once it has been copied, which lowers the peak of memory.
+        key: parts[0][key] if key == "group_index" else torch.cat([part.pop(key) for part in parts])
+        for key in list(parts[0])
     }
     whole = pack_weight(format=first.format, gated=gated, **tensors)
     spans = itertools.pairwise([0, *itertools.accumulate(rows)])
