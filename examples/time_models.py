@@ -45,7 +45,7 @@ class Context:
         shape = (1, config.num_key_value_heads, CONTEXT, config.head_dim)
         self.layers = [[torch.randn(shape).bfloat16() for _ in "kv"] for _ in range(config.num_hidden_layers)]
 
-    def update(self, key, value, layer, *_):
+    def update(self, key, value, layer, *_, **__):
         keys, values = self.layers[layer]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         return keys, values

@@ -70,7 +70,7 @@ def language_model(kind="llama", device="cpu", dtype=BF16, **options):
 def logits(model, device="cpu"):
     tokens = torch.arange(2, 10, device=device)[None]
     extra = {"decoder_input_ids": tokens} if model.config.model_type == "t5" else {}
-    return model(input_ids=tokens, **extra).logits
+    return model(input_ids=tokens, use_cache=False, **extra).logits
 
 
 def count_calls(monkeypatch, name):

@@ -123,7 +123,7 @@ def test_each_format_reaches_experts(device, weights):
 @pytest.mark.parametrize("weights", [None, "nvfp4"])
 def test_saving_and_opening_keeps_the_bits(device, family, weights, tmp_path):
     stock = build(family, device)
-    model = tw.accelerate(copy.deepcopy(stock), weights, verbose=False)
+    model = tw.accelerate(copy.deepcopy(stock), weights, verbose=False, fuse=True)
     model.save_pretrained(tmp_path)
     opened = tw.from_pretrained(tmp_path).to(device)
     assert all(map(is_ours, experts_of(opened)))
@@ -142,7 +142,7 @@ def test_a_dense_checkpoint_is_quantised_as_it_loads(family, weights, tmp_path):
     stock = build(family)
     stock.save_pretrained(tmp_path / "dense")
     model = tw.from_pretrained(tmp_path / "dense", weights=weights)
-    assert_same_tensors(model.state_dict(), tw.accelerate(stock, weights, verbose=False).state_dict())
+    assert_same_tensors(model.state_dict(), tw.accelerate(stock, weights, verbose=False, fuse=True).state_dict())
     model.save_pretrained(tmp_path / "quantised")
     for options in ({}, {"weights": weights}):
         opened = tw.from_pretrained(tmp_path / "quantised", **options)
@@ -270,7 +270,6 @@ def test_skip_and_a_stack_whose_k_cuts_a_group(capsys):
 
 
 def test_a_router_that_is_a_linear_layer_stays_dense(capsys):
-    sizes = {"num_experts": 4, "expert_layer_period": 1, "expert_layer_offset": 0, "use_mamba_kernels": False}
-    model = tw.accelerate(build("jamba", attn_layer_period=1, attn_layer_offset=0, **sizes), "int8")
+    model = tw.accelerate(build("afmoe", num_experts=4, moe_intermediate_size=32, num_dense_layers=0), "int8")
     assert "2 replaced but not quantised (a router)" in capsys.readouterr().err
-    assert all(tensor.dtype == BF16 for name, tensor in model.state_dict().items() if "router" in name)
+    assert [tensor.dtype for name, tensor in model.state_dict().items() if "router" in name] == [BF16] * 2

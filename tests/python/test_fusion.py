@@ -307,6 +307,18 @@ def test_gradients_and_recorded_outputs_are_the_stock_ones():
         assert_close(found, expected, 1e-4)
 
 
+def test_gradient_checkpointing_still_runs_each_layer_again(monkeypatch):
+    stock, tokens = tiny(dtype=F32).train(), torch.arange(2, 10)[None]
+    fused, calls = accelerated(stock), count_calls(monkeypatch, "rotary_embedding")
+    for model in (stock, fused):
+        model.gradient_checkpointing_enable()
+        loss, before = model(tokens, labels=tokens, use_cache=False).loss, len(calls)
+        loss.backward()
+    assert len(calls) == 2 * before > 0
+    for found, expected in zip(fused.parameters(), stock.parameters(), strict=True):
+        assert_close(found.grad, expected.grad, 1e-4)
+
+
 def test_autocast_keeps_the_residual_in_fp32():
     stock = tiny("qwen3", dtype=F32)
     with torch.autocast("cpu"), torch.no_grad():
@@ -354,7 +366,7 @@ def test_norms_are_swapped_one_for_one_if_they_compute_an_rms_norm(device, capsy
         models.t5.modeling_t5.T5LayerNorm(64),
         nn.RMSNorm(64, 1e-3),
     ]
-    others = [models.mamba2.modeling_mamba2.MambaRMSNormGated(64), nn.RMSNorm([3, 64], 1e-3)]
+    others = [models.zamba2.modeling_zamba2.Zamba2RMSNormGated(64, 32), nn.RMSNorm([3, 64], 1e-3)]
     stock = nn.Sequential(*known, *others).to(device)
     for parameter in stock.parameters():
         nn.init.normal_(parameter)

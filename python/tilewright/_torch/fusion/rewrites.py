@@ -14,6 +14,7 @@ import inspect
 import linecache
 import re
 import textwrap
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -193,9 +194,31 @@ def _compiled(source: str, name: str, names: dict[str, Any], takes_residual: boo
     return defined[definition.name]
 
 
+def _is_wrapper(function: Any, package: str, name: str) -> bool:
+    """A wrapper takes the names of what it wraps, so only its code and its globals tell whose it is."""
+    if not inspect.isfunction(function) or not hasattr(function, "__wrapped__"):
+        return False
+    return (function.__globals__.get("__name__", "").partition(".")[0], function.__code__.co_name) == (package, name)
+
+
+def _around(inner: Any, wrapper: Any) -> Any:
+    """A copy of the wrapper that calls `inner` in place of the function that it wraps."""
+    cells = [
+        types.CellType(inner) if cell.cell_contents is wrapper.__wrapped__ else cell for cell in wrapper.__closure__
+    ]
+    return functools.wraps(inner)(types.FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(cells)))
+
+
 @functools.cache
 def rewritten(forward: Any) -> Rewritten | None:
     """It is None if the function is not transformers' own, or has no statement that is known."""
+    # A decoder layer's base class gives each subclass this wrapper, and so will give it to ours.
+    if _is_wrapper(forward, "transformers", "forward_with_checkpointing"):
+        return rewritten(forward.__wrapped__)
+    # Where the kernels package is installed, transformers has it wrap each attention.
+    if _is_wrapper(forward, "kernels", "new_forward"):
+        inner = rewritten(forward.__wrapped__)
+        return inner and inner._replace(forward=_around(inner.forward, forward))
     plain = inspect.unwrap(forward)
     if not inspect.isfunction(plain) or plain.__closure__:
         return None
