@@ -46,7 +46,7 @@ def edit_config(folder, **entries):
 @pytest.mark.parametrize(
     ("kind", "weights"),
     [(kind, weights) for kind in ("llama", "gpt2") for weights in WEIGHTS]
-    + [("t5", "mxfp4"), ("mamba2", "int8"), ("mixtral", "nvfp4"), ("gpt_neox", "fp8")],
+    + [("t5", "mxfp4"), ("mamba2", "int8"), ("falcon_mamba", "int8"), ("mixtral", "nvfp4"), ("gpt_neox", "fp8")],
 )
 def test_a_saved_model_opens_with_the_same_bits(device, tmp_path, kind, weights):
     model = tw.accelerate(language_model(kind, device), weights, skip=["1.mlp"])

@@ -46,6 +46,8 @@ def mark(model: Any) -> None:
     for module in model.modules():
         attributes = vars(module)
         attributes.update({name: configs[id(value)] for name, value in attributes.items() if id(value) in configs})
+    for each in configs.values():  # Jamba and FalconMamba then call a layer whose weight they would otherwise read.
+        each._is_quantized = True
     entries = config.describe(model, getattr(model.config, "quantization_config", None))
     model.config.quantization_config = SavedConfig(**entries)
     # Saving would otherwise split, join or permute tensors into an older layout, which parts codes from their scales.
