@@ -326,6 +326,16 @@ def test_a_cut_or_missing_shard_is_named(tmp_path, shard):
         tw.from_pretrained(folder)
 
 
+def test_a_long_load_shows_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr("tilewright._torch.accelerate._QUIET_SECONDS", 0)
+    model = tw.from_pretrained(PRODUCERS / "autoawq")
+    shown, count = capsys.readouterr().err, len(list(model.parameters()))
+    assert f"{count}/{count}" in shown  # This is transformers' own bar, within whose loop each weight is packed.
+    assert f"0/{len(list(model.modules()))} [" in shown
+    tw.accelerate(model, verbose=False)
+    assert not capsys.readouterr().err
+
+
 def peak_bytes(action, device, file):
     """The most that PyTorch's allocator holds at once. A mapped file is the system's cache, and does not count."""
     gc.collect()  # An earlier test's model could otherwise be freed meanwhile.
