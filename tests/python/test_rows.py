@@ -147,7 +147,9 @@ def test_gradients_and_compiling_with_dynamic_sizes(device):
     expected = chain(tw.reference, *operands)
     direction = torch.randn_like(expected)
     gradients = torch.autograd.grad(expected, operands, direction)
-    for run in (chain, torch.compile(chain, fullgraph=True, dynamic=True, backend="aot_eager")):
+    for operand in operands[:4]:
+        torch._dynamo.mark_dynamic(operand, operand.dim() - 2)  # This is the axis of tokens.
+    for run in (chain, torch.compile(chain, fullgraph=True, backend="aot_eager")):
         found = run(tw, *operands)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(torch.autograd.grad(found, operands, direction), gradients, rtol=1e-3, atol=1e-4)

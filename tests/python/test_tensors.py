@@ -93,7 +93,8 @@ def test_an_out_in_an_autograd_graph_is_refused(device, name):
             op.function(**arguments)
     assert (out == 2).all()
     with torch.no_grad():
-        assert op.function(**arguments) is out
+        result = op.function(**arguments)
+    assert (result[0] if isinstance(result, tuple) else result) is out
 
 
 def repeated(*shape, dtype=F32):

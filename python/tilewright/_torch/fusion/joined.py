@@ -106,9 +106,9 @@ class Joined:
     def serves(self, modules: Mapping[str, Any]) -> bool:
         """Whether the block still has these layers, and they still have these weights. Each call asks."""
         for name, layer, kind, weight, bias in self.members:
-            if type(layer) is not kind or layer is not modules.get(name):
-                return False
             parameters = layer._parameters
+            if modules.get(name) is not layer or type(layer) is not kind:
+                return False
             if parameters.get("weight") is not weight or parameters.get("bias") is not bias:
                 return False
         for parameter, memory in self.memory:
