@@ -150,7 +150,7 @@ int check_top_k(const Subject& subject, unsigned seed) {
   for (int64_t first = 0; first < rows * cols; first += cols) {
     std::vector<int64_t> order(cols);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int64_t col) { return logits[first + col]; });
+    std::ranges::sort(order, {}, [&](int64_t col) { return std::pair(-logits[first + col], col); });
     double total = 0;
     for (int64_t i = 0; i < (renormalize ? k : cols); ++i) total += std::exp(logits[first + order[i]]);
     for (int64_t i = 0; i < k; ++i) shares.push_back(std::exp(logits[first + order[i]]) / total);

@@ -23,7 +23,7 @@ struct StreamKind {
   bool operator==(const StreamKind&) const = default;
 
   /// Decoding leaves less time to load tokens, so a wave then uses them twice, if it has the registers.
-  [[nodiscard]] constexpr int fragments() const { return packed && !(short_groups && tokens > 8) ? 2 : 1; }
+  [[nodiscard]] constexpr int fragments() const { return packed && (!short_groups || tokens <= 8) ? 2 : 1; }
 };
 
 /// Every weight that a layout can hold, for both input types and each number of tokens.
