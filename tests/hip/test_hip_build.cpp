@@ -8,6 +8,7 @@
 
 #include "hip/launch.hpp"
 #include "kernels/gemm/pingpong/host/catalogue.hpp"
+#include "kernels/gemm/stream/host/catalogue.hpp"
 
 namespace tilewright {
 namespace {
@@ -27,9 +28,9 @@ int64_t count(const Lines& lines, std::string_view text) {
   return std::ranges::count_if(lines, [&](const std::string& line) { return has(line, text); });
 }
 
-/// The first loop of a kernel that holds a barrier.
-Lines main_loop(const Lines& file, size_t instance) {
-  const std::string name = "pingpong_kernelILi" + std::to_string(instance) + "E";
+/// The first loop of a kernel that holds the instruction.
+Lines main_loop(const Lines& file, const std::string& kernel, size_t instance, std::string_view instruction) {
+  const std::string name = kernel + "ILi" + std::to_string(instance) + "E";
   auto line =
       std::ranges::find_if(file, [&](const std::string& text) { return text.starts_with("_Z") && has(text, name); });
   Lines loop;
@@ -37,7 +38,7 @@ Lines main_loop(const Lines& file, size_t instance) {
   for (; line != file.end() && !line->starts_with(".Lfunc_end"); ++line) {
     if (line->starts_with(".LBB") || line->starts_with("; %bb.")) {
       inside = has(*line, "Loop") || has(*std::next(line), "Loop");
-      if (!inside && count(loop, "s_barrier") > 0) break;
+      if (!inside && count(loop, instruction) > 0) break;
       if (!inside) loop.clear();
     }
     if (inside) loop.push_back(*line);
@@ -70,7 +71,7 @@ TEST_P(HipAssembly, MultipliesWithMfmaInEachPhaseOfTheMainLoop) {
   const auto kinds = gpu::amd::kinds_of(GetParam());
   for (size_t instance = 0; instance < kinds.size(); ++instance) {
     SCOPED_TRACE(instance);
-    const Lines loop = main_loop(file, instance);
+    const Lines loop = main_loop(file, "pingpong_kernel", instance, "s_barrier");
     EXPECT_EQ(count(loop, "s_barrier"), 8);
     EXPECT_EQ(count(loop, "s_setprio 1"), 4);
     EXPECT_GE(count(loop, "v_mfma_"), 8);
@@ -79,6 +80,17 @@ TEST_P(HipAssembly, MultipliesWithMfmaInEachPhaseOfTheMainLoop) {
       EXPECT_GT(count(loop, "global_load_lds_dwordx4"), 0);
       EXPECT_EQ(count(loop, "vmcnt("), 4) << "the compiler has added a wait of its own";
     }
+  }
+}
+
+TEST_P(HipAssembly, StreamsWideLoadsIntoMfmaWithNoSharedMemory) {
+  const Lines file = assembly("stream", GetParam());
+  for (size_t instance = 0; instance < gpu::kAmdStreamKinds.size(); ++instance) {
+    SCOPED_TRACE(instance);
+    const Lines loop = main_loop(file, "stream_kernel", instance, "v_mfma_");
+    EXPECT_GE(count(loop, "v_mfma_"), 4);
+    EXPECT_GE(count(loop, "global_load_dwordx4"), 4);
+    EXPECT_EQ(count(loop, "\tds_") + count(loop, "s_barrier"), 0);
   }
 }
 

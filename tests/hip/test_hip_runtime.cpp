@@ -13,6 +13,7 @@
 #include "hip/launch.hpp"
 #include "kernels/gemm/direct/host/catalogue.hpp"
 #include "kernels/gemm/pingpong/host/catalogue.hpp"
+#include "kernels/gemm/stream/host/catalogue.hpp"
 #include "runtime_model.hpp"
 
 namespace tilewright {
@@ -114,12 +115,15 @@ TEST_P(HipRuntime, FindsEveryKernelInItsCodeObject) {
     hip::launch({source, name, static_cast<int>(instance)}, {1, 64}, 0, {device, nullptr, nullptr});
   };
   for (size_t i = 0; i < gpu::amd::Indices::size(); ++i) EXPECT_NO_THROW(launch("pingpong", "pingpong_kernel", i));
+  for (size_t i = 0; i < gpu::kAmdStreamKinds.size(); ++i) EXPECT_NO_THROW(launch("stream", "stream_kernel", i));
   for (size_t i = 0; i < gpu::kDirectKinds.size(); ++i) EXPECT_NO_THROW(launch("general", "direct_kernel", i));
   for (size_t i = 0; i < std::variant_size_v<Job>; ++i) EXPECT_NO_THROW(launch("general", "job_kernel", i));
   for (const size_t i : {0, 1}) EXPECT_NO_THROW(launch("general", "reduce_kernel", i));
   for (const DType type : {DType::f32, DType::f16, DType::bf16}) {
-    EXPECT_NO_THROW(launch("general", "quantize_kernel", static_cast<size_t>(type)));
+    for (const char* name : {"quantize_kernel", "rms_norm_kernel", "rotary_kernel"})
+      EXPECT_NO_THROW(launch("general", name, static_cast<size_t>(type)));
   }
+  EXPECT_NO_THROW(launch("general", "top_k_kernel", 0));
   for (const char* name : {"copy_rows", "copy_transposed"}) {
     for (const size_t bytes : {1, 2, 4}) EXPECT_NO_THROW(launch("general", name, bytes));
   }
