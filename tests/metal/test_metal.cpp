@@ -14,6 +14,7 @@
 #include "model/experts.hpp"
 #include "model/operations.hpp"
 #include "model/rows.hpp"
+#include "model/streamed_products.hpp"
 #include "model/tensor.hpp"
 
 namespace tilewright::model {
@@ -124,6 +125,12 @@ TEST(Metal, RunsExperts) {
 
 TEST(Metal, StreamMatchesTheReference) { check_every_streamed_product({}, 2, "metal:stream:"); }
 
+TEST(Metal, StreamGivesEveryWaveSeveralTurns) { check_deep_streamed_products({}, "metal:stream:"); }
+
+TEST(Metal, StreamRunsExperts) {
+  check_every_grouped_product({.prefix = "metal:stream", .depth_unit = 32, .aligns_inputs = true}, /*with_fp32=*/false);
+}
+
 TEST(Metal, JobsMatchTheReference) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     EXPECT_GT(check_conv1d(through_host(), seed), 0);
@@ -135,6 +142,12 @@ TEST(Metal, JobsMatchTheReference) {
 TEST(Metal, SlidingMatchesTheReference) {
   EXPECT_GT(check_prefill({{}, "metal:sliding"}, 30)["metal:sliding"], 30);
   EXPECT_GT(check_update({{}, "metal:sliding"}, 100)["metal:sliding"], 100);
+}
+
+TEST(Metal, RollbackMatchesTheReference) {
+  RouteCounts runs = check_rollback(through_host(), 60);
+  EXPECT_EQ(runs["metal:simple"], 60);
+  EXPECT_GT(runs["metal:sliding"], 60);
 }
 
 TEST(Metal, RowOperationsMatchTheReference) {

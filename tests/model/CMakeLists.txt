@@ -2,8 +2,10 @@
 add_compile_options(-O1)
 
 add_library(host_model STATIC backend.cpp checkpoint.cpp conv1d.cpp experts.cpp machine.cpp operations.cpp
-                              rows.cpp tensor.cpp)
+                              rows.cpp streamed_products.cpp tensor.cpp)
 tilewright_configure(host_model)
+# Switching fibers is most of the models' running time.
+set_source_files_properties(machine.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_include_directories(host_model PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(host_model PUBLIC tilewright GTest::gtest_main)
 

@@ -181,7 +181,9 @@ struct Rollback {
   Rollback(Device where, unsigned seed) : device(where), random(seed) {
     int64_t end = packed ? random.between(0, 1) : 0;
     for (int64_t i = 0; i < batch; ++i) {
-      const int64_t kind = random.between(0, 11);
+      int64_t kind = random.between(0, 11);
+      // With host tensors, a wrong count or length is refused before the launch, so no kernel meets one.
+      if (device.kind == DeviceKind::cpu && kind <= 3) kind = 0;
       slots.set(i, static_cast<double>(kind == 0 ? -1 : batch - 1 - i));
       accepted.set(i, static_cast<double>(kind == 1 ? 0 : kind == 2 ? room + 1 : random.between(1, room)));
       offsets.set(i, static_cast<double>(end));

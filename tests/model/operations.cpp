@@ -211,8 +211,8 @@ int check_linear(const Subject& subject, DType input, unsigned seed) {
   Random random(seed);
   const Device device = subject.device;
   const Extents size = ragged_extents(subject, random, seed);
-  const Tensor a = Tensor(device, input, {size.m, size.k}, random.layout()).fill(random, 2);
-  const Tensor w = Tensor(device, input, {size.n, size.k}, random.layout()).fill(random, 2);
+  const Tensor a = Tensor(device, input, {size.m, size.k}, subject.input_layout(random)).fill(random, 2);
+  const Tensor w = Tensor(device, input, {size.n, size.k}, subject.input_layout(random)).fill(random, 2);
   const Tensor a_scale = powers_of_two(device, DType::f32, {size.m}, random);
   const Tensor w_scale = powers_of_two(device, DType::f32, {size.n}, random);
   const bool scaled = size_of(input) == 1;
@@ -269,7 +269,7 @@ int check_packed(const Subject& subject, DType input, WeightFormat format, unsig
   const Guarded storage(weight.bytes(), 128, /*at_end=*/true);
   weight.storage = storage.data();
   execute(pack_weight(source, weight));
-  const Tensor a = Tensor(subject.device, input, {size.m, size.k}, random.layout()).fill(random, 2);
+  const Tensor a = Tensor(subject.device, input, {size.m, size.k}, subject.input_layout(random)).fill(random, 2);
   const Finish finish(subject.device, random, activation_for(seed), size, multiply(a, checkpoint.weight, size));
   return check(subject, finish.result, [&](const auto& out, const auto& options) {
     return linear(a.view(), weight, out, finish.epilogue, options);
@@ -444,25 +444,6 @@ int count_failures(const std::function<void()>& checks) {
     }
   }
   return failures.size();
-}
-
-void check_every_streamed_product(Device device, unsigned rounds, const std::string& prefix) {
-  // The `rows` layout needs whole chunks of codes, where `fragments` is padded.
-  const Subject dense{device, prefix, 20, 700, 8};
-  const Subject packed{device, prefix, 20, 700, device.kind == DeviceKind::cuda ? 8 : 32};
-  unsigned seed = 0;
-  for (unsigned round = 0; round < rounds; ++round) {
-    for (const DType input : {DType::bf16, DType::f16}) {
-      SCOPED_TRACE(seed);
-      EXPECT_GT(check_linear(dense, input, seed++), 0);
-      for (const WeightFormat format : kFormats) {
-        if (device.kind == DeviceKind::hip && input == DType::f16 && format == WeightFormat::mxfp4) continue;
-        SCOPED_TRACE(seed);
-        EXPECT_GT(check_packed(packed, input, format, seed++), 0);
-      }
-    }
-    ++seed;
-  }
 }
 
 void check_every_product(const Subject& subject, unsigned rounds, bool with_fp32) {

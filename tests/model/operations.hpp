@@ -7,6 +7,8 @@
 
 #include <tilewright/tilewright.hpp>
 
+#include "model/tensor.hpp"
+
 namespace tilewright::model {
 
 struct Subject {
@@ -16,6 +18,9 @@ struct Subject {
   /// If it is not 0, K is a multiple of this, a weight is packed as gated only for a gated activation, and only every
   /// fifth algo runs. That suits a route which needs those two, and has many variants.
   int64_t depth_unit = 0;
+  bool aligns_inputs = false;  ///< The route needs aligned rows, and is reached by a way that makes no copies.
+
+  [[nodiscard]] Layout input_layout(Random& random) const { return aligns_inputs ? Layout::pitched : random.layout(); }
 };
 
 struct Extents {
@@ -44,9 +49,6 @@ int check_quantize_groups(const Subject& subject, unsigned seed);
 /// Dense rows or groups of any length, type and pitch, to either code. Some hold only zeros, and some a NaN or an
 /// infinity.
 int check_quantize_spans(const Subject& subject, unsigned seed);
-
-/// Dense and packed products of each kind, for the `stream` route.
-void check_every_streamed_product(Device device, unsigned rounds, const std::string& prefix = "stream:");
 
 /// Multiplies all 256 E4M3 codes by one, on either side.
 int check_every_fp8_code(const Subject& subject);

@@ -12,6 +12,7 @@
 #include "model/experts.hpp"
 #include "model/operations.hpp"
 #include "model/stream.hpp"
+#include "model/streamed_products.hpp"
 
 namespace tilewright {
 namespace model {
@@ -83,7 +84,9 @@ TEST_P(Amd, PingpongFinishesWholeAndRaggedTilesAlike) {
 
 TEST_P(Amd, StreamMatchesTheReference) { check_every_streamed_product(subject("").device, 2); }
 
-TEST(AmdStream, RunsExperts) { check_streamed_experts(kCdna3); }
+TEST_P(Amd, StreamGivesEveryWaveSeveralTurns) { check_deep_streamed_products(subject("").device); }
+
+TEST_P(Amd, StreamRunsExperts) { check_streamed_experts(subject("").device); }
 
 TEST_P(Amd, ReadsEveryFp8CodeAsOcp) { EXPECT_GT(check_every_fp8_code(subject("")), 0); }
 

@@ -9,6 +9,7 @@
 #include "model/nvidia.hpp"
 #include "model/operations.hpp"
 #include "model/stream.hpp"
+#include "model/streamed_products.hpp"
 #include "ops/weights.hpp"
 
 namespace tilewright {
@@ -106,6 +107,8 @@ TEST(NvidiaPacking, TablesFollowTheStoredRows) {
 
 TEST(NvidiaStream, MatchesTheReference) { check_every_streamed_product(kAda, 5); }
 
+TEST(NvidiaStream, GivesEveryWaveSeveralTurns) { check_deep_streamed_products(kAda); }
+
 TEST(NvidiaStream, RunsExperts) { check_streamed_experts(kAda); }
 
 TEST(Nvidia, RunsExperts) {
@@ -126,6 +129,12 @@ TEST(NvidiaPingpong, LeavesItsUnboundedLoopAtAnyDepth) {
     EXPECT_GT(check_plain_product({kAda, "pingpong:"}, DType::bf16, {130, 260, k}), 0);
   for (const DType input : {DType::i8, DType::e4m3})
     EXPECT_GT(check_plain_product({kAda, "pingpong:"}, input, {128, 256, 515}), 0);
+}
+
+TEST(NvidiaPingpong, ReadsNoPackedWeightIfKIsZero) {
+  constexpr unsigned kSeedWithNoK = 21;
+  for (const WeightFormat format : kFormats)
+    EXPECT_GT(check_packed({kAda, "pingpong"}, DType::bf16, format, kSeedWithNoK), 0);
 }
 
 TEST(NvidiaPingpong, FinishesWholeAndRaggedTilesAlike) {
