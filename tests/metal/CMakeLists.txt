@@ -19,13 +19,15 @@ target_include_directories(metal_model PUBLIC ${model_includes})
 target_compile_definitions(metal_model PRIVATE TILEWRIGHT_WITH_METAL)
 target_compile_options(metal_model PUBLIC -O1)
 target_link_libraries(metal_model PUBLIC host_model)
+set_source_files_properties(model/simdgroup.cpp PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(model/shaders.cpp PROPERTIES COMPILE_OPTIONS "-std=c++17;-Wno-attributes")
 
 tilewright_add_model_test(metal metal ${preprocessed})
 target_link_libraries(model_metal PRIVATE metal_model)
 target_compile_definitions(model_metal PRIVATE PREPROCESSED_SHADERS="${preprocessed}")
 add_dependencies(model_metal metal_model)
-add_test(NAME model_metal_simdgroup COMMAND model_metal)
+# The tests that this leaves out run the same shaders on every chip.
+add_test(NAME model_metal_simdgroup COMMAND model_metal --gtest_filter=-Metal.Stream*:Metal.Sliding*:Metal.Ro*:MetalSource.*)
 set_tests_properties(model_metal_simdgroup PROPERTIES LABELS metal ENVIRONMENT TILEWRIGHT_METAL_TENSOR_OPS=0)
 
 # The Python package once more, with the model in its binding.

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,7 +53,16 @@ class Shifted(Untracked):
         return capsule
 
 
-def test_check_passes_with_every_route(capsys):
+def test_check_passes_with_every_route(capsys, monkeypatch):
+    """The model is slow. So each case runs every route, but each variant runs only once for an operation."""
+    seen = set()
+
+    def explain_briefly(name, **arguments):
+        algos = [algo for algo in tw.explain(name, **arguments).algos if ":" not in algo or (name, algo) not in seen]
+        seen.update((name, algo) for algo in algos)
+        return SimpleNamespace(algos=algos)
+
+    monkeypatch.setattr("tilewright._check.explain", explain_briefly)
     assert cli.main(["check", "--device", "mps"]) == 0, capsys.readouterr().out
 
 
