@@ -1,11 +1,13 @@
 """Runs the library's real AMD code objects in tinygrad's instruction emulator, and compares each element with NumPy.
 
 It needs the Python package built with TILEWRIGHT_HIP=ON, ml_dtypes, and clang, with which tinygrad compiles.
+docs/backends.md lists three corrections that the emulator needs for CDNA.
 """
 
 from __future__ import annotations
 
 import argparse
+import faulthandler
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +47,7 @@ CASES = [
     *(Case("gfx942", "pingpong:128x128", *operands, (130, 136, 384)) for operands in [*OPERANDS, UNPACKED[-1]]),
     *(Case("gfx942", "pingpong:256x256", *operands, (260, 200, 336)) for operands in UNPACKED),
     Case("gfx942", "pingpong:128x128_split2", "bf16", "dense", (130, 72, 2048)),
+    *(Case(target, "direct", "bf16", weight, (70, 72, 128)) for target in TARGETS for weight in ("dense", "int4")),
 ]
 
 
@@ -114,6 +117,7 @@ def main() -> int:
         emulator = Emulator(arguments.tinygrad)
     except FileNotFoundError as error:
         parser.error(str(error))
+    faulthandler.enable()  # The emulator reads host memory unchecked, so a wild address ends the process.
     faults = 0
     for case in cases:
         emulator.kernels.clear()
