@@ -104,7 +104,7 @@ Explanation check(Prefill& c, const std::string& algo) {
   const Tensor out = c.new_out();
   const Call call = call_of(c, states, out, algo);
   if (algo.empty()) return call.explain();
-  call.run(nullptr, {});
+  execute(call);
   Values outputs(c.channels * c.tokens);
   Values new_states(states.view().elements());
   for (int64_t i = 0; i < std::ssize(new_states); ++i) new_states[i] = states[i];
@@ -166,7 +166,7 @@ Explanation check(Update& c, const std::string& algo) {
       causal_conv1d_update(c.x.view(), {.weight = c.weight.view(), .states = states.view(), .slots = c.slots.view()},
                            out.view(), c.circular ? OptionalView(c.positions.view()) : std::nullopt, algo);
   if (algo.empty()) return call.explain();
-  call.run(nullptr, {});
+  execute(call);
   Values outputs(out.view().elements());
   Values new_states(states.view().elements());
   for (int64_t i = 0; i < std::ssize(new_states); ++i) new_states[i] = states[i];
@@ -243,7 +243,7 @@ Explanation check(Rollback& c, const std::string& algo) {
   const Call call = causal_conv1d_update(
       x.view(), {.weight = c.weight.view(), .states = states.view(), .slots = c.slots.view()}, steps, out.view(), algo);
   if (algo.empty()) return call.explain();
-  call.run(nullptr, {});
+  execute(call);
   Values outputs(out.view().elements());
   Values new_states(states.view().elements());
   for (int64_t i = 0; i < std::ssize(new_states); ++i) new_states[i] = states[i];
@@ -294,7 +294,7 @@ void run_with_wrong_offsets(Device device, unsigned seeds) {
       if (algo.find(':') != std::string::npos && random.between(0, 3) > 0) continue;
       const Tensor states = prefill.new_states();
       const Tensor out = prefill.new_out();
-      EXPECT_NO_THROW(call_of(prefill, states, out, algo).run(nullptr, {})) << "seed " << seed << ", " << algo;
+      EXPECT_NO_THROW(execute(call_of(prefill, states, out, algo))) << "seed " << seed << ", " << algo;
     }
   }
 }
