@@ -8,8 +8,16 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int64_t kMaxBlocks = 1 << 20;
 
+/// The blocks that must fit a multiprocessor. With 0, ptxas chooses.
 template <class Body>
-__global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constant__ Body body) {
+constexpr int resident_blocks() {
+  if constexpr (requires { Body::kMostRegisters; }) return 65536 / kThreads / Body::kMostRegisters;
+  return 0;
+}
+
+template <class Body>
+__global__ void __launch_bounds__(kThreads, resident_blocks<Body>())
+    for_each_kernel(const __grid_constant__ Body body) {
   Gpu::pdl_wait();
   const int64_t count = body.count();
   const int64_t step = int64_t{gridDim.x} * kThreads;

@@ -30,7 +30,7 @@ layouts = st.sampled_from(LAYOUTS)
 
 def check_norm(x, weight=None, layout="dense", slack=SLACK, **options):
     expected = expected_of(tw.rms_norm, x, weight, **options)
-    for algo in algos_of(tw.rms_norm, x, weight, **options):
+    for algo in algos_of(tw.rms_norm, x, weight, **options, out=poisoned(x.shape, x.dtype, x.device, layout)):
         out = poisoned(x.shape, x.dtype, x.device, layout)
         y = tw.rms_norm(x, weight, **options, out=out, algo=algo)
         if options.get("residual") is None:

@@ -35,6 +35,7 @@ struct SequenceEdges {
 
   /// So many entries of a state are loaded before any is stored.
   TW_STATIC int kEntries = 4;
+  TW_STATIC int kMostRegisters = Channels::kCount > 1 ? 128 : 64;
   using Raw = typename Channels::Raw;
 
   /// Where the inputs of one sequence lie. Times from -state_length to -1 are its history.

@@ -15,6 +15,9 @@ struct StreamChannelLast {
   FastDivmod units, runs;  ///< There are this many threads across the channels, and along the tokens.
   int32_t batch, run_tokens;
 
+  /// With more, too few threads would be resident to keep memory busy.
+  TW_STATIC int kMostRegisters = Channels::kCount > 1 ? 128 : 64;
+
   /// One step's loads are in flight while the step before is filtered.
   TW_STATIC int kStep = 4;
   using Raws = Array<typename Channels::Raw, kStep>;
@@ -41,25 +44,41 @@ struct StreamChannelLast {
 
     const Raws halo = load_step(source.moved(-kStep * source.step), kStep - kSlidingHalo, token > 0 ? kStep : 0);
     Raws next = load_step(source, 0, left);
-    const TW_GLOBAL uint8_t* step_roles = roles.row(rest) + token;
     Window<Channels> window(conv, channel);
     TW_UNROLL
     for (int i = kStep - kSlidingHalo; i < kStep; ++i) window.push(Channels::widen(halo[i], source.dtype));
     TW_NO_UNROLL
-    for (; left > 0; left -= kStep, step_roles += kStep) {
-      const Words<1> four_roles = load_words<1>(step_roles);
+    for (; left > 0; left -= kStep) {
       const Raws current = next;
       source = source.moved(kStep * source.step);
       next = load_step(source, 0, left - kStep);
       TW_UNROLL
       for (int i = 0; i < kStep; ++i, target = target.moved(target.step)) {
         window.push(Channels::widen(current[i], source.dtype));
-        typename Channels::Values outputs = window.output(conv);
-        const auto role = static_cast<Role>(element_of<1>(four_roles, i));
-        TW_UNROLL
-        for (int c = 0; c < Channels::kCount; ++c) outputs[c] = is_dead(role) ? dead_output(role) : outputs[c];
+        const typename Channels::Values outputs = window.output(conv);
         if (i < left) Channels::store(target, outputs);
       }
+    }
+    fill_dead(rest, channel, token);
+  }
+
+  /// Dead tokens are rare, so they are rewritten afterwards, and cost the loop above nothing.
+  TW_FN void fill_dead(int entry, int channel, int first) const {
+    const TW_GLOBAL uint8_t* const row = roles.row(entry);
+    const int end = lesser(first + run_tokens, static_cast<int>(conv.tokens));
+    uint32_t all = 0;
+    for (int token = first; token < end; token += TokenRoles::kAlignment) {
+      const Words<2> eight = load_words<2>(row + token);
+      all |= eight.word[0] | eight.word[1];
+    }
+    if (!has_dead(all)) return;
+    TW_NO_UNROLL
+    for (int token = first; token < end; ++token) {
+      const auto role = static_cast<Role>(row[token]);
+      typename Channels::Values outputs;
+      TW_UNROLL
+      for (int c = 0; c < Channels::kCount; ++c) outputs[c] = dead_output(role);
+      if (is_dead(role)) Channels::store(cursor_at(conv.out, entry, channel, token), outputs);
     }
   }
 };
@@ -79,6 +98,7 @@ struct StreamChannelFirst {
   int32_t rows;
 
   TW_STATIC int kGroupRows = 16;
+  TW_STATIC int kMostRegisters = 80;
   TW_STATIC int kBytes = size_of(Type);
   TW_STATIC int kCount = kChunkBytes / kBytes;
   TW_STATIC int kInFlight = 4;
@@ -113,8 +133,12 @@ struct StreamChannelFirst {
     if (own.word[0] == kAllPlain && own.word[(kCount / 4) - 1] == kAllPlain) return store_words(target, outputs);
     TW_UNROLL
     for (int i = 0; i < kCount; ++i) {
+      if (static_cast<Role>(element_of<1>(own, i)) != Role::head) target[i] = element_of<kBytes>(outputs, i);
+    }
+    if (!has_dead(own.word[0] | own.word[(kCount / 4) - 1])) return;
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i) {
       const auto role = static_cast<Role>(element_of<1>(own, i));
-      if (role == Role::plain) target[i] = element_of<kBytes>(outputs, i);
       if (is_dead(role)) store_float(target, Type, i, dead_output(role));
     }
   }

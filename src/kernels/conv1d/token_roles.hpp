@@ -14,7 +14,9 @@ enum class Role : unsigned char {
   invalid,
 };
 
-TW_FN bool is_dead(Role role) { return role == Role::padding || role == Role::invalid; }
+/// Both dead roles have this bit, so that a word of four roles, or their union, is tested at once.
+TW_FN bool has_dead(uint32_t roles) { return (roles & 0x02020202U) != 0; }
+TW_FN bool is_dead(Role role) { return has_dead(static_cast<uint32_t>(role)); }
 TW_FN float dead_output(Role role) { return dead_output(role == Role::invalid ? Status::invalid : Status::padding); }
 
 TW_FN Role role_of(const TW_THREAD Conv1dParams& conv, int64_t batch, int64_t token) {

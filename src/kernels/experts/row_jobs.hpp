@@ -60,12 +60,16 @@ struct GatherRows {
   /// A thread has this many chunks of one row in flight, since it must first wait for that row's index.
   TW_STATIC int kHeld = 4;
 
-  [[nodiscard]] TW_FN int64_t row_threads() const { return ceil_div(row_chunks, kHeld); }
-  [[nodiscard]] TW_FN int64_t count() const { return rows * row_threads(); }
+  /// All rows are copied one slab of columns at a time, so that the part of x which several of them read stays cached.
+  TW_STATIC int kRowThreads = 16;
+  TW_STATIC int kSlabChunks = kHeld * kRowThreads;
+
+  [[nodiscard]] TW_FN int64_t count() const { return ceil_div(row_chunks, kSlabChunks) * rows * kRowThreads; }
 
   TW_FN void operator()(int64_t index) const {
-    const int64_t row = index / row_threads();
-    const int64_t first = index - (row * row_threads());
+    const int64_t slab = index / kRowThreads / rows;
+    const int64_t row = (index / kRowThreads) - (slab * rows);
+    const int64_t first = (slab * kSlabChunks) + (index % kRowThreads);
     TW_GLOBAL uint8_t* const line = target + (row * row_chunks * kChunkBytes);
     const bool grouped = is_in_a_group(groups, row);
     if (grouped && order == nullptr && x.col_stride == 1 && k * size_of(x.dtype) == row_chunks * kChunkBytes) {
@@ -74,7 +78,7 @@ struct GatherRows {
       if (is_aligned(source, kChunkBytes)) return copy_chunks(source, line, first);
     }
     TW_NO_UNROLL
-    for (int64_t chunk = first; chunk < row_chunks; chunk += row_threads()) {
+    for (int64_t chunk = first; chunk < lesser(first + kSlabChunks, row_chunks); chunk += kRowThreads) {
       Chunk words{};
       if (grouped) words = x.dtype == DType::f32 ? load<4>(row, chunk) : load<2>(row, chunk);
       store_words(line + (chunk * kChunkBytes), words);
@@ -89,10 +93,10 @@ struct GatherRows {
     Array<Chunk, kHeld> held;
     TW_UNROLL
     for (int i = 0; i < kHeld; ++i)
-      held[i] = load_words<4>(source + (lesser(first + (i * row_threads()), row_chunks - 1) * kChunkBytes));
+      held[i] = load_words<4>(source + (lesser(first + (i * kRowThreads), row_chunks - 1) * kChunkBytes));
     TW_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      const int64_t chunk = first + (i * row_threads());
+      const int64_t chunk = first + (i * kRowThreads);
       if (chunk < row_chunks) store_words(line + (chunk * kChunkBytes), held[i]);
     }
   }
