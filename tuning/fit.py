@@ -71,7 +71,7 @@ def fit(data: Data, guesses: np.ndarray) -> np.ndarray:
         bias = data.mean(error, interest)
         within = (error - bias[data.group]) * np.sqrt(interest)
         lost = data.mean(data.loss, np.exp(-data.over_least(estimates) / NEAR_TIE))
-        return np.concatenate([within[used[data.group]], 0.15 * bias[used], choice_weight * lost[used], 0.03 * change])
+        return np.concatenate([within[used[data.group]], 0.25 * bias[used], choice_weight * lost[used], 0.03 * change])
 
     # The loss of the choices has many local minima, so it joins only once the times are about right.
     change = np.zeros_like(guesses)

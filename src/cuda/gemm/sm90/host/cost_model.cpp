@@ -36,6 +36,11 @@ class Model {
     if (tile_.swap_ab() || sizes_.tile_n * key_.out_bytes % kSwizzleBytes != 0)
       time += (tile_.swap_ab() ? c_.narrow_store_ns : c_.straddling_store_ns) *
               (tile_.pingpong() ? c_.narrow_store_exposed : 1) * outputs() / kKib / key_.processors;
+    if (tile_.grouped() && tile_.pingpong() && !key_.gated) {
+      const double hidden = k_tiles_ / c_.grouped_store_k_tiles;
+      time += c_.grouped_store_ns * outputs() / kKib / key_.processors / (1 + (hidden * hidden));
+    }
+    if (tile_.grouped() && config_.cluster_size() > 1) time *= c_.grouped_cluster;
     if (config_.cluster_k > 1) {
       time += c_.cluster_reduce_kib_ns * tile_outputs() * 4 * (1 - (1.0 / config_.cluster_k));
       time += c_.cluster_wave_ns * (waves() - 1);
@@ -84,7 +89,8 @@ class Model {
   [[nodiscard]] double shared_kib() const { return operand_kib() + (sizes_.stage_bytes / kKib); }
 
   [[nodiscard]] double tile_slowdown() const {
-    if (tile_.grouped() && !tile_.pingpong() && !tile_.swap_ab()) return c_.grouped_drift;
+    if (tile_.grouped() && !tile_.pingpong() && !tile_.swap_ab())
+      return 1 + ((c_.grouped_drift - 1) * k_tiles_ / (k_tiles_ + c_.drift_k_tiles));
     if (tile_.pingpong()) return c_.pingpong;
     return tile_.mma_tiles_m() == 2 && !tile_.packed() ? c_.two_mma_tiles : 1;
   }
@@ -154,7 +160,8 @@ class Model {
                           ((real(key_.n * key_.taps) * weight_bytes) + real(key_.m * size_of(key_.type)))) +
                          (outputs() * key_.out_bytes);
     const bool splits_bytes = key_.packed && info_of(key_.format).bits == 8 && config_.cluster_k > 1;
-    return bytes * 1e9 * (splits_bytes ? c_.split_packed_dram : 1) * std::pow(c_.narrow_reads, ctas_per_sm() - 1) /
+    return bytes * 1e9 * (tile_.grouped() ? c_.grouped_dram : 1) * (splits_bytes ? c_.split_packed_dram : 1) *
+           std::pow(c_.narrow_reads, ctas_per_sm() - 1) /
            (c_.dram_efficiency * (key_.memory_bandwidth > 0 ? key_.memory_bandwidth : kH100Bandwidth));
   }
 

@@ -31,6 +31,8 @@ namespace tilewright::cuda::sm90 {
   X(pingpong, 1)                 /* This scales the mainloop and the power of ping-pong tiles. */                      \
   X(two_mma_tiles, 1)            /* This scales the mainloop of dense tiles with 256 rows. */                          \
   X(grouped_drift, 1.1)          /* Partial tiles put CTAs out of step, and they then share less in L2. */             \
+  X(drift_k_tiles, 16)           /* Tiles with this many k-tiles have half of that drift. */                           \
+  X(grouped_cluster, 1.05)       /* This scales a grouped cluster, whose CTAs wait for each other's partial tiles. */  \
   /* These make up an epilogue. Those for outputs count them in units of 1,024. */                                     \
   X(epilogue_ns, 1000)                                                                                                 \
   X(store_ns, 30)                                                                                                      \
@@ -40,6 +42,8 @@ namespace tilewright::cuda::sm90 {
   X(narrow_store_ns, 20)         /* Swapped tiles store rows of only 32 bytes. */                                      \
   X(straddling_store_ns, 20)     /* Other tiles may not end at a cache line. */                                        \
   X(narrow_store_exposed, 0.5)   /* Ping-pong hides all but this share of those two. */                                \
+  X(grouped_store_ns, 50)        /* Grouped ping-pong tiles take this more, which shows where k is short. */           \
+  X(grouped_store_k_tiles, 16)   /* This many k-tiles hide half of it. */                                              \
   X(epilogue_exposed, 0.1)       /* Another consumer's mainloop hides all but this share of the rest. */               \
   /* These are paid once in a launch. */                                                                               \
   X(cold_start_ns, 1000)         /* The CTA cannot start beside the previous kernel's. */                              \
@@ -54,6 +58,7 @@ namespace tilewright::cuda::sm90 {
   X(workspace_kib_ns, 0.5)                                                                                             \
   /* These limit the whole device. */                                                                                  \
   X(dram_efficiency, 0.9)                                                                                              \
+  X(grouped_dram, 1.1)           /* This slows memory for groups, whose CTAs start cold and end unevenly. */           \
   X(reread_weights, 1)           /* This slows memory where several clusters read the same weights. */                 \
   X(split_packed_dram, 1)        /* This slows memory where a cluster splits the k of 8-bit packed weights. */         \
   X(narrow_reads, 1)             /* This slows memory for each further CTA on a multiprocessor. */                     \
