@@ -1,6 +1,7 @@
 """Reads ptxas's reports in the log of a build with TILEWRIGHT_KERNEL_REPORT=ON: check_kernels.py LOG
 
-A tuned kernel may not spill, use local memory or have its wgmma serialised. Other kernels' spills are only listed.
+A tuned kernel may not spill, use local memory or have its wgmma serialised. Other kernels' spills are only listed,
+and so are those on cards after Hopper, for which nothing was tuned.
 """
 
 import pathlib
@@ -8,8 +9,10 @@ import re
 import sys
 
 TUNED = re.compile("sm90|pingpong|conv1d_fwd_channel|conv1d18Stream|_one_pass|top_k_ranks")
+LAST_TUNED_CARD = 90
 PROPERTIES = re.compile(
-    r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
+    r"for 'sm_(\d+)a?'\n.*Function properties for (\S+)\s+"
+    r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
 )
 
 
@@ -17,10 +20,10 @@ def main(log: str) -> int:
     text = pathlib.Path(log).read_text(errors="replace")
     kernels = PROPERTIES.findall(text)
     faults = [line.strip() for line in text.splitlines() if "wgmma" in line and "serialized" in line]
-    for name, stack, stores, loads in kernels:
+    for card, name, stack, stores, loads in kernels:
         if int(stack) or int(stores) or int(loads):
-            line = f"{name}: {stack} bytes of local memory, {stores} bytes spilled"
-            if TUNED.search(name):
+            line = f"{name} on sm_{card}: {stack} bytes of local memory, {stores} bytes spilled"
+            if TUNED.search(name) and int(card) <= LAST_TUNED_CARD:
                 faults.append(line)
             else:
                 print("note:", line)
