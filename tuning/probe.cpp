@@ -37,6 +37,7 @@ extern "C" const char* list_candidates(const char* line, double memory_bandwidth
   }
   if (!gpu::suits_stream(problem, device) || problem.staged_bytes > 0) return lines.c_str();
   const gpu::StreamKey stream_key(problem, device);
+  if (stream_key.m > kMostStreamedRows) return lines.c_str();
   for (const gpu::StreamConfig& config : gpu::candidates(stream_key)) {
     lines +=
         std::string(kStream) + name_of(config, stream_key) + " " + std::to_string(estimate(config, stream_key)) + "\n";

@@ -70,6 +70,9 @@ namespace tilewright::cuda::sm90 {
   X(power_smem_kib_ns, 1)
 // clang-format on
 
+/// With more rows for each weight, `stream` does not compete with this kernel.
+inline constexpr int64_t kMostStreamedRows = 32;
+
 struct CostConstants {
 #define TW_MEMBER(name, guess) double name;
   TW_FOR_EACH_COST_CONSTANT(TW_MEMBER)

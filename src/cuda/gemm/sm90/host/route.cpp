@@ -33,9 +33,6 @@ KernelConfig forced_config(std::string_view variant, const ProblemKey& key) {
 /// Once the tensor cores are the limit, cp.async slows them by more than a copy of the rows costs.
 constexpr int64_t kMostGatheredRows = 160;
 
-/// With more rows for each weight, `stream` never wins, and its cost model was not fitted.
-constexpr int64_t kMostStreamedRows = 32;
-
 double least_time(const ProblemKey& key) { return estimate(completed(best_config(key), key), key); }
 double least_stream_time(const gpu::StreamKey& key) { return gpu::estimate(gpu::best_config(key), key); }
 

@@ -57,7 +57,7 @@ std::string_view why_no_stream(const GemmProblem& problem, const DeviceFacts& de
 
 bool suits_stream(const GemmProblem& problem, const DeviceFacts& device) {
   // `pingpong` overtakes it later with packed weights, which it decodes through shared memory. Metal has no `pingpong`.
-  const int64_t most_rows = device.kind == DeviceKind::metal ? 32 : (problem.is_packed ? 64 : 16);
+  const int64_t most_rows = device.kind == DeviceKind::metal ? 32 : (problem.is_packed ? 256 : 16);
   return !problem.batch_invariant && features_of(problem).why_not_within(kStreamFeatures).empty() &&
          why_no_stream(problem, device).empty() && StreamKey(problem, device).m <= most_rows;
 }
