@@ -1,6 +1,7 @@
 // The Hopper kernel's planner and tile scheduler, which need no GPU.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <map>
