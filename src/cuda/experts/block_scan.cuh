@@ -19,8 +19,9 @@ TW_DEVICE int exclusive_scan(int value, int& total) {
   if (lane == 31) warp_sums[threadIdx.x / 32] = inclusive;
   __syncthreads();
   const int own_warp = lane < blockDim.x / 32 ? warp_sums[lane] : 0;
-  const int before = total + __reduce_add_sync(~0U, lane < threadIdx.x / 32 ? own_warp : 0) + inclusive - value;
-  total += __reduce_add_sync(~0U, own_warp);
+  const int before =
+      total + static_cast<int>(__reduce_add_sync(~0U, lane < threadIdx.x / 32 ? own_warp : 0)) + inclusive - value;
+  total += static_cast<int>(__reduce_add_sync(~0U, own_warp));
   return before;
 }
 
