@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs tests/cpu in other builds: test_cpu.sh [address] [thread] [arm]. By default, all three.
-# On Debian it needs libgtest-dev and libhwy-dev, and for Arm g++-aarch64-linux-gnu and qemu-user.
+# On Debian it needs libgtest-dev, and for Arm g++-aarch64-linux-gnu and qemu-user.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 

@@ -4,8 +4,8 @@
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/multiply.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 template <class Op>
 class BlockedTile {
@@ -140,5 +140,5 @@ inline void blocked(const GemmProblem& problem, const Tile& tile, bool packs_wei
   BlockedTile<FloatOp>(problem, tile, packs_weights, scratch).run();
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

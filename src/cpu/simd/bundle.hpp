@@ -4,8 +4,8 @@
 
 #include "cpu/simd/vectors.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 inline constexpr int kBundle = 4;
 inline constexpr int kBundleLanes = kBundle * kLanes;
@@ -30,19 +30,19 @@ struct Bundle {
   return result
 
 inline Bundle load_bundle(const float* from) { TW_EACH_V_IS(load(from + (v * kLanes))); }
-inline Bundle operator*(const Bundle& a, const Bundle& b) { TW_EACH_V_IS(hn::Mul(a[v], b[v])); }
-inline Bundle operator+(const Bundle& a, const Bundle& b) { TW_EACH_V_IS(hn::Add(a[v], b[v])); }
-inline Bundle operator-(const Bundle& a, const Bundle& b) { TW_EACH_V_IS(hn::Sub(a[v], b[v])); }
+inline Bundle operator*(const Bundle& a, const Bundle& b) { TW_EACH_V_IS(a[v] * b[v]); }
+inline Bundle operator+(const Bundle& a, const Bundle& b) { TW_EACH_V_IS(a[v] + b[v]); }
+inline Bundle operator-(const Bundle& a, const Bundle& b) { TW_EACH_V_IS(a[v] - b[v]); }
 inline Bundle unfused_multiply(const Bundle& a, const Bundle& b) { return a * b; }
-inline Bundle magnitude(const Bundle& x) { TW_EACH_V_IS(hn::Abs(x[v])); }
-inline Bundle fast_reciprocal(const Bundle& x) { TW_EACH_V_IS(hn::Div(splat(1.0F), x[v])); }
+inline Bundle magnitude(const Bundle& x) { TW_EACH_V_IS(absolute(x[v])); }
+inline Bundle fast_reciprocal(const Bundle& x) { TW_EACH_V_IS(splat(1.0F) / x[v]); }
 
 inline Bundle fused_multiply_add(const Bundle& a, const Bundle& b, const Bundle& c) {
-  TW_EACH_V_IS(hn::MulAdd(a[v], b[v], c[v]));
+  TW_EACH_V_IS(mul_add(a[v], b[v], c[v]));
 }
 
 inline Bundle if_negative(const Bundle& x, const Bundle& then, const Bundle& otherwise) {
-  TW_EACH_V_IS(hn::IfThenElse(hn::Lt(x[v], splat(0.0F)), then[v], otherwise[v]));
+  TW_EACH_V_IS(x[v] < 0.0F ? then[v] : otherwise[v]);
 }
 
 /// 2^(-x * factor) = whole * above / below, within 6e-7. A sigmoid divides anyway, so a ratio is cheaper than a
@@ -53,14 +53,14 @@ struct Exp2Ratio {
   Exp2Ratio(Bundle x, float factor) {
     const Floats rounder = splat(0x1.8p23F + 127.0F);  // Adding it leaves the biased exponent in the low bits.
     const Floats slope = splat(8.67780089F);
-    TW_EACH_V x[v] = hn::Min(hn::Max(x[v], splat(-128.0F / factor)), splat(127.0F / factor));
-    TW_EACH_V whole[v] = hn::MulAdd(x[v], splat(-factor), rounder);
-    TW_EACH_V x[v] = hn::MulAdd(x[v], splat(-factor), hn::Sub(rounder, whole[v]));
+    TW_EACH_V x[v] = clamp(x[v], -128.0F / factor, 127.0F / factor);
+    TW_EACH_V whole[v] = mul_add(x[v], splat(-factor), rounder);
+    TW_EACH_V x[v] = mul_add(x[v], splat(-factor), rounder - whole[v]);
     TW_EACH_V {
-      const Floats even = hn::MulAdd(x[v], x[v], splat(25.0389963F));
-      whole[v] = from_bits(hn::ShiftLeft<23>(bits_of(whole[v])));
-      above[v] = hn::MulAdd(x[v], slope, even);
-      below[v] = hn::NegMulAdd(x[v], slope, even);
+      const Floats even = mul_add(x[v], x[v], splat(25.0389963F));
+      whole[v] = from_bits(bits_of(whole[v]) << 23U);
+      above[v] = mul_add(x[v], slope, even);
+      below[v] = mul_add(-x[v], slope, even);
     }
   }
 
@@ -70,16 +70,16 @@ struct Exp2Ratio {
 
 inline Bundle exp2_negated(const Bundle& x, float factor) {
   const Exp2Ratio power(x, factor);
-  TW_EACH_V_IS(hn::Mul(power.whole[v], hn::Div(power.above[v], power.below[v])));
+  TW_EACH_V_IS(power.whole[v] * (power.above[v] / power.below[v]));
 }
 
 inline Bundle sigmoid_base2(const Bundle& x, float factor) {
   const Exp2Ratio power(x, factor);
   const Bundle denominator = power.sigmoid_denominator();
-  TW_EACH_V_IS(hn::Div(power.below[v], denominator[v]));
+  TW_EACH_V_IS(power.below[v] / denominator[v]);
 }
 
 #undef TW_EACH_V_IS
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

@@ -6,8 +6,8 @@
 #include "cpu/simd/conv1d_runs.hpp"
 #include "kernels/conv1d/accessor.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 /// The part of a tile that lies in one sequence, or between sequences, where outputs are zero.
 struct Segment {
@@ -29,7 +29,7 @@ inline Segment segment_at(const Conv1dParams& params, int64_t token, int64_t las
   return {sequence, token - sequence.start, lesser(sequence.length, last - sequence.start)};
 }
 
-HWY_INLINE uintptr_t input_address(const Conv1dParams& params, int64_t sequence, int64_t channel, int64_t token) {
+TW_SIMD_INLINE uintptr_t input_address(const Conv1dParams& params, int64_t sequence, int64_t channel, int64_t token) {
   const MatrixRef& x = params.x;
   return reinterpret_cast<uintptr_t>(x.data) + (offset_of(x, sequence, channel, token) * size_of(x.dtype));
 }
@@ -171,5 +171,5 @@ inline void conv1d_tile(const Conv1dParams& params, const Conv1dTile& tile, Scra
   conv1d_along_channels(params, tile, /*heads_only=*/!tile.along_channels, scratch);
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

@@ -6,8 +6,8 @@
 #include "cpu/simd/epilogue.hpp"
 #include "kernels/conv1d/params.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 inline constexpr int kTapPitch = kMaxConv1dChannels + kSlack;
 
@@ -24,7 +24,7 @@ struct OutputRun {
 
 /// With PerLane, taps and biases are lines like the inputs. Separate passes are faster than one long chain of results.
 template <bool PerLane>
-HWY_NOINLINE void convolve(const Conv1dParams& params, const OutputRun run) {
+TW_NOINLINE void convolve(const Conv1dParams& params, const OutputRun run) {
   constexpr int kPiece = 256;
   const int width = params.width;
   const int input_size = size_of(params.x.dtype);
@@ -45,7 +45,7 @@ HWY_NOINLINE void convolve(const Conv1dParams& params, const OutputRun run) {
         const float* const inputs = run.inputs[tap] + i;
         const float* const taps = PerLane ? run.taps + (tap * kTapPitch) + i : run.taps + tap;
         TW_EACH_V {
-          acc[v] = hn::MulAdd(PerLane ? load(taps + (v * kLanes)) : splat(*taps), load(inputs + (v * kLanes)), acc[v]);
+          acc[v] = mul_add(PerLane ? load(taps + (v * kLanes)) : splat(*taps), load(inputs + (v * kLanes)), acc[v]);
         }
       }
       TW_EACH_V store(acc[v], values + (i - first) + (v * kLanes));
@@ -62,31 +62,31 @@ inline constexpr int kPairsPiece = 512;
 inline constexpr int kUsualWidth = 4;
 
 /// Whether the functions below can run along this axis.
-HWY_INLINE bool has_pairs(const Conv1dParams& params, int64_t MatrixRef::* axis) {
+TW_SIMD_INLINE bool has_pairs(const Conv1dParams& params, int64_t MatrixRef::* axis) {
   return params.x.dtype == DType::bf16 && params.out.dtype == DType::bf16 && params.x.*axis == 1 &&
          params.out.*axis == 1;
 }
 
 /// Results carry their operands' NaNs, and with these none needs a test before it is rounded.
-HWY_INLINE Floats tamed(Floats terms) { return hn::IfThenElse(hn::IsNaN(terms), splat(quiet_nan()), terms); }
+TW_SIMD_INLINE Floats tamed(Floats terms) { return nan_mask(terms) != 0U ? splat(quiet_nan()) : terms; }
 
 inline void split_pairs(const float* from, int count, float* to) {
   for (int i = 0; i < count; i += 2 * kLanes) {
-    store(tamed(hn::ConcatEven(kF32, load(from + i + kLanes), load(from + i))), to + i);
-    store(tamed(hn::ConcatOdd(kF32, load(from + i + kLanes), load(from + i))), to + i + kLanes);
+    store(tamed(shuffle<every_other<0>>(load(from + i), load(from + i + kLanes))), to + i);
+    store(tamed(shuffle<every_other<1>>(load(from + i), load(from + i + kLanes))), to + i + kLanes);
   }
 }
 
-HWY_INLINE Floats load_half(const int16_t* pairs, int odd) {
-  const Ints bits = hn::BitCast(kI32, hn::LoadU(kI16, pairs));
-  return from_bits(odd != 0 ? hn::And(bits, hn::Set(kI32, ~0xFFFF)) : hn::ShiftLeft<16>(bits));
+TW_SIMD_INLINE Floats load_half(const int16_t* pairs, int odd) {
+  const auto bits = load<Words>(pairs);
+  return from_bits(odd != 0 ? bits & ~0xFFFFU : bits << 16U);
 }
 
 /// Activates and stores one piece. Prefetches go where there is the most arithmetic to hide them.
 template <bool Silu>
-HWY_NOINLINE void finish_pairs_with(const float* values, int64_t count, int16_t* out, uintptr_t ahead,
-                                    int64_t out_ahead) {
-  const auto prefetch_at = [&](int64_t i) HWY_ATTR {
+TW_NOINLINE void finish_pairs_with(const float* values, int64_t count, int16_t* out, uintptr_t ahead,
+                                   int64_t out_ahead) {
+  const auto prefetch_at = [&](int64_t i) TW_TARGET_LAMBDA {
     TW_UNROLL_ALL
     for (int lane = 0; lane < kBundleLanes; lane += 32) {
       prefetch(ahead + ((i + lane) * 2));
@@ -106,22 +106,21 @@ HWY_NOINLINE void finish_pairs_with(const float* values, int64_t count, int16_t*
     Bundle y;
     TW_EACH_V y[v] = load(values + i + (v * kLanes));
     if constexpr (Silu) {
-      TW_EACH_V y[v] =
-          hn::Mul(y[v], hn::Div(load(numerators + i + (v * kLanes)), load(denominators + i + (v * kLanes))));
+      TW_EACH_V y[v] = y[v] * (load(numerators + i + (v * kLanes)) / load(denominators + i + (v * kLanes)));
     } else {
       prefetch_at(i);
     }
     TW_UNROLL_ALL
     for (int v = 0; v < kBundle; v += 2) {
-      const auto even = hn::BitCast(kI16, hn::ShiftRight<16>(round_tame_to_bf16(y[v])));
-      hn::StoreU(hn::OddEven(hn::BitCast(kI16, round_tame_to_bf16(y[v + 1])), even), kI16, out + i + (v * kLanes));
+      const auto even = as<Shorts>(round_tame_to_bf16(y[v]) >> 16U);
+      store(shuffle<alternating>(even, as<Shorts>(round_tame_to_bf16(y[v + 1]))), out + i + (v * kLanes));
     }
   }
 }
 
 /// The piece starts `first` elements after the run, in x as in the output.
-HWY_INLINE void finish_pairs(const Conv1dParams& params, const OutputRun& run, const float* values, int64_t count,
-                             int64_t first) {
+TW_SIMD_INLINE void finish_pairs(const Conv1dParams& params, const OutputRun& run, const float* values, int64_t count,
+                                 int64_t first) {
   (params.activation == Activation::silu
        ? finish_pairs_with<true>
        : finish_pairs_with<false>)(values, count, static_cast<int16_t*>(params.out.data) + run.offset + first,
@@ -130,7 +129,7 @@ HWY_INLINE void finish_pairs(const Conv1dParams& params, const OutputRun& run, c
 
 /// `x` is the first tap's input. Even and odd outputs share all but one of their inputs.
 template <int Width>
-HWY_NOINLINE void convolve_token_pairs(const Conv1dParams& params, const int16_t* x, const OutputRun run) {
+TW_NOINLINE void convolve_token_pairs(const Conv1dParams& params, const int16_t* x, const OutputRun run) {
   const int width = Width > 0 ? Width : params.width;
   const Floats bias = tamed(splat(*run.bias));
   Floats taps[kMaxConv1dWidth];
@@ -145,9 +144,9 @@ HWY_NOINLINE void convolve_token_pairs(const Conv1dParams& params, const int16_t
       Floats input = load_half(x + first + i, 0);
 #pragma GCC unroll 4
       for (int tap = 0; tap < width; ++tap) {
-        even = hn::MulAdd(taps[tap], input, even);
+        even = mul_add(taps[tap], input, even);
         input = load_half(x + first + i + tap, 1);
-        odd = hn::MulAdd(taps[tap], input, odd);
+        odd = mul_add(taps[tap], input, odd);
       }
       store(even, values + i);
       store(odd, values + i + kLanes);
@@ -158,7 +157,7 @@ HWY_NOINLINE void convolve_token_pairs(const Conv1dParams& params, const int16_t
 
 /// `x` is the first tap's input for the first of `Tokens` tokens, which share their taps and most of their inputs.
 template <int Width, int Tokens>
-HWY_NOINLINE void convolve_channel_pairs(const Conv1dParams& params, const int16_t* x, const OutputRun run) {
+TW_NOINLINE void convolve_channel_pairs(const Conv1dParams& params, const int16_t* x, const OutputRun run) {
   const int width = Width > 0 ? Width : params.width;
   const int64_t step = params.x.col_stride;
   alignas(64) float values[Tokens][kPairsPiece];
@@ -175,8 +174,7 @@ HWY_NOINLINE void convolve_channel_pairs(const Conv1dParams& params, const int16
         for (int tap = 0; tap < width; ++tap) {
           const Floats taps = load(run.taps + (tap * kTapPitch) + at);
           TW_UNROLL_ALL
-          for (int t = 0; t < Tokens; ++t)
-            acc[t] = hn::MulAdd(taps, load_half(x + ((tap + t) * step) + i, odd), acc[t]);
+          for (int t = 0; t < Tokens; ++t) acc[t] = mul_add(taps, load_half(x + ((tap + t) * step) + i, odd), acc[t]);
         }
         TW_UNROLL_ALL
         for (int t = 0; t < Tokens; ++t) store(acc[t], values[t] + (at - first));
@@ -194,5 +192,5 @@ HWY_NOINLINE void convolve_channel_pairs(const Conv1dParams& params, const int16
   }
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

@@ -6,8 +6,8 @@
 
 #include "cpu/simd/multiply.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 /// A decoder reads one weight row in steps of kVectors vectors. A step of a scaled format has one scale for each lane.
 struct WeightRow {
@@ -24,7 +24,7 @@ struct PlainDecoder {
   static constexpr int kScaleGroup = ScaleGroup;
   static constexpr float kShortfall = 1.0F;
 
-  static HWY_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
+  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
     TW_UNROLL_ALL
     for (int v = 0; v < kVectors; ++v) {
       values[v] = Type == DType::i8 ? load_int8_pairs(codes + (v * kLanes * 2))
@@ -32,7 +32,7 @@ struct PlainDecoder {
     }
   }
 
-  static HWY_INLINE Floats scales(const float* scales) { return splat(*scales); }
+  static TW_SIMD_INLINE Floats scales(const float* scales) { return splat(*scales); }
 };
 
 /// Packed 8-bit weights, which are never NaN.
@@ -45,7 +45,7 @@ struct ByteDecoder {
   static constexpr int kScaleGroup = ScaleGroup;
   static constexpr float kShortfall = Type == DType::e4m3 ? kE4m3Shortfall : 1.0F;
 
-  static HWY_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
+  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
     TW_UNROLL_ALL
     for (int v = 0; v < kVectors; ++v) {
       values[v] =
@@ -53,36 +53,34 @@ struct ByteDecoder {
     }
   }
 
-  static HWY_INLINE Floats scales(const float* scales) { return splat(*scales); }
+  static TW_SIMD_INLINE Floats scales(const float* scales) { return splat(*scales); }
 };
 
 /// Looks up both bytes of each code's bf16. Lane l of vector v gets element 8 l + v, so a lane stays in one group.
-HWY_INLINE void look_up_nibbles(const uint8_t* codes, Bytes low_table, Bytes high_table, Floats (&values)[8]) {
+TW_SIMD_INLINE void look_up_nibbles(const uint8_t* codes, Bytes low_table, Bytes high_table, Floats (&values)[8]) {
   alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
-  const Bytes bytes = hn::TableLookupBytes(hn::LoadU(kU8, codes), hn::LoadDup128(kU8, kOrder));
+  const Bytes bytes = look_up(load<Bytes>(codes), repeat_block(load<ByteBlock>(kOrder)));
   TW_UNROLL_ALL
   for (int odd = 0; odd < 2; ++odd) {
-    const Bytes nibbles = odd == 0 ? hn::And(bytes, hn::Set(kU8, 15)) : hn::ShiftRight<4>(bytes);
-    const Bytes low = hn::TableLookupBytes(low_table, nibbles);
-    const Bytes high = hn::TableLookupBytes(high_table, nibbles);
+    const Bytes nibbles = odd == 0 ? bytes & 15 : bytes >> 4;
+    const Bytes low = look_up(low_table, nibbles);
+    const Bytes high = look_up(high_table, nibbles);
     TW_UNROLL_ALL
     for (int half = 0; half < 2; ++half) {
-      const Ints pairs =
-          hn::BitCast(kI32, half == 0 ? hn::InterleaveLower(kU8, low, high) : hn::InterleaveUpper(kU8, low, high));
-      values[(4 * half) + odd] = from_bits(hn::ShiftLeft<16>(pairs));
-      values[(4 * half) + 2 + odd] = from_bits(hn::And(pairs, hn::Set(kI32, ~0xFFFF)));
+      const auto pairs = as<Words>(half == 0 ? shuffle<interleaved<0>>(low, high) : shuffle<interleaved<1>>(low, high));
+      values[(4 * half) + odd] = from_bits(pairs << 16U);
+      values[(4 * half) + 2 + odd] = from_bits(pairs & ~0xFFFFU);
     }
   }
 }
 
 /// Gives each lane of a 4-bit step the scale of its group.
 template <int Group>
-HWY_INLINE Floats spread_scales(const float* scales) {
+TW_SIMD_INLINE Floats spread_scales(const float* scales) {
   if constexpr (Group >= 8 * kLanes) {
     return splat(*scales);
   } else {
-    const Ints groups = hn::ShiftRight<std::countr_zero(Group / 8U)>(hn::Iota(kI32, 0));
-    return hn::TableLookupLanes(load(scales), hn::IndicesFromVec(kF32, groups));
+    return look_up(load(scales), lane_numbers() / (Group / 8U));
   }
 }
 
@@ -95,20 +93,20 @@ struct Fp4Decoder {
   static constexpr int kScaleGroup = Format::info().group_size;
   static constexpr float kShortfall = 1.0F;
 
-  static HWY_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int depth, float* room) {
+  static TW_SIMD_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int depth, float* room) {
     load_group_scales(Format{}, weight, row, k, depth, room);
     return {codes_at(weight, Format::info(), row, k), room};
   }
 
-  static HWY_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
+  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
     alignas(16) static constexpr uint8_t kLow[16] = {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0,
                                                      0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
     alignas(16) static constexpr uint8_t kHigh[16] = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
                                                       0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
-    look_up_nibbles(codes, hn::LoadDup128(kU8, kLow), hn::LoadDup128(kU8, kHigh), values);
+    look_up_nibbles(codes, repeat_block(load<ByteBlock>(kLow)), repeat_block(load<ByteBlock>(kHigh)), values);
   }
 
-  static HWY_INLINE Floats scales(const float* scales) { return spread_scales<kScaleGroup>(scales); }
+  static TW_SIMD_INLINE Floats scales(const float* scales) { return spread_scales<kScaleGroup>(scales); }
 };
 
 /// The zero point chooses the lookup table, so subtracting it costs no arithmetic and cancels nothing. A row's "scales"
@@ -122,7 +120,7 @@ struct AffineDecoder {
   static constexpr int kScaleGroup = Span;
   static constexpr float kShortfall = 1.0F;
 
-  static HWY_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int depth, float* room) {
+  static TW_SIMD_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int depth, float* room) {
     const uint8_t* const codes = codes_at(weight, Format::info(), row, k);
     const uint32_t* const words = weight.group_words + group_word_index(weight, WeightLayout::rows, row, k);
     if constexpr (Span == group_word::kLongestSpan) return {codes, reinterpret_cast<const float*>(words)};
@@ -131,12 +129,12 @@ struct AffineDecoder {
     return {codes, room};
   }
 
-  static HWY_INLINE void decode(const uint8_t* codes, const float* words, Floats (&values)[kVectors]) {
-    look_up_nibbles(codes, table(kU8, words, 0), table(kU8, words, 1), values);
+  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* words, Floats (&values)[kVectors]) {
+    look_up_nibbles(codes, table(words, 0), table(words, 1), values);
   }
 
-  static HWY_INLINE Floats scales(const float* words) {
-    return from_bits(hn::AndNot(hn::Set(kI32, group_word::kZeroMask), bits_of(spread_scales<Span>(words))));
+  static TW_SIMD_INLINE Floats scales(const float* words) {
+    return from_bits(bits_of(spread_scales<Span>(words)) & ~group_word::kZeroMask);
   }
 
  private:
@@ -151,19 +149,16 @@ struct AffineDecoder {
   }();
 
   /// Each 16 bytes of a vector look up 32 codes, in their own table.
-  template <class D>
-  static HWY_INLINE hn::Vec<D> table(D d, const float* words, int byte) {
-    constexpr int kCodes = 2 * hn::MaxLanes(D());
-    if constexpr (kCodes <= Span) {
-      uint32_t word = 0;
-      std::memcpy(&word, words, sizeof(word));
-      return hn::LoadDup128(d, kTables.data() + (size_t{32} * group_word::zero_of(word)) + (16 * byte));
-    } else {
-      const hn::Half<D> half;
-      return hn::Combine(d, table(half, words + (kCodes / 2 / Span), byte), table(half, words, byte));
+  static TW_SIMD_INLINE Bytes table(const float* words, int byte) {
+    ByteBlock blocks[kBlocks];
+    TW_UNROLL_ALL
+    for (int i = 0; i < kBlocks; ++i) {
+      const size_t zero = group_word::zero_of(load<uint32_t>(words + (32 * i / Span)));
+      blocks[i] = load<ByteBlock>(kTables.data() + (32 * zero) + (16 * byte));
     }
+    return 32 * kBlocks <= Span ? repeat_block(blocks[0]) : join_blocks(blocks);
   }
 };
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

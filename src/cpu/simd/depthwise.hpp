@@ -4,26 +4,25 @@
 #include "cpu/simd/epilogue.hpp"
 #include "kernels/conv/im2col.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 /// A pixel's sums stay in registers over all its taps.
-HWY_INLINE void add_taps(const float* const* inputs, const float* taps, int tap_count, int pitch, int count,
-                         const float* bias, float* acc) {
+TW_SIMD_INLINE void add_taps(const float* const* inputs, const float* taps, int tap_count, int pitch, int count,
+                             const float* bias, float* acc) {
   int i = 0;
   for (; i + kBundleLanes <= count; i += kBundleLanes) {
     Bundle bundle;
     TW_EACH_V bundle[v] = load(bias + i + (v * kLanes));
     for (int tap = 0; tap < tap_count; ++tap) {
       const float* const weights = taps + (tap * pitch) + i;
-      TW_EACH_V bundle[v] = hn::MulAdd(load(inputs[tap] + i + (v * kLanes)), load(weights + (v * kLanes)), bundle[v]);
+      TW_EACH_V bundle[v] = mul_add(load(inputs[tap] + i + (v * kLanes)), load(weights + (v * kLanes)), bundle[v]);
     }
     TW_EACH_V store(bundle[v], acc + i + (v * kLanes));
   }
   for (; i < count; i += kLanes) {
     Floats sum = load(bias + i);
-    for (int tap = 0; tap < tap_count; ++tap)
-      sum = hn::MulAdd(load(inputs[tap] + i), load(taps + (tap * pitch) + i), sum);
+    for (int tap = 0; tap < tap_count; ++tap) sum = mul_add(load(inputs[tap] + i), load(taps + (tap * pitch) + i), sum);
     store(sum, acc + i);
   }
 }
@@ -80,5 +79,5 @@ inline void depthwise(const GemmProblem& problem, int64_t first_pixel, int64_t l
   }
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

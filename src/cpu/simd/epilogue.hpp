@@ -3,8 +3,8 @@
 
 #include "cpu/simd/bundle.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 template <class Op>
 __attribute__((flatten)) void activate_bundles(float* values, const float* up, int count) {
@@ -39,11 +39,11 @@ inline void load_terms(const VectorRef& vector, int64_t batch, int64_t first, in
 
 /// Adds the residual to `count` activated values, and stores them. Neighbours lie `step` apart, a stride of each
 /// matrix.
-HWY_INLINE void write_out(const EpilogueParams& params, int64_t MatrixRef::* step, int64_t batch, int64_t row,
-                          int64_t col, float* values, int count, Scratch& scratch) {
+TW_SIMD_INLINE void write_out(const EpilogueParams& params, int64_t MatrixRef::* step, int64_t batch, int64_t row,
+                              int64_t col, float* values, int count, Scratch& scratch) {
   if (const MatrixRef& residual = params.residual; residual.data != nullptr) {
     widen(residual.data, residual.dtype, offset_of(residual, batch, row, col), residual.*step, count, scratch.residual);
-    for (int i = 0; i < count; i += kLanes) store(hn::Add(load(values + i), load(scratch.residual + i)), values + i);
+    for (int i = 0; i < count; i += kLanes) store(load(values + i) + load(scratch.residual + i), values + i);
   }
   narrow(values, count, params.out.data, params.out.dtype, offset_of(params.out, batch, row, col), params.out.*step);
 }
@@ -95,9 +95,9 @@ class TileEpilogue {
   }
 
  private:
-  HWY_INLINE Floats biased(const float* acc, int i, Floats row_scale) const {
-    const Floats sum = integers_ ? hn::ConvertTo(kF32, bits_of(load(acc + i))) : load(acc + i);
-    return hn::MulAdd(hn::Mul(sum, row_scale), load(scratch_.col_scales + i), load(scratch_.biases + i));
+  TW_SIMD_INLINE Floats biased(const float* acc, int i, Floats row_scale) const {
+    const Floats sum = integers_ ? int32_to_floats(load<Words>(acc + i)) : load(acc + i);
+    return mul_add(sum * row_scale, load(scratch_.col_scales + i), load(scratch_.biases + i));
   }
 
   const EpilogueParams& params_;
@@ -107,5 +107,5 @@ class TileEpilogue {
   bool direct_;  ///< The biased accumulators are the result, and go straight to memory.
 };
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

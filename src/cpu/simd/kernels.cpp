@@ -1,4 +1,4 @@
-// Compiled once for each SIMD target, which the build names in HWY_BASELINE_TARGETS.
+// Compiled once for each SIMD target.
 #include "cpu/kernels.hpp"
 
 #include "cpu/simd/blocked.hpp"
@@ -10,15 +10,15 @@
 
 namespace tilewright::cpu {
 
-constinit const Kernels TILEWRIGHT_KERNELS{.target = TILEWRIGHT_TARGET,
-                                           .lanes = HWY_NAMESPACE::kLanes,
-                                           .panel_vectors = HWY_NAMESPACE::kPanelVectors,
-                                           .blocked = HWY_NAMESPACE::blocked,
-                                           .stream = HWY_NAMESPACE::stream,
-                                           .depthwise = HWY_NAMESPACE::depthwise,
-                                           .conv1d = HWY_NAMESPACE::conv1d_tile,
-                                           .conv1d_states = HWY_NAMESPACE::conv1d_states,
-                                           .quantize_row = HWY_NAMESPACE::quantize_row,
-                                           .rms_norm_rows = HWY_NAMESPACE::rms_norm_rows};
+constinit const Kernels TILEWRIGHT_KERNELS{.target = TILEWRIGHT_TARGET_NAME,
+                                           .lanes = TILEWRIGHT_TARGET::kLanes,
+                                           .panel_vectors = TILEWRIGHT_TARGET::kPanelVectors,
+                                           .blocked = TILEWRIGHT_TARGET::blocked,
+                                           .stream = TILEWRIGHT_TARGET::stream,
+                                           .depthwise = TILEWRIGHT_TARGET::depthwise,
+                                           .conv1d = TILEWRIGHT_TARGET::conv1d_tile,
+                                           .conv1d_states = TILEWRIGHT_TARGET::conv1d_states,
+                                           .quantize_row = TILEWRIGHT_TARGET::quantize_row,
+                                           .rms_norm_rows = TILEWRIGHT_TARGET::rms_norm_rows};
 
 }  // namespace tilewright::cpu

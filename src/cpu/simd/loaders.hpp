@@ -4,13 +4,10 @@
 #include "cpu/simd/vectors.hpp"
 #include "kernels/conv/im2col.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
-HWY_INLINE Floats load_int8_pairs(const uint8_t* from) {
-  const hn::Rebind<int8_t, hn::ScalableTag<int16_t>> d;
-  return hn::BitCast(kF32, hn::PromoteTo(kI16, hn::LoadU(d, reinterpret_cast<const int8_t*>(from))));
-}
+TW_SIMD_INLINE Floats load_int8_pairs(const uint8_t* from) { return as<Floats>(load_int8_as_shorts(from)); }
 
 inline void widen_int8_pairs(const uint8_t* from, int64_t stride, int count, float* to) {
   int i = 0;
@@ -22,7 +19,7 @@ inline void widen_int8_pairs(const uint8_t* from, int64_t stride, int count, flo
   }
 }
 
-HWY_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
+TW_SIMD_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
   return weight.codes + (((row * row_pitch(weight.k, format)) + k) * format.bits / 8);
 }
 
@@ -44,21 +41,18 @@ template <class Scales>
 void decode_weights(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
                     float* to) {
   alignas(16) static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  const hn::Full128<uint8_t> d;
-  const hn::Full64<uint8_t> half;
-  const auto table = hn::Load(d, reinterpret_cast<const uint8_t*>(kDoubled));
+  const auto table = load<ByteBlock>(kDoubled);
   const uint8_t* codes = codes_at(weight, format.info(), row, k);
   alignas(64) uint8_t doubled[kChunk];
   for (int i = 0; i < count; i += 16) {
-    const auto bytes = hn::ZeroExtendVector(d, hn::LoadU(half, codes + (i / 2)));
-    const auto nibbles = hn::InterleaveLower(d, hn::And(bytes, hn::Set(d, 15)), hn::ShiftRight<4>(bytes));
-    hn::Store(hn::TableLookupBytes(table, nibbles), d, doubled + i);
+    const auto bytes = as<ByteBlock>(PairBlock{load<uint64_t>(codes + (i / 2)), 0});
+    store(look_up(table, shuffle<interleaved<0>>(bytes & 15, bytes >> 4)), doubled + i);
   }
   float scales[kChunk / 16];
   load_group_scales(format, weight, row, k, count, scales);
   for (int i = 0; i < count; i += kLanes) {
     const Floats scale = splat(scales[i / format.info().group_size]);
-    store(hn::Mul(hn::Mul(load_as<DType::i8>(doubled + i), splat(0.5F)), scale), to + i);
+    store((load_as<DType::i8>(doubled + i) * splat(0.5F)) * scale, to + i);
   }
 }
 
@@ -67,28 +61,27 @@ template <class Format>
   requires(Format::info().scaling == Scaling::affine_groups)
 void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
   constexpr int kRun = group_word::kShortestSpan;
-  const hn::Full128<uint8_t> d;
   const uint8_t* codes = codes_at(weight, Format::info(), row, k);
   const uint32_t* words = weight.group_words + group_word_index(weight, WeightLayout::rows, row, 0);
   const int span = weight.group_span;
   alignas(64) uint8_t steps[kChunk];
   for (int i = 0; i < count; i += kRun) {
-    const auto zero = hn::Set(d, group_word::zero_of(words[group_word::entry_of(k + i, span)]));
-    const auto bytes = hn::LoadU(d, codes + (i / 2));
-    const auto even = hn::Sub(hn::And(bytes, hn::Set(d, 15)), zero);
-    const auto odd = hn::Sub(hn::ShiftRight<4>(bytes), zero);
-    hn::Store(hn::InterleaveLower(d, even, odd), d, steps + i);
-    hn::Store(hn::InterleaveUpper(d, even, odd), d, steps + i + (kRun / 2));
+    const auto zero = static_cast<uint8_t>(group_word::zero_of(words[group_word::entry_of(k + i, span)]));
+    const auto bytes = load<ByteBlock>(codes + (i / 2));
+    const ByteBlock even = (bytes & 15) - zero;
+    const ByteBlock odd = (bytes >> 4) - zero;
+    store(shuffle<interleaved<0>>(even, odd), steps + i);
+    store(shuffle<interleaved<1>>(even, odd), steps + i + (kRun / 2));
   }
   for (int i = 0; i < count; i += kRun) {
     const Floats scale = splat(group_word::scale_of(words[group_word::entry_of(k + i, span)]));
     TW_UNROLL_ALL
-    for (int l = 0; l < kRun; l += kLanes) store(hn::Mul(load_as<DType::i8>(steps + i + l), scale), to + i + l);
+    for (int l = 0; l < kRun; l += kLanes) store(load_as<DType::i8>(steps + i + l) * scale, to + i + l);
   }
 }
 
 /// The scale of element k of a dense operand, in row `row` of its block scales.
-HWY_INLINE float block_scale_in(const MatrixRef& scales, int64_t row, int64_t k) {
+TW_SIMD_INLINE float block_scale_in(const MatrixRef& scales, int64_t row, int64_t k) {
   return static_cast<const float*>(scales.data)[offset_of(scales, 0, row, k / kScaleBlock)];
 }
 
@@ -98,20 +91,21 @@ template <class Format>
 void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
   widen(weight.codes, Format::info().code_type, (row * weight.k) + k, 1, count, to);
   for (int i = 0; weight.block_scales != nullptr && i < count; i += kLanes) {
-    store(hn::Mul(load(to + i), splat(block_scale_at(weight, row, k + i))), to + i);
+    store(load(to + i) * splat(block_scale_at(weight, row, k + i)), to + i);
   }
 }
 
-HWY_INLINE bool taps_touch(const ConvGeometry& conv) {
+TW_SIMD_INLINE bool taps_touch(const ConvGeometry& conv) {
   return conv.dilation_w == 1 && conv.pixel_stride == conv.channels;
 }
-HWY_INLINE int32_t last_anchor_x(const ConvGeometry& conv) {
+TW_SIMD_INLINE int32_t last_anchor_x(const ConvGeometry& conv) {
   return ((conv.out_width - 1) * conv.stride_w) - conv.pad_left;
 }
 
 /// Evenly spaced lines of at least one vector each.
 template <DType Type>
-HWY_INLINE void widen_lines(const uint8_t* from, int64_t spacing, int lines, int64_t count, float* to, int64_t pitch) {
+TW_SIMD_INLINE void widen_lines(const uint8_t* from, int64_t spacing, int lines, int64_t count, float* to,
+                                int64_t pitch) {
   constexpr int kSize = size_of(Type);
   for (int line = 0; line < lines; ++line) {
     const uint8_t* const source = from + (line * spacing * kSize);
@@ -293,7 +287,7 @@ class Lines {
   void apply_block_scales(int64_t row, int64_t k, int depth, float* values) const {
     const int64_t scale_row = row / rows_per_scale_;
     for (int i = 0; i < depth; i += kLanes) {
-      store(hn::Mul(hn::LoadU(kF32, values + i), splat(block_scale_in(block_scales_, scale_row, k + i))), values + i);
+      store(TILEWRIGHT_TARGET::load(values + i) * splat(block_scale_in(block_scales_, scale_row, k + i)), values + i);
     }
   }
 
@@ -316,5 +310,5 @@ class Lines {
   bool packed_, patches_;
 };
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

@@ -3,10 +3,10 @@
 
 #include "cpu/simd/loaders.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
-inline constexpr int kPanelVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  ///< AVX2 has half as many registers
+inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanel = kPanelVectors * kLanes;
 
 struct FloatOp {
@@ -15,13 +15,13 @@ struct FloatOp {
   static constexpr int kWordsPerStep = 1;
   static constexpr bool kCorrected = false;
 
-  static HWY_INLINE Floats add(Floats a, Floats b) { return hn::Add(a, b); }
-  static HWY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return hn::MulAdd(a, b, sum); }
-  static HWY_INLINE Floats total(Floats acc) { return hn::SumOfLanes(kF32, acc); }
+  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return a + b; }
+  static TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return TILEWRIGHT_TARGET::mul_add(a, b, sum); }
+  static TW_SIMD_INLINE Floats total(Floats acc) { return sum_in_every_lane(acc); }
 
   template <int Vectors>
-  static HWY_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
-                              Floats (&acc)[kStrip][Vectors]) {
+  static TW_SIMD_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
+                                  Floats (&acc)[kStrip][Vectors]) {
     Floats packed[Vectors];
     TW_UNROLL_ALL
     for (int v = 0; v < Vectors; ++v) packed[v] = load(panel + (v * kLanes));
@@ -43,24 +43,19 @@ struct IntegerOp {
   static constexpr int kWordsPerStep = 2;
   static constexpr bool kCorrected = true;
 
-  static HWY_INLINE Floats add(Floats a, Floats b) { return from_bits(hn::Add(bits_of(a), bits_of(b))); }
-  static HWY_INLINE Floats negated(Floats a) { return from_bits(hn::Neg(bits_of(a))); }
-  static HWY_INLINE Floats total(Floats acc) { return from_bits(hn::SumOfLanes(kI32, bits_of(acc))); }
+  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return from_bits(bits_of(a) + bits_of(b)); }
+  static TW_SIMD_INLINE Floats negated(Floats a) { return from_bits(-bits_of(a)); }
+  static TW_SIMD_INLINE Floats total(Floats acc) { return from_bits(sum_in_every_lane(bits_of(acc))); }
 
-  static HWY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
-    Ints second = hn::Zero(kI32);
-    const Ints first =
-        hn::ReorderWidenMulAccumulate(kI32, hn::BitCast(kI16, a), hn::BitCast(kI16, b), hn::Zero(kI32), second);
-    return add(sum, from_bits(hn::RearrangeToOddPlusEven(first, second)));
+  static TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
+    return add(sum, from_bits(dot_int16(as<Shorts>(a), as<Shorts>(b))));
   }
 
-  static HWY_INLINE Floats add_pairs(Floats a, Floats b) {
-    return hn::BitCast(kF32, hn::Add(hn::BitCast(kI16, a), hn::BitCast(kI16, b)));
-  }
+  static TW_SIMD_INLINE Floats add_pairs(Floats a, Floats b) { return as<Floats>(as<Shorts>(a) + as<Shorts>(b)); }
 
   template <int Vectors>
-  static HWY_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
-                              Floats (&acc)[kStrip][Vectors]) {
+  static TW_SIMD_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
+                                  Floats (&acc)[kStrip][Vectors]) {
     TW_UNROLL_ALL
     for (int i = 0; i < kStrip; ++i) {
       const Floats a0 = splat(lines[i][word]);
@@ -76,15 +71,18 @@ struct IntegerOp {
   }
 
   /// Minus the sum of a0 a1 along a broadcast line.
-  static HWY_INLINE float line_correction(float* line, int words) {
+  static TW_SIMD_INLINE float line_correction(float* line, int words) {
     fill(line + words, round_up(words, kLanes) - words, 0.0F);
     Floats sum = splat(0.0F);
-    for (int i = 0; i < words; i += kLanes) sum = mul_add(load(line + i), hn::DupOdd(load(line + i)), sum);
-    return hn::GetLane(negated(total(hn::OddEven(splat(0.0F), sum))));
+    for (int i = 0; i < words; i += kLanes) {
+      const Floats pairs = load(line + i);
+      sum = mul_add(pairs, shuffle<exchanged<1>>(pairs, pairs), sum);
+    }
+    return negated(total(shuffle<alternating>(sum, splat(0.0F))))[0];
   }
 
   /// Minus the sum of b0 b1 along each of a vector of packed lines.
-  static HWY_INLINE Floats lane_corrections(const float* panel, int width, int words) {
+  static TW_SIMD_INLINE Floats lane_corrections(const float* panel, int width, int words) {
     Floats sum = splat(0.0F);
     for (int i = 0; i < words; i += 2) sum = mul_add(load(panel + (i * width)), load(panel + ((i + 1) * width)), sum);
     return negated(sum);
@@ -104,7 +102,7 @@ struct Product {
 };
 
 template <class Op, int Vectors>
-HWY_NOINLINE void multiply(const Product& product) {
+TW_NOINLINE void multiply(const Product& product) {
   Floats acc[Op::kStrip][Vectors];
   TW_UNROLL_ALL
   for (int i = 0; i < Op::kStrip; ++i) {
@@ -154,12 +152,12 @@ HWY_NOINLINE void multiply(const Product& product) {
 }
 
 template <class Op, int Vectors = kPanelVectors>
-HWY_INLINE void multiply_panel(const Product& product, int width) {
+TW_SIMD_INLINE void multiply_panel(const Product& product, int width) {
   if constexpr (Vectors > 1) {
     if (width < Vectors * kLanes) return multiply_panel<Op, Vectors - 1>(product, width);
   }
   multiply<Op, Vectors>(product);
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

@@ -4,18 +4,18 @@
 #include "cpu/simd/vectors.hpp"
 #include "kernels/formats/quantize_jobs.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 /// For magnitudes up to 448. Adding a power of two 2^20 times the value's own leaves the rounded mantissa in the low
 /// bits.
-HWY_INLINE Ints e4m3_codes(Floats values) {
-  const Floats magnitude = hn::Abs(values);
-  const Ints exponent = hn::Max(hn::ShiftRight<23>(bits_of(magnitude)), hn::Set(kI32, 121));
-  const Ints shifter = hn::ShiftLeft<23>(hn::Add(exponent, hn::Set(kI32, 20)));
-  const Ints mantissa = hn::Sub(bits_of(hn::Add(magnitude, from_bits(shifter))), shifter);
-  const Ints code = hn::Add(mantissa, hn::ShiftLeft<3>(hn::Sub(exponent, hn::Set(kI32, 121))));
-  return hn::Or(code, hn::And(hn::ShiftRight<24>(bits_of(values)), hn::Set(kI32, 0x80)));
+TW_SIMD_INLINE Words e4m3_codes(Floats values) {
+  const Floats magnitude = absolute(values);
+  const Words exponent = maximum(bits_of(magnitude) >> 23U, Words{} + 121U);
+  const Words shifter = (exponent + 20U) << 23U;
+  const Words mantissa = bits_of(magnitude + from_bits(shifter)) - shifter;
+  const Words code = mantissa + ((exponent - 121U) << 3U);
+  return code | ((bits_of(values) >> 24U) & 0x80U);
 }
 
 /// Rounds columns [first, end) of a row, and returns their scale.
@@ -24,14 +24,14 @@ inline float quantize_group(const QuantizeRowsProblem& problem, int64_t row, int
   constexpr int kPiece = 4096;
   const MatrixRef& x = problem.x;
   float* const values = scratch.packed;
-  Ints maxima = hn::Zero(kI32);
+  Words maxima = Words{};
   for (int64_t col = first; col < end; col += kPiece) {
     const auto count = static_cast<int>(lesser<int64_t>(kPiece, end - col));
     widen(x.data, x.dtype, offset_of(x, 0, row, col), x.col_stride, count, values);
     store(splat(0.0F), values + count);
-    for (int i = 0; i < count; i += kLanes) maxima = hn::Max(maxima, bits_of(hn::Abs(load(values + i))));
+    for (int i = 0; i < count; i += kLanes) maxima = maximum(maxima, bits_of(absolute(load(values + i))));
   }
-  const auto largest = bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kI32, maxima)));
+  const auto largest = bit_cast<float>(largest_lane(maxima));
   const bool finite = magnitude_bits(largest) < kInfinityBits;
   const bool integers = problem.q.dtype == DType::i8;
   const float limit = integers ? 127.0F : 448.0F;
@@ -48,11 +48,10 @@ inline float quantize_group(const QuantizeRowsProblem& problem, int64_t row, int
       widen(x.data, x.dtype, offset_of(x, 0, row, col), x.col_stride, count, values);
     }
     for (int i = 0; i < count; i += kLanes) {
-      const Floats scaled = hn::Mul(hn::Mul(load(values + i), splat(lift)), factor);
-      const Floats clamped = hn::Min(hn::Max(scaled, splat(-limit)), splat(limit));
-      const Ints code =
-          integers ? hn::And(bits_of(hn::Add(clamped, splat(0x1.8p23F))), hn::Set(kI32, 0xFF)) : e4m3_codes(clamped);
-      hn::StoreU(hn::DemoteTo(Narrow<uint8_t>(), code), Narrow<uint8_t>(), codes + i);
+      const Floats scaled = (load(values + i) * splat(lift)) * factor;
+      const Floats clamped = clamp(scaled, -limit, limit);
+      const Words code = integers ? bits_of(clamped + splat(0x1.8p23F)) & 0xFFU : e4m3_codes(clamped);
+      store_as_bytes(code, codes + i);
     }
     if (problem.q.col_stride == 1) {
       std::memcpy(&byte_at(problem.q, row, col), codes, count);
@@ -72,5 +71,5 @@ inline void quantize_row(const QuantizeRowsProblem& problem, int64_t row, Scratc
   }
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

@@ -4,8 +4,8 @@
 #include "cpu/simd/epilogue.hpp"
 #include "kernels/rows/elements.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 /// Fills whole vectors, with zeros after `count` elements.
 inline void widen_row(RowRef row, int64_t col, int count, float* to) {
@@ -32,19 +32,19 @@ inline void rms_norm_rows(const RmsNormProblem& problem, int64_t first, int64_t 
   for (int64_t row = first; row < last; ++row) {
     const RowRef x = row_of(problem.axes, problem.x, row);
     const RowRef residual = row_of(problem.axes, problem.residual, row);
-    const auto load_sums = [&](int64_t col, int count) HWY_ATTR {
+    const auto load_sums = [&](int64_t col, int count) TW_TARGET_LAMBDA {
       widen_row(x, col, count, values);
       if (residual.data == nullptr) return;
       widen_row(residual, col, count, residuals);
-      for (int i = 0; i < count; i += kLanes) store(hn::Add(load(values + i), load(residuals + i)), values + i);
+      for (int i = 0; i < count; i += kLanes) store(load(values + i) + load(residuals + i), values + i);
     };
     float squares = 0;
     for (int64_t col = 0; col < problem.cols; col += kPiece) {
       const int count = count_at(col);
       load_sums(col, count);
       Floats sums = splat(0.0F);
-      for (int i = 0; i < count; i += kLanes) sums = hn::MulAdd(load(values + i), load(values + i), sums);
-      squares += hn::GetLane(hn::SumOfLanes(kF32, sums));
+      for (int i = 0; i < count; i += kLanes) sums = mul_add(load(values + i), load(values + i), sums);
+      squares += sum_in_every_lane(sums)[0];
     }
     const Floats factor = splat(rows::inverse_rms(squares, static_cast<float>(problem.cols), problem.eps));
     const Floats offset = splat(problem.weight_offset);
@@ -56,7 +56,7 @@ inline void rms_norm_rows(const RmsNormProblem& problem, int64_t first, int64_t 
       }
       if (problem.sum.data != nullptr) narrow_row(values, count, row_of(problem.axes, problem.sum, row), col);
       for (int i = 0; i < count; i += kLanes) {
-        store(hn::Mul(hn::Mul(load(values + i), factor), hn::Add(offset, load(weights + i))), values + i);
+        store((load(values + i) * factor) * (offset + load(weights + i)), values + i);
       }
       activate(problem.activation, values, count);
       narrow_row(values, count, row_of(problem.axes, problem.out, row), col);
@@ -64,5 +64,5 @@ inline void rms_norm_rows(const RmsNormProblem& problem, int64_t first, int64_t 
   }
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;

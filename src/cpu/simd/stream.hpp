@@ -5,8 +5,8 @@
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/multiply.hpp"
 
-HWY_BEFORE_NAMESPACE();
-namespace tilewright::cpu::HWY_NAMESPACE {
+TW_BEGIN_TARGET;
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 inline constexpr int kStreamWords = 4096;  ///< This many words of each row of A are taken at a time.
 
@@ -51,7 +51,7 @@ class StreamTile {
   [[nodiscard]] float* row_of_a(int i) const { return scratch_.packed + (i * kPitch); }
   [[nodiscard]] float* acc_of(int i) const { return scratch_.acc + (i * 2 * kMaxLines); }
 
-  static HWY_INLINE void add_to(float& sum, Floats lanes) { sum = hn::GetLane(Op::add(splat(sum), Op::total(lanes))); }
+  static TW_SIMD_INLINE void add_to(float& sum, Floats lanes) { sum = Op::add(splat(sum), Op::total(lanes))[0]; }
 
   void load_rows(int64_t k, int depth, int whole) {
     const int words = round_up(ceil_div(depth, Op::kPerWord), kLanes);
@@ -66,7 +66,7 @@ class StreamTile {
     }
   }
 
-  HWY_INLINE WeightRow open(int line, int64_t k, int depth, float* room) const {
+  TW_SIMD_INLINE WeightRow open(int line, int64_t k, int depth, float* room) const {
     const int64_t row = weights_.row_of(line);
     const PackedRef& packed = problem_.packed;
     if constexpr (Decoder::kBits == 4) {
@@ -84,7 +84,7 @@ class StreamTile {
   }
 
   template <int Rows>
-  HWY_NOINLINE void multiply(const WeightRow (&rows)[kLines], int depth, int first_row, int line, int spacing) const {
+  TW_NOINLINE void multiply(const WeightRow (&rows)[kLines], int depth, int first_row, int line, int spacing) const {
     constexpr int kStepBytes = kStep * Decoder::kBits / 8;
     constexpr int kAheadBytes = 512;
     Floats acc[kLines][Rows];
@@ -108,7 +108,7 @@ class StreamTile {
             sum = Op::mul_add(values[v], load(a + (i * kPitch) + (v * kLanes)), sum);
           }
           if constexpr (Decoder::kScaleGroup > 0) {
-            sum = hn::MulAdd(sum, Decoder::scales(scales), acc[j][i]);
+            sum = mul_add(sum, Decoder::scales(scales), acc[j][i]);
           }
           pin(acc[j][i] = sum);
         }
@@ -117,7 +117,7 @@ class StreamTile {
     TW_UNROLL_ALL
     for (int i = 0; i < kLines * Rows; ++i) {
       Floats sum = acc[i / Rows][i % Rows];
-      if constexpr (Decoder::kShortfall != 1.0F) sum = hn::Mul(sum, splat(Decoder::kShortfall));
+      if constexpr (Decoder::kShortfall != 1.0F) sum = sum * splat(Decoder::kShortfall);
       add_to(acc_of(first_row + (i % Rows))[line + (i / Rows * spacing)], sum);
     }
   }
@@ -169,17 +169,17 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
         Floats sum = splat(0.0F);
         TW_UNROLL_ALL
         for (int l = 0; l < kLines; ++l) {
-          sum = hn::MulAdd(splat(a[l]), load_as<Type>(first + (l * line_bytes) + (col * size_of(Type))), sum);
+          sum = mul_add(splat(a[l]), load_as<Type>(first + (l * line_bytes) + (col * size_of(Type))), sum);
         }
-        store(hn::Add(sum, load(acc + col)), acc + col);
+        store(sum + load(acc + col), acc + col);
       }
       for (; col < tile.cols; col += kLanes) {
         Floats sum = splat(0.0F);
         for (int l = 0; l < depth; ++l) {
           widen(first, Type, (l * w.col_stride) + col, 1, lesser(kLanes, tile.cols - col), scratch.packed);
-          sum = hn::MulAdd(splat(a[l]), load(scratch.packed), sum);
+          sum = mul_add(splat(a[l]), load(scratch.packed), sum);
         }
-        store(hn::Add(sum, load(acc + col)), acc + col);
+        store(sum + load(acc + col), acc + col);
       }
     }
   }
@@ -226,5 +226,5 @@ inline void stream(const GemmProblem& problem, const Tile& tile, Scratch& scratc
   stream_for(problem)(problem, tile, scratch);
 }
 
-}  // namespace tilewright::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET
+TW_END_TARGET;
