@@ -5,6 +5,7 @@ target_sources(tilewright PRIVATE
   loops.cpp
   pages.cpp
   simd_routes.cpp
+  targets.cpp
   tasks.cpp
   tiling.cpp
 )
@@ -13,8 +14,7 @@ set_source_files_properties(loops.cpp TARGET_DIRECTORY tilewright PROPERTIES COM
 
 function(tilewright_add_simd_target target vector_bytes instructions)
   tilewright_add_objects(tilewright_${target} simd/kernels.cpp)
-  target_compile_definitions(tilewright_${target} PRIVATE TILEWRIGHT_TARGET=${target} TILEWRIGHT_TARGET_NAME="${target}"
-                             TILEWRIGHT_KERNELS=${target}_kernels TILEWRIGHT_VECTOR_BYTES=${vector_bytes})
+  target_compile_definitions(tilewright_${target} PRIVATE TILEWRIGHT_TARGET=${target} TILEWRIGHT_VECTOR_BYTES=${vector_bytes})
   if(instructions)
     target_compile_definitions(tilewright_${target} PRIVATE TILEWRIGHT_INSTRUCTIONS="${instructions}")
   endif()
@@ -35,5 +35,5 @@ else()
   message(FATAL_ERROR "Tilewright has no SIMD kernels for ${CMAKE_SYSTEM_PROCESSOR}. "
                       "To build its plain loops, which are several times slower, set CMAKE_ARGS=-DTILEWRIGHT_SIMD=OFF.")
 endif()
-set_source_files_properties(simd_routes.cpp TARGET_DIRECTORY tilewright
+set_source_files_properties(targets.cpp TARGET_DIRECTORY tilewright
                             PROPERTIES COMPILE_DEFINITIONS TILEWRIGHT_SIMD_${family})

@@ -1,8 +1,6 @@
 // What each SIMD target offers. A kernel does one task on the calling thread.
 #pragma once
 
-#include <string_view>
-
 #include "core/problem.hpp"
 #include "kernels/rows/params.hpp"
 
@@ -49,7 +47,6 @@ struct Conv1dTile {
 inline constexpr int kMaxConv1dChannels = 4096;
 
 struct Kernels {
-  std::string_view target;
   int lanes;          ///< A vector holds this many floats.
   int panel_vectors;  ///< The microkernel is this many vectors wide.
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
@@ -62,7 +59,21 @@ struct Kernels {
 };
 inline constexpr int kMaxDepthwiseTaps = 128;
 
-/// Only those of the build's architecture exist.
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels;
+/// Kernels for every processor that has an instruction set, and replacements for those that have dot products too.
+struct InstructionSet {
+  Kernels kernels;
+  decltype(Kernels::blocked) blocked_int8_dot, blocked_bf16_dot;
+};
+
+// Only those of the build's architecture exist.
+namespace avx512 {
+extern const InstructionSet instruction_set;
+}
+namespace avx2 {
+extern const InstructionSet instruction_set;
+}
+namespace neon {
+extern const InstructionSet instruction_set;
+}
 
 }  // namespace tilewright::cpu

@@ -6,28 +6,12 @@
 #include "cpu/groups.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/routes.hpp"
+#include "cpu/targets.hpp"
 #include "cpu/tasks.hpp"
 #include "cpu/tiling.hpp"
 
 namespace tilewright::cpu {
 namespace {
-
-/// The best first.
-std::vector<const Kernels*> find_targets() {
-  std::vector<const Kernels*> found;
-#if defined(TILEWRIGHT_SIMD_X86)
-  __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return {};
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw")) {
-    found.push_back(&avx512_kernels);
-  }
-  found.push_back(&avx2_kernels);
-#elif defined(TILEWRIGHT_SIMD_NEON)
-  found.push_back(&neon_kernels);
-#endif
-  return found;
-}
 
 Scratch& scratch() {
   // On one huge page, the packed block spreads evenly over L2's sets.
@@ -42,34 +26,33 @@ Scratch& scratch() {
 template <class Problem>
 class SimdRoute : public Route<Problem> {
  public:
-  [[nodiscard]] Plan plan(const Problem& /*problem*/, const DeviceFacts& /*device*/,
-                          std::string_view variant) const final {
-    for (const Kernels* kernels : targets_) {
-      if (variant.empty() || variant == kernels->target) return {0, kernels};
+  [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& /*device*/, std::string_view variant) const final {
+    for (const Target& target : targets()) {
+      if ((variant.empty() || variant == target.name) && takes(target, problem)) return {0, &target};
     }
-    throw std::invalid_argument("this processor has no such SIMD target");
+    throw std::invalid_argument("this processor has no such SIMD target for these operands");
   }
 
-  [[nodiscard]] std::vector<std::string> variants(const Problem& /*problem*/,
-                                                  const DeviceFacts& /*device*/) const final {
+  [[nodiscard]] std::vector<std::string> variants(const Problem& problem, const DeviceFacts& /*device*/) const final {
     std::vector<std::string> names;
-    names.reserve(targets_.size());
-    for (const Kernels* kernels : targets_) names.emplace_back(kernels->target);
+    for (const Target& target : targets()) {
+      if (takes(target, problem)) names.emplace_back(target.name);
+    }
     return names;
   }
 
   [[nodiscard]] std::string variant_of(const Plan& plan) const final {
-    return std::string(plan.settings<const Kernels*>()->target);
+    return std::string(plan.settings<const Target*>()->name);
   }
 
   void launch(const Problem& problem, const Plan& plan, const LaunchContext& /*context*/) const final {
-    run(problem, *plan.settings<const Kernels*>());
+    run(problem, plan.settings<const Target*>()->kernels);
   }
 
  private:
   virtual void run(const Problem& problem, const Kernels& kernels) const = 0;
 
-  std::vector<const Kernels*> targets_ = find_targets();
+  [[nodiscard]] virtual bool takes(const Target& target, const Problem& /*problem*/) const { return !target.dot_type; }
 };
 
 /// Few rows take as long as reading the weights does.
@@ -87,7 +70,17 @@ bool can_stream(const GemmProblem& problem) {
   return problem.is_packed || problem.w.col_stride == 1 || across;
 }
 
-class BlockedRoute final : public SimdRoute<GemmProblem> {
+/// A route that runs the blocked kernel, for which some targets have a dot product of one type.
+class DotProductRoute : public SimdRoute<GemmProblem> {
+  [[nodiscard]] bool takes(const Target& target, const GemmProblem& problem) const final {
+    if (!target.dot_type) return true;
+    // Floats from a (K, N) weight already lie as a panel needs them, and pairs of them do not.
+    const bool rows_suit = problem.a.dtype == DType::i8 || problem.w.col_stride == 1;
+    return problem.a.dtype == target.dot_type && !problem.is_packed && !problem.is_conv && rows_suit;
+  }
+};
+
+class BlockedRoute final : public DotProductRoute {
   [[nodiscard]] std::string_view name() const override { return "blocked"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
@@ -129,7 +122,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
 };
 
 /// Each group takes the kernel that a product of its size would, and the tiles of all groups share one round of tasks.
-class GroupedRoute final : public SimdRoute<GemmProblem> {
+class GroupedRoute final : public DotProductRoute {
   struct Group {
     GemmProblem problem;
     Tiling tiling;
@@ -263,7 +256,7 @@ class NormLinesRoute final : public SimdRoute<RmsNormProblem> {
 }  // namespace
 
 void add_simd_routes(RouteTable& table) {
-  if (find_targets().empty()) return;
+  if (targets().empty()) return;
   static const DepthwiseRoute depthwise;
   static const StreamRoute stream;
   static const BlockedRoute blocked;

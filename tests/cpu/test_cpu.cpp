@@ -125,7 +125,7 @@ void expect_tiles_to_fit(const GemmProblem& problem, const Kernels& kernels, int
 }
 
 TEST(Tiling, FitsTheScratchMemoryAtAnySize) {
-  for (const Kernels& kernels : {Kernels{"", 4, 4}, Kernels{"", 8, 2}, Kernels{"", 16, 4}}) {
+  for (const Kernels& kernels : {Kernels{4, 4}, Kernels{8, 2}, Kernels{16, 4}}) {
     for (int64_t m = 1; m < 10'000'000; m += m + 1) {
       for (int64_t n = 2; n < 10'000'000; n += n + 2) {
         for (const Activation activation : {Activation::none, Activation::swiglu}) {

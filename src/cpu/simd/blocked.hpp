@@ -14,8 +14,8 @@ class BlockedTile {
       : k_(problem.k),
         depth_(chunk_depth(problem)),
         packs_weights_(packs_weights),
-        packed_(problem, tile, packs_weights),
-        broadcast_(problem, tile, !packs_weights),
+        packed_(problem, tile, packs_weights, Op::kAsStored),
+        broadcast_(problem, tile, !packs_weights, Op::kAsStored),
         width_(round_up(packed_.count(), kLanes)),
         epilogue_(problem, tile, scratch),
         scratch_(scratch) {}
@@ -97,7 +97,7 @@ class BlockedTile {
     }
     float corrections[Op::kStrip] = {};
     if constexpr (Op::kCorrected) {
-      for (int i = 0; i < Op::kStrip; ++i) corrections[i] = Op::line_correction(scratch_.strip + (i * kChunk), words);
+      for (int i = 0; i < Op::kStrip; ++i) corrections[i] = Op::prepare_line(scratch_.strip + (i * kChunk), words);
     }
     Product product{.strip = strip,
                     .words = words,
@@ -135,9 +135,14 @@ class BlockedTile {
   Scratch& scratch_;
 };
 
+template <class Op>
+void blocked_with(const GemmProblem& problem, const Tile& tile, bool packs_weights, Scratch& scratch) {
+  BlockedTile<Op>(problem, tile, packs_weights, scratch).run();
+}
+
 inline void blocked(const GemmProblem& problem, const Tile& tile, bool packs_weights, Scratch& scratch) {
-  if (problem.a.dtype == DType::i8) return BlockedTile<IntegerOp>(problem, tile, packs_weights, scratch).run();
-  BlockedTile<FloatOp>(problem, tile, packs_weights, scratch).run();
+  (problem.a.dtype == DType::i8 ? blocked_with<IntegerOp> : blocked_with<FloatOp>)(problem, tile, packs_weights,
+                                                                                   scratch);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET

@@ -1,4 +1,4 @@
-// Compiled once for each SIMD target.
+// Compiled once for each instruction set.
 #include "cpu/kernels.hpp"
 
 #include "cpu/simd/blocked.hpp"
@@ -8,17 +8,22 @@
 #include "cpu/simd/rms_norm.hpp"
 #include "cpu/simd/stream.hpp"
 
-namespace tilewright::cpu {
+namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
-constinit const Kernels TILEWRIGHT_KERNELS{.target = TILEWRIGHT_TARGET_NAME,
-                                           .lanes = TILEWRIGHT_TARGET::kLanes,
-                                           .panel_vectors = TILEWRIGHT_TARGET::kPanelVectors,
-                                           .blocked = TILEWRIGHT_TARGET::blocked,
-                                           .stream = TILEWRIGHT_TARGET::stream,
-                                           .depthwise = TILEWRIGHT_TARGET::depthwise,
-                                           .conv1d = TILEWRIGHT_TARGET::conv1d_tile,
-                                           .conv1d_states = TILEWRIGHT_TARGET::conv1d_states,
-                                           .quantize_row = TILEWRIGHT_TARGET::quantize_row,
-                                           .rms_norm_rows = TILEWRIGHT_TARGET::rms_norm_rows};
+extern constinit const InstructionSet instruction_set{
+    .kernels = {.lanes = kLanes,
+                .panel_vectors = kPanelVectors,
+                .blocked = blocked,
+                .stream = stream,
+                .depthwise = depthwise,
+                .conv1d = conv1d_tile,
+                .conv1d_states = conv1d_states,
+                .quantize_row = quantize_row,
+                .rms_norm_rows = rms_norm_rows},
+    .blocked_int8_dot = blocked_with<Int8DotOp>,
+#ifdef TW_HAS_BF16_DOT
+    .blocked_bf16_dot = blocked_with<Bf16DotOp>,
+#endif
+};
 
-}  // namespace tilewright::cpu
+}  // namespace tilewright::cpu::TILEWRIGHT_TARGET

@@ -1,4 +1,5 @@
-// Loaders: each turns part of an operand's lines into 32-bit words, which hold a float, or two int8 values as int16.
+// Loaders: each turns part of an operand's lines into 32-bit words, which hold a float, two int8 values as int16,
+// or as many of the operand's own elements as fit.
 #pragma once
 
 #include "cpu/simd/vectors.hpp"
@@ -17,6 +18,19 @@ inline void widen_int8_pairs(const uint8_t* from, int64_t stride, int count, flo
                              static_cast<int8_t>(i + 1 < count ? from[(i + 1) * stride] : 0)};
     std::memcpy(to + (i / 2), pair, sizeof(pair));
   }
+}
+
+/// Zeros fill the last word.
+template <class Element>
+void copy_elements(const uint8_t* from, int64_t stride, int count, float* to) {
+  const int bytes = count * static_cast<int>(sizeof(Element));
+  auto* const target = reinterpret_cast<uint8_t*>(to);
+  to[(bytes - 1) / 4] = 0.0F;
+  if (stride == 1 && bytes >= kVectorBytes) {
+    for (int i = 0; i < bytes - kVectorBytes; i += kVectorBytes) store(load(from + i), target + i);
+    return store(load(from + bytes - kVectorBytes), target + bytes - kVectorBytes);
+  }
+  for (int i = 0; i < bytes; i += sizeof(Element)) store(load<Element>(from + (i * stride)), target + i);
 }
 
 TW_SIMD_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
@@ -185,7 +199,7 @@ struct Ahead {
 /// A tile's share of one operand: rows of A, or weight rows, among which any `up` rows follow the gates.
 class Lines {
  public:
-  Lines(const GemmProblem& problem, const Tile& tile, bool weights)
+  Lines(const GemmProblem& problem, const Tile& tile, bool weights, bool as_stored = false)
       : problem_(problem),
         matrix_(weights ? problem.w : problem.a),
         block_scales_(weights ? problem.w_block_scales : problem.a_block_scales),
@@ -195,7 +209,8 @@ class Lines {
         half_(weights ? tile.cols : tile.rows),
         count_(weights && problem.gated() ? 2 * half_ : half_),
         packed_(weights && problem.is_packed),
-        patches_(!weights && problem.is_conv) {}
+        patches_(!weights && problem.is_conv),
+        as_stored_(as_stored) {}
 
   [[nodiscard]] int count() const { return count_; }
   [[nodiscard]] int64_t row_of(int line) const {
@@ -205,7 +220,7 @@ class Lines {
   /// Elements [k, k + depth) of `lines` lines, each padded with zeros to `words`. Lines past the last are zeros.
   void load(int line, int lines, int64_t k, int depth, int words, float* to, int pitch = kChunk) const {
     const int present = greater(0, lesser(lines, count_ - line));
-    const bool pairs = !packed_ && matrix_.dtype == DType::i8;
+    const bool integers = !packed_ && matrix_.dtype == DType::i8;
     if (patches_ && present > 0) {
       const auto gather = matrix_.dtype == DType::f32    ? gather_patches<DType::f32>
                           : matrix_.dtype == DType::bf16 ? gather_patches<DType::bf16>
@@ -218,15 +233,19 @@ class Lines {
         visit(problem_.packed.format, [&](auto format) {
           decode_weights(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
         });
-      } else if (pairs) {
+      } else if (as_stored_) {
+        (integers ? copy_elements<uint8_t> : copy_elements<uint16_t>)(address(matrix_.data, matrix_.dtype, offset),
+                                                                      matrix_.col_stride, depth, to + (i * pitch));
+      } else if (integers) {
         widen_int8_pairs(address(matrix_.data, DType::i8, offset), matrix_.col_stride, depth, to + (i * pitch));
       } else {
         widen(matrix_.data, matrix_.dtype, offset, matrix_.col_stride, depth, to + (i * pitch));
         if (block_scales_.data != nullptr) apply_block_scales(row_of(line + i), k, depth, to + (i * pitch));
       }
     }
+    const int filled = ceil_div(depth, per_word());
     for (int i = 0; i < lines; ++i) {
-      const int used = i >= present ? 0 : (pairs ? ceil_div(depth, 2) : depth);
+      const int used = i >= present ? 0 : filled;
       if (used < words) fill(to + (i * pitch) + used, words - used, 0.0F);
     }
   }
@@ -257,8 +276,8 @@ class Lines {
 
   /// Whether memory holds one float of each line side by side, as a packed panel does.
   [[nodiscard]] bool side_by_side() const {
-    return !packed_ && !patches_ && count_ == half_ && matrix_.row_stride == 1 && matrix_.col_stride != 1 &&
-           matrix_.dtype != DType::i8 && block_scales_.data == nullptr;
+    return !packed_ && !patches_ && !as_stored_ && count_ == half_ && matrix_.row_stride == 1 &&
+           matrix_.col_stride != 1 && matrix_.dtype != DType::i8 && block_scales_.data == nullptr;
   }
 
   void load_across(int line, int lines, int64_t k, float* to) const {
@@ -279,10 +298,15 @@ class Lines {
     if (matrix_.col_stride != 1) return {reinterpret_cast<uintptr_t>(this), 0, 0};
     const int size = size_of(matrix_.dtype);
     return {reinterpret_cast<uintptr_t>(matrix_.data) + (offset_of(matrix_, batch_, row_of(line), k) * size),
-            matrix_.row_stride * size, matrix_.dtype == DType::i8 ? 32 : 16 * size};
+            matrix_.row_stride * size, 16 * size * per_word()};
   }
 
  private:
+  [[nodiscard]] int per_word() const {
+    if (as_stored_) return matrix_.dtype == DType::i8 ? 4 : 2;
+    return !packed_ && matrix_.dtype == DType::i8 ? 2 : 1;
+  }
+
   /// k is a multiple of the lanes, so no vector crosses a block. The last one may reach into the line's padding.
   void apply_block_scales(int64_t row, int64_t k, int depth, float* values) const {
     const int64_t scale_row = row / rows_per_scale_;
@@ -307,7 +331,7 @@ class Lines {
   int rows_per_scale_;
   int64_t batch_, first_;
   int half_, count_;
-  bool packed_, patches_;
+  bool packed_, patches_, as_stored_;
 };
 
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET

@@ -9,15 +9,11 @@ namespace tilewright::cpu::TILEWRIGHT_TARGET {
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanel = kPanelVectors * kLanes;
 
-struct FloatOp {
+/// An op whose one instruction adds the product of a broadcast word and a packed one to a sum.
+template <void (*Accumulate)(Floats, Floats, Floats&)>
+struct OuterProduct {
   static constexpr int kStrip = 6;
-  static constexpr int kPerWord = 1;
   static constexpr int kWordsPerStep = 1;
-  static constexpr bool kCorrected = false;
-
-  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return a + b; }
-  static TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return TILEWRIGHT_TARGET::mul_add(a, b, sum); }
-  static TW_SIMD_INLINE Floats total(Floats acc) { return sum_in_every_lane(acc); }
 
   template <int Vectors>
   static TW_SIMD_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
@@ -29,9 +25,19 @@ struct FloatOp {
     for (int i = 0; i < kStrip; ++i) {
       const Floats value = splat(lines[i][word]);
       TW_UNROLL_ALL
-      for (int v = 0; v < Vectors; ++v) accumulate(value, packed[v], acc[i][v]);
+      for (int v = 0; v < Vectors; ++v) Accumulate(value, packed[v], acc[i][v]);
     }
   }
+};
+
+struct FloatOp : OuterProduct<accumulate> {
+  static constexpr int kPerWord = 1;
+  static constexpr bool kAsStored = false;  ///< If this is true, words hold the operand's own elements, not wider ones.
+  static constexpr bool kCorrected = false;
+
+  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return a + b; }
+  static TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return TILEWRIGHT_TARGET::mul_add(a, b, sum); }
+  static TW_SIMD_INLINE Floats total(Floats acc) { return sum_in_every_lane(acc); }
 };
 
 /// Exact int8, with the bits of its int32 sums held as floats. Winograd's inner product halves the multiplications:
@@ -41,6 +47,7 @@ struct IntegerOp {
   static constexpr int kStrip = 4;
   static constexpr int kPerWord = 2;
   static constexpr int kWordsPerStep = 2;
+  static constexpr bool kAsStored = false;
   static constexpr bool kCorrected = true;
 
   static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return from_bits(bits_of(a) + bits_of(b)); }
@@ -70,8 +77,8 @@ struct IntegerOp {
     }
   }
 
-  /// Minus the sum of a0 a1 along a broadcast line.
-  static TW_SIMD_INLINE float line_correction(float* line, int words) {
+  /// Returns a broadcast line's correction, which is minus its sum of a0 a1.
+  static TW_SIMD_INLINE float prepare_line(float* line, int words) {
     fill(line + words, round_up(words, kLanes) - words, 0.0F);
     Floats sum = splat(0.0F);
     for (int i = 0; i < words; i += kLanes) {
@@ -88,6 +95,42 @@ struct IntegerOp {
     return negated(sum);
   }
 };
+
+/// Exact int8 on the dot-product instruction. x86's takes one unsigned operand, so there the broadcast values are
+/// raised by 128, and 128 times the sum of each packed line is taken off.
+struct Int8DotOp : OuterProduct<accumulate_int8> {
+  static constexpr int kPerWord = 4;
+  static constexpr bool kAsStored = true;
+  static constexpr bool kCorrected = kDotInt8IsUnsigned;
+  static constexpr uint32_t kRaise = 0x80808080U;
+
+  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return IntegerOp::add(a, b); }
+
+  static TW_SIMD_INLINE float prepare_line(float* line, int words) {
+    for (int i = 0; i < words; i += kLanes) store(load<Words>(line + i) ^ kRaise, line + i);
+    return 0.0F;
+  }
+
+  static TW_SIMD_INLINE Floats lane_corrections(const float* panel, int width, int words) {
+    Floats sums[4] = {};
+    for (int i = 0; i < words; i += 4) {
+      TW_UNROLL_ALL
+      for (int j = 0; j < 4; ++j)
+        accumulate_int8(from_bits(Words{} + kRaise), load(panel + ((i + j) * width)), sums[j]);
+    }
+    return IntegerOp::negated(add(add(sums[0], sums[1]), add(sums[2], sums[3])));
+  }
+};
+
+#ifdef TW_HAS_BF16_DOT
+struct Bf16DotOp : OuterProduct<accumulate_bf16> {
+  static constexpr int kPerWord = 2;
+  static constexpr bool kAsStored = true;
+  static constexpr bool kCorrected = false;
+
+  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return a + b; }
+};
+#endif
 
 struct Product {
   Strip strip;
@@ -118,13 +161,12 @@ TW_NOINLINE void multiply(const Product& product) {
   const float* lines[Op::kStrip];
   TW_UNROLL_ALL
   for (int i = 0; i < Op::kStrip; ++i) lines[i] = product.strip.words + (i * product.strip.pitch);
-  const float*& strip = lines[0];
   const float* panel = product.panel;
   uintptr_t ahead = product.ahead.start;
-  for (const float* const end = strip + product.words; strip < end; ahead += product.ahead.bytes_in_16_words) {
+  for (const float* const end = lines[0] + product.words; lines[0] < end; ahead += product.ahead.bytes_in_16_words) {
     TW_UNROLL_ALL
     for (int i = 0; i < Op::kStrip; ++i) prefetch(ahead + (i * product.ahead.line_bytes));
-    const float* const pause = end - strip > 16 ? strip + 16 : end;
+    const float* const pause = end - lines[0] > 16 ? lines[0] + 16 : end;
     do {
       TW_UNROLL_ALL
       for (int word = 0; word < 4; word += Op::kWordsPerStep) {
@@ -136,7 +178,7 @@ TW_NOINLINE void multiply(const Product& product) {
         asm("" : "+r"(line));  // Otherwise GCC keeps an offset for each word of each row on the stack.
       }
       panel += 4 * Vectors * kLanes;
-    } while (strip < pause);
+    } while (lines[0] < pause);
   }
   float* const target = product.acc;
   const int64_t pitch = product.pitch;

@@ -26,6 +26,14 @@ TW_SIMD_INLINE Words dot_int16(Shorts a, Shorts b) {
   return as<Words>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
 }
 
+/// Adds each lane's four products of bytes to its int32, without saturating. `a` is unsigned if this says so.
+inline constexpr bool kDotInt8IsUnsigned = true;
+
+// The dot products are in assembly so that the code around them is compiled once, for processors without them too.
+TW_SIMD_INLINE void accumulate_int8(Floats a, Floats b, Floats& sum) {
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+
 /// These read one element for each of the result's, and extend its sign if it has one.
 TW_SIMD_INLINE Words load_int8_as_words(const void* from) {
   return as<Words>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));

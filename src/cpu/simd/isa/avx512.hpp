@@ -29,6 +29,19 @@ TW_SIMD_INLINE Words dot_int16(Shorts a, Shorts b) {
   return as<Words>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
 }
 
+inline constexpr bool kDotInt8IsUnsigned = true;
+
+TW_SIMD_INLINE void accumulate_int8(Floats a, Floats b, Floats& sum) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+#define TW_HAS_BF16_DOT
+
+/// Adds each lane's two products of bf16 to its float. Subnormal inputs and sums count as zero. AVX2 lacks this.
+TW_SIMD_INLINE void accumulate_bf16(Floats a, Floats b, Floats& sum) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
 TW_SIMD_INLINE Words load_int8_as_words(const void* from) {
   return as<Words>(_mm512_cvtepi8_epi32(as<__m128i>(load<ByteBlock>(from))));
 }

@@ -22,6 +22,21 @@ TW_SIMD_INLINE Words dot_int16(Shorts a, Shorts b) {
   return as<Words>(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 }
 
+inline constexpr bool kDotInt8IsUnsigned = false;
+
+// The directive lets the assembler take these instructions. It holds for the rest of the file, so it also names what
+// the compiler may use in a build for a later processor.
+#define TW_ALLOW_DOT_PRODUCTS ".arch armv8.6-a+crypto+fp16+sve2\n"
+
+TW_SIMD_INLINE void accumulate_int8(Floats a, Floats b, Floats& sum) {
+  asm(TW_ALLOW_DOT_PRODUCTS "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+}
+
+#define TW_HAS_BF16_DOT
+TW_SIMD_INLINE void accumulate_bf16(Floats a, Floats b, Floats& sum) {
+  asm(TW_ALLOW_DOT_PRODUCTS "bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+}
+
 TW_SIMD_INLINE ShortLanes load_int8_as_short_lanes(const void* from) {
   uint32_t four = 0;
   std::memcpy(&four, from, sizeof(four));
