@@ -18,6 +18,8 @@ function(tilewright_add_simd_target target vector_bytes instructions)
   if(instructions)
     target_compile_definitions(tilewright_${target} PRIVATE TILEWRIGHT_INSTRUCTIONS="${instructions}")
   endif()
+  # Vectors cross no boundary between files, so GCC's notes on their calling convention do not apply.
+  target_compile_options(tilewright_${target} PRIVATE -Wno-psabi)
   # Only the multiply-adds that the source spells are fused. Its loops are already unrolled where that pays.
   target_compile_options(tilewright_${target} PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O2> $<$<CONFIG:None>:-Og>)
 endfunction()

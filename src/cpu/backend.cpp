@@ -4,6 +4,7 @@
 
 #include "cpu/pages.hpp"
 #include "cpu/routes.hpp"
+#include "cpu/targets.hpp"
 #include "cpu/tasks.hpp"
 
 namespace tilewright::cpu {
@@ -16,6 +17,12 @@ RouteTable list_routes() {
   add_direct_routes(table);
   for (const Backend* backend : backends()) backend->add_host_routes(table);
   return table;
+}
+
+std::string name_with_targets() {
+  std::string names;
+  for (const Target& target : targets()) names.append(names.empty() ? "" : " ").append(target.name);
+  return "CPU (" + (names.empty() ? "no SIMD" : names) + ")";
 }
 
 class CpuBackend final : public Backend {
@@ -49,7 +56,7 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  DeviceFacts facts_{.processors = thread_limit(), .name = "CPU"};
+  DeviceFacts facts_{.processors = thread_limit(), .name = name_with_targets()};
 };
 
 }  // namespace

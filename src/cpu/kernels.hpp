@@ -46,18 +46,32 @@ struct Conv1dTile {
 };
 inline constexpr int kMaxConv1dChannels = 4096;
 
+inline constexpr int kMaxDepthwiseTaps = 128;
+inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
+inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
+
+/// The target's rows are the source's columns. Elements have 2 or 4 bytes, and both extents span at least 16 bytes.
+struct Transposition {
+  const std::byte* source;
+  int64_t source_pitch;
+  std::byte* target;
+  int64_t target_pitch;
+  int64_t rows, cols;
+  int element_bytes;
+};
+
 struct Kernels {
   int lanes;          ///< A vector holds this many floats.
   int panel_vectors;  ///< The microkernel is this many vectors wide.
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
-  void (*depthwise)(const GemmProblem&, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  void (*depthwise)(const GemmProblem&, int64_t first_output, int64_t first_pixel, int64_t last_pixel, Scratch&);
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);
   void (*quantize_row)(const QuantizeRowsProblem&, int64_t row, Scratch&);
   void (*rms_norm_rows)(const RmsNormProblem&, int64_t first, int64_t last, Scratch&);
+  void (*transpose)(const Transposition&);
 };
-inline constexpr int kMaxDepthwiseTaps = 128;
 
 /// Kernels for every processor that has an instruction set, and replacements for those that have dot products too.
 struct InstructionSet {

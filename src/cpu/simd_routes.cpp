@@ -1,5 +1,6 @@
 // The routes that run SIMD kernels. Their variants are the targets that this processor has.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <memory>
 
@@ -179,8 +180,17 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
-    const bool fits = problem.n == 1 && problem.conv.channels == 1 && problem.k <= kMaxDepthwiseTaps;
-    return fits ? "" : "it takes convolutions with one channel and one small filter in each group";
+    const auto filters = static_cast<uint64_t>(problem.n);
+    if (!std::has_single_bit(filters) || filters > kMaxDepthwiseFilters || problem.conv.channels < 1 ||
+        problem.conv.channels > problem.n || problem.k > kMaxDepthwiseTaps) {
+      return "it takes convolutions whose groups have 1, 2, 4 or 8 small filters, and no more channels than that";
+    }
+    const auto is_evenly_spaced = [&](const MatrixRef& matrix) {
+      return matrix.data == nullptr || filters == 1 || matrix.batch_stride == problem.n * matrix.col_stride;
+    };
+    return is_evenly_spaced(problem.epilogue.out) && is_evenly_spaced(problem.epilogue.residual)
+               ? ""
+               : "output channels must be evenly spaced";
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
@@ -188,8 +198,17 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels) const override {
-    run_ranges(problem.m, static_cast<double>(problem.batch * problem.k) / 4,
-               [&](int64_t first, int64_t last) { kernels.depthwise(problem, first, last, scratch()); });
+    // Each block of output channels has an index for each pixel, so that a range seldom loads two blocks' filters.
+    const int64_t outputs = problem.batch * problem.n;
+    const double cycles =
+        static_cast<double>(lesser<int64_t>(outputs, kDepthwiseOutputs) * (problem.k + 16)) / kernels.lanes;
+    run_ranges(ceil_div(outputs, kDepthwiseOutputs) * problem.m, cycles, [&](int64_t first, int64_t last) {
+      for (int64_t block = first / problem.m; block * problem.m < last; ++block) {
+        const int64_t start = block * problem.m;
+        kernels.depthwise(problem, block * kDepthwiseOutputs, greater<int64_t>(first - start, 0),
+                          lesser(last - start, problem.m), scratch());
+      }
+    });
   }
 };
 

@@ -1,12 +1,13 @@
 """The CPU back end's cache blocks and threads."""
 
 import os
+import random
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import BF16, F32, FORMATS, I8, assert_matches, expected_of, indices, integers, normal, quantized
+from helpers import BF16, F16, F32, FORMATS, I8, assert_matches, expected_of, indices, integers, normal, quantized
 
 import tilewright as tw
 from tilewright import reference
@@ -40,6 +41,14 @@ def test_int8_extremes_are_exact():
     check_targets(("blocked", "stream"), tw.scaled_linear, a, w, torch.ones(()), torch.ones(()))
 
 
+@pytest.mark.parametrize("left", [-128, 127])
+@pytest.mark.parametrize("right", [-128, 127])
+def test_int8_sums_of_one_extreme_do_not_saturate(left, right):
+    a, w = torch.full((7, 1028), left, dtype=I8), torch.full((70, 1028), right, dtype=I8)
+    options = {"out_dtype": F32, "expected": torch.full((7, 70), 1028.0 * left * right, dtype=torch.float64)}
+    check_targets(("blocked", "stream"), tw.scaled_linear, a, w, torch.ones(()), torch.ones(()), **options)
+
+
 @pytest.mark.parametrize("format", [*FORMATS, "fp8_blocks"])
 @pytest.mark.parametrize("m", [1, 3, 20])
 def test_deep_packed_weights(format, m):
@@ -60,6 +69,31 @@ def test_convolutions_cross_every_cache_block(channels, filters, groups, dtype):
     w = integers((filters, channels // groups, 11, 9), dtype, "cpu")
     route = "depthwise" if groups > 1 else "blocked"
     check_targets(route, tw.conv2d, x, w, integers((filters,), dtype, "cpu"), 1, 5, 1, groups)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_small_groups_at_any_geometry(seed):
+    draw = random.Random(seed)
+    dtype, filters, groups = draw.choice([BF16, F16, F32]), draw.choice([1, 1, 2, 4, 8]), draw.choice([3, 32, 150])
+    channels, taps = draw.randint(1, filters), [draw.randint(1, 4) for _ in "hw"]
+    stride, dilation = ([draw.choice([1, 1, 2, 9]) for _ in "hw"] for _ in range(2))
+    size = [(count - 1) * apart + draw.choice([1, 11, 37]) for count, apart in zip(taps, dilation, strict=True)]
+    x = integers((2, groups * channels, *size), dtype, "cpu")
+    if filters > 1 or seed % 2:
+        x = x.contiguous(memory_format=CHANNELS_LAST)
+    w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), dtype, "cpu")
+    arguments = x, w, bias, stride, [draw.randint(0, 3) for _ in range(4)], dilation, groups
+    residual = integers(tw.conv2d(*arguments).shape, dtype, "cpu").contiguous(memory_format=CHANNELS_LAST)
+    check_targets(("depthwise", "blocked"), tw.conv2d, *arguments, residual=residual if seed % 3 == 0 else None)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(("channels", "height", "width"), [(8, 2, 4), (13, 7, 7), (130, 9, 15), (70, 1, 67)])
+@pytest.mark.parametrize("is_cropped", [False, True])
+def test_channels_first_images_are_transposed_whole(channels, height, width, is_cropped, dtype):
+    x = integers((3, channels, height, width + is_cropped), dtype, "cpu")[..., :width]
+    identity = torch.eye(channels, dtype=dtype)[:, :, None, None]
+    assert torch.equal(tw.conv2d(x, identity), x)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)

@@ -77,9 +77,10 @@ def _run(work: suites.Work, kind: str, results: Results) -> None:
 
 
 def _name_of(device: str, kind: str) -> str:
-    if kind == "mps":
-        return next(devices[0][1] for backend, _, devices in _native.backends() if backend == "metal")
-    return torch.cuda.get_device_name(device) if kind == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    if kind == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = next(found[0][1] for backend, _, found in _native.backends() if backend == ("metal" if kind == "mps" else kind))
+    return name if kind == "mps" else f"{name}, {torch.get_num_threads()} threads"
 
 
 def bench(work: suites.Work, device: str, json_path: pathlib.Path | None, plot_path: pathlib.Path | None) -> int:

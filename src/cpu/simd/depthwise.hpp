@@ -1,5 +1,7 @@
-// Depthwise conv2d, in which a vector holds neighbouring groups.
+// conv2d with so few channels in each group that a vector holds the outputs of neighbouring groups.
 #pragma once
+
+#include <bit>
 
 #include "cpu/simd/epilogue.hpp"
 #include "kernels/conv/im2col.hpp"
@@ -7,76 +9,193 @@
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
-/// A pixel's sums stay in registers over all its taps.
-TW_SIMD_INLINE void add_taps(const float* const* inputs, const float* taps, int tap_count, int pitch, int count,
-                             const float* bias, float* acc) {
-  int i = 0;
-  for (; i + kBundleLanes <= count; i += kBundleLanes) {
-    Bundle bundle;
-    TW_EACH_V bundle[v] = load(bias + i + (v * kLanes));
-    for (int tap = 0; tap < tap_count; ++tap) {
-      const float* const weights = taps + (tap * pitch) + i;
-      TW_EACH_V bundle[v] = mul_add(load(inputs[tap] + i + (v * kLanes)), load(weights + (v * kLanes)), bundle[v]);
-    }
-    TW_EACH_V store(bundle[v], acc + i + (v * kLanes));
+/// The input positions that a tile needs along one axis. They are a plain interval, unless a large stride or dilation
+/// would leave most of it unused. Then each tap has its own position for each output.
+struct PatchAxis {
+  PatchAxis(int outputs, int taps, int stride, int dilation) : outputs(outputs), stride(stride), dilation(dilation) {
+    const int64_t span = ((outputs - 1) * int64_t{stride}) + ((taps - 1) * int64_t{dilation}) + 1;
+    is_interval = span <= outputs * taps;
+    extent = is_interval ? static_cast<int>(span) : outputs * taps;
   }
-  for (; i < count; i += kLanes) {
-    Floats sum = load(bias + i);
-    for (int tap = 0; tap < tap_count; ++tap) sum = mul_add(load(inputs[tap] + i), load(taps + (tap * pitch) + i), sum);
-    store(sum, acc + i);
-  }
-}
 
-inline void depthwise(const GemmProblem& problem, int64_t first_pixel, int64_t last_pixel, Scratch& scratch) {
-  constexpr int kGroups = kPackedWords / kMaxDepthwiseTaps;
-  const ConvGeometry& conv = problem.conv;
-  const MatrixRef& x = problem.a;
-  const MatrixRef& w = problem.w;
-  VectorRef bias = problem.epilogue.bias;
-  bias.stride = bias.batch_stride;
-  float* const acc = scratch.acc;
-  float* const zeros = scratch.strip;
-  float* const widened = acc + kGroups + kSlack;
-  static_assert(kGroups + kSlack + kPackedWords <= kAccumulatorWords);
-  fill(zeros, kGroups, 0.0F);
-  const auto tap_count = static_cast<int>(problem.k);
-  im2col::Tap taps[kMaxDepthwiseTaps];
-  int64_t offsets[kMaxDepthwiseTaps];
-  const float* inputs[kMaxDepthwiseTaps];
-  for (int k = 0; k < tap_count; ++k) {
-    taps[k] = im2col::tap_of(conv, k);
-    offsets[k] = im2col::offset_of(conv, taps[k]);
+  [[nodiscard]] int of_output(int output) const { return is_interval ? output * stride : output; }
+  [[nodiscard]] int of_tap(int tap) const { return tap * (is_interval ? dilation : outputs); }
+  [[nodiscard]] int64_t input_at(int position) const {
+    return is_interval ? position : (position % outputs * int64_t{stride}) + (position / outputs * int64_t{dilation});
   }
-  for (int64_t group = 0; group < problem.batch; group += kGroups) {
-    const auto count = static_cast<int>(lesser<int64_t>(kGroups, problem.batch - group));
-    const int pitch = round_up(count, kLanes);
-    load_terms(bias, 0, group, count, 0.0F, scratch.biases);
-    fill(scratch.packed, problem.k * pitch, 0.0F);
-    for (int64_t k = 0; k < problem.k; ++k) {
-      widen(w.data, w.dtype, offset_of(w, group, 0, k), w.batch_stride, count, scratch.packed + (k * pitch));
+
+  int outputs, stride, dilation, extent;
+  bool is_interval;
+};
+
+/// A tile's inputs are first widened and padded into planes, one for each vector of outputs and each channel of a
+/// group. Every lane of a plane holds the input that its own output needs, so the main loop neither tests nor shuffles.
+class Depthwise {
+ public:
+  Depthwise(const GemmProblem& problem, int64_t first_output, Scratch& scratch)
+      : problem_(problem),
+        conv_(problem.conv),
+        filters_(static_cast<int>(problem.n)),
+        group_(first_output / filters_),
+        count_(static_cast<int>(lesser<int64_t>(kDepthwiseOutputs, (problem.batch * filters_) - first_output))),
+        planes_(ceil_div(count_, kLanes) * conv_.channels),
+        scratch_(scratch) {
+    VectorRef bias = problem.epilogue.bias;
+    if (filters_ == 1) bias.stride = bias.batch_stride;
+    load_terms(bias, group_, 0, count_, 0.0F, scratch.biases);
+    const auto taps = static_cast<int>(problem.k);
+    for (int first = 0; first < round_up(count_, kLanes); first += 4) {
+      for (int i = first; i < first + 4; ++i) {
+        float* const line = scratch.strip + ((i - first) * kChunk);
+        if (i >= count_) {
+          fill(line, taps, 0.0F);
+          continue;
+        }
+        const int64_t start = offset_of(problem.w, group_ + (i / filters_), i % filters_, 0);
+        widen(problem.w.data, problem.w.dtype, start, problem.w.col_stride, taps, line);
+      }
+      transpose_four(scratch.strip, kChunk, taps, scratch.packed + first, kDepthwiseOutputs);
     }
-    const bool in_place = x.dtype == DType::f32 && x.batch_stride == 1 && count == pitch;
-    if (!in_place) fill(widened, problem.k * pitch, 0.0F);
-    for (int64_t row = first_pixel; row < last_pixel; ++row) {
-      const im2col::Anchor anchor = im2col::anchor_of(conv, row);
-      const bool inside =
-          im2col::in_image(conv, anchor, taps[0]) && im2col::in_image(conv, anchor, taps[tap_count - 1]);
-      const int64_t first = (group * x.batch_stride) + anchor.offset;
-      for (int k = 0; k < tap_count; ++k) {
-        if (!inside && !im2col::in_image(conv, anchor, taps[k])) {
-          inputs[k] = zeros;
-        } else if (in_place) {
-          inputs[k] = static_cast<const float*>(x.data) + (first + offsets[k]);
-        } else {
-          widen(x.data, x.dtype, first + offsets[k], x.batch_stride, count, widened + (k * pitch));
-          inputs[k] = widened + (k * pitch);
+  }
+
+  void run(int64_t pixel, int64_t last) const {
+    const int width = conv_.out_width;
+    int most_cols = lesser(width, kMostCols);
+    int most_rows = lesser(conv_.out_height, kMostPixels / most_cols);
+    while (planes_ * plane_words(down(most_rows), across(most_cols)) > kUsualPatchWords &&
+           most_rows * most_cols > kRun) {
+      (most_rows * 2 > most_cols ? most_rows : most_cols) /= 2;
+    }
+    while (pixel < last) {
+      // A band has several lines only if they are whole, and in one image.
+      const auto cols = static_cast<int>(lesser(width - (pixel % width), last - pixel));
+      const int64_t lines = lesser((last - pixel) / width, conv_.out_height - (pixel / width % conv_.out_height));
+      const int rows = cols == width ? static_cast<int>(lesser<int64_t>(most_rows, lines)) : 1;
+      for (int col = 0; col < cols; col += most_cols)
+        tile(pixel + col, down(rows), across(lesser(most_cols, cols - col)));
+      pixel += int64_t{rows} * cols;
+    }
+  }
+
+ private:
+  static constexpr int kRun = 8;  ///< This many pixels share each load of a tap.
+  static constexpr int kMostCols = 16;
+  static constexpr int kMostPixels = 128;
+  static constexpr int kUsualPatchWords = 48 * 1024;
+  static constexpr int kTapWords = kMaxDepthwiseTaps * kDepthwiseOutputs;
+  static_assert(kTapWords + (kMostPixels * kDepthwiseOutputs) <= kPackedWords);
+  static_assert((kRun * kTapWords) + (kMaxDepthwiseFilters * kDepthwiseOutputs) <= kAccumulatorWords);
+
+  [[nodiscard]] PatchAxis down(int rows) const { return {rows, conv_.filter_height, conv_.stride_h, conv_.dilation_h}; }
+  [[nodiscard]] PatchAxis across(int cols) const {
+    return {cols, conv_.filter_width, conv_.stride_w, conv_.dilation_w};
+  }
+
+  /// An odd number of vectors keeps the planes in different cache sets.
+  static int plane_words(const PatchAxis& y, const PatchAxis& x) { return ((y.extent * x.extent) | 1) * kLanes; }
+
+  template <DType Type>
+  void load_patch(int64_t pixel, const PatchAxis& y, const PatchAxis& x) const {
+    constexpr int kSize = size_of(Type);
+    const im2col::Anchor anchor = im2col::anchor_of(conv_, pixel);
+    const int64_t first = anchor.offset + (group_ * problem_.a.batch_stride);
+    const int pitch = plane_words(y, x);
+    const int planes = planes_;
+    const int channels = conv_.channels;
+    const int inputs = count_ / filters_ * channels;
+    const bool is_direct = filters_ == 1 && count_ % kLanes == 0;
+    const Words sources = lane_numbers() / static_cast<uint32_t>(filters_) * static_cast<uint32_t>(channels);
+    float* const line = scratch_.strip;
+    fill(line + inputs, 2 * kLanes, 0.0F);
+    float* to = scratch_.acc;
+    for (int i = 0; i < y.extent; ++i) {
+      const int64_t dy = y.input_at(i);
+      for (int j = 0; j < x.extent; ++j, to += kLanes) {
+        const int64_t dx = x.input_at(j);
+        if (anchor.y + dy < 0 || anchor.y + dy >= conv_.height || anchor.x + dx < 0 || anchor.x + dx >= conv_.width) {
+          for (int plane = 0; plane < planes; ++plane) store(splat(0.0F), to + (plane * pitch));
+          continue;
+        }
+        const uint8_t* from =
+            address(problem_.a.data, Type, first + (dy * conv_.row_stride) + (dx * conv_.pixel_stride));
+        if (is_direct) {
+          for (int plane = 0; plane < planes; ++plane)
+            store(load_as<Type>(from + (plane * kLanes * kSize)), to + (plane * pitch));
+          continue;
+        }
+        widen_as<Type>(from, 1, inputs, line);
+        const int shift = std::countr_zero(static_cast<unsigned>(filters_));
+        for (int plane = 0, output = 0; plane < planes; output += kLanes) {
+          const float* const group = line + ((output >> shift) * channels);
+          for (int c = 0; c < channels; ++c, ++plane) store(look_up(load(group + c), sources), to + (plane * pitch));
         }
       }
-      add_taps(inputs, scratch.packed, tap_count, pitch, count, scratch.biases, acc);
-      activate(problem.epilogue.activation, acc, count);
-      write_out(problem.epilogue, &MatrixRef::batch_stride, group, row, 0, acc, count, scratch);
     }
   }
+
+  /// `pixels` and `taps` are offsets in a plane, and the latter include the plane of their channel.
+  TW_NOINLINE void multiply(const float* plane, const int* pixels, const int* taps, int output, float* sums) const {
+    const float* inputs[kRun];
+    Floats acc[kRun];
+    TW_UNROLL_ALL
+    for (int i = 0; i < kRun; ++i) {
+      inputs[i] = plane + pixels[i];
+      acc[i] = load(scratch_.biases + output);
+    }
+    const float* weights = scratch_.packed + output;
+    for (const int* const end = taps + problem_.k; taps < end; ++taps, weights += kDepthwiseOutputs) {
+      const Floats weight = load(weights);
+      const int64_t offset = *taps;
+      TW_UNROLL_ALL
+      for (int i = 0; i < kRun; ++i) acc[i] = mul_add(load(inputs[i] + offset), weight, acc[i]);
+    }
+    TW_UNROLL_ALL
+    for (int i = 0; i < kRun; ++i) store(acc[i], sums + (i * kDepthwiseOutputs) + output);
+  }
+
+  void tile(int64_t first, const PatchAxis& y, const PatchAxis& x) const {
+    switch (problem_.a.dtype) {
+      case DType::f32: load_patch<DType::f32>(first, y, x); break;
+      case DType::bf16: load_patch<DType::bf16>(first, y, x); break;
+      default: load_patch<DType::f16>(first, y, x);
+    }
+    const int pitch = plane_words(y, x);
+    int taps[kMaxDepthwiseTaps];
+    im2col::Tap tap{};
+    for (int k = 0; k < problem_.k; ++k, tap = im2col::advance(conv_, tap, 1)) {
+      taps[k] = (((y.of_tap(tap.r) * x.extent) + x.of_tap(tap.s)) * kLanes) + (tap.c * pitch);
+    }
+    int pixels[kMostPixels] = {};
+    int count = 0;
+    for (int i = 0; i < y.outputs; ++i) {
+      for (int j = 0; j < x.outputs; ++j) pixels[count++] = ((y.of_output(i) * x.extent) + x.of_output(j)) * kLanes;
+    }
+    float* const sums = scratch_.packed + kTapWords;
+    for (int output = 0; output < count_; output += kLanes) {
+      const float* const plane = scratch_.acc + (output / kLanes * conv_.channels * pitch);
+      for (int i = 0; i < count; i += kRun) multiply(plane, pixels + i, taps, output, sums + (i * kDepthwiseOutputs));
+    }
+    const auto step = filters_ == 1 ? &MatrixRef::batch_stride : &MatrixRef::col_stride;
+    float* values = sums;
+    for (int64_t i = 0; i < y.outputs; ++i) {
+      for (int j = 0; j < x.outputs; ++j, values += kDepthwiseOutputs) {
+        activate(problem_.epilogue.activation, values, count_);
+        write_out(problem_.epilogue, step, group_, first + (i * conv_.out_width) + j, 0, values, count_, scratch_);
+      }
+    }
+  }
+
+  const GemmProblem& problem_;
+  const ConvGeometry conv_;
+  int filters_;  ///< This counts the filters of one group.
+  int64_t group_;
+  int count_, planes_;
+  Scratch& scratch_;
+};
+
+inline void depthwise(const GemmProblem& problem, int64_t first_output, int64_t first_pixel, int64_t last_pixel,
+                      Scratch& scratch) {
+  Depthwise(problem, first_output, scratch).run(first_pixel, last_pixel);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET

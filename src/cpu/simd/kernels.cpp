@@ -7,6 +7,7 @@
 #include "cpu/simd/quantize.hpp"
 #include "cpu/simd/rms_norm.hpp"
 #include "cpu/simd/stream.hpp"
+#include "cpu/simd/transpose.hpp"
 
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
@@ -19,7 +20,8 @@ extern constinit const InstructionSet instruction_set{
                 .conv1d = conv1d_tile,
                 .conv1d_states = conv1d_states,
                 .quantize_row = quantize_row,
-                .rms_norm_rows = rms_norm_rows},
+                .rms_norm_rows = rms_norm_rows,
+                .transpose = transpose},
     .blocked_int8_dot = blocked_with<Int8DotOp>,
 #ifdef TW_HAS_BF16_DOT
     .blocked_bf16_dot = blocked_with<Bf16DotOp>,
