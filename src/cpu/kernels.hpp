@@ -21,7 +21,7 @@ inline constexpr int kPackedWords = kMaxPackedLines * kChunk;
 inline constexpr int kMaxLines = 2048;
 inline constexpr int kAccumulatorWords = 288 * 1024;
 inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every strip's height.
-inline constexpr int kMaxStreamRows = 4;
+inline constexpr int kMaxStreamRows = 12;
 
 /// Room after a buffer's last element, for four vectors of the widest target.
 inline constexpr int kSlack = 64;

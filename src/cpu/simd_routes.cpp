@@ -71,6 +71,15 @@ bool can_stream(const GemmProblem& problem) {
   return problem.is_packed || problem.w.col_stride == 1 || across;
 }
 
+/// `blocked` wastes the lanes that rows do not fill. `stream` sums in another order, so choosing it by M would break
+/// batch invariance.
+bool prefers_stream(const GemmProblem& problem, const Kernels& kernels) {
+  constexpr int kAlways = 4;
+  const bool has_float_rows = problem.is_packed || (problem.w.col_stride == 1 && problem.a.dtype != DType::i8);
+  const int most = has_float_rows ? std::clamp(kernels.lanes - 1, kAlways, kMaxStreamRows) : kAlways;
+  return problem.m <= most && !problem.batch_invariant;
+}
+
 /// A route that runs the blocked kernel, for which some targets have a dot product of one type.
 class DotProductRoute : public SimdRoute<GemmProblem> {
   [[nodiscard]] bool takes(const Target& target, const GemmProblem& problem) const final {
@@ -109,9 +118,8 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
     return can_stream(problem) ? "" : "weight rows must be contiguous";
   }
 
-  /// It sums in another order than `blocked`, so choosing it by M would break batch invariance.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return problem.m <= kMaxStreamRows && !problem.batch_invariant && problem.staged_bytes == 0;
+    return prefers_stream(problem, targets().front().kernels) && problem.staged_bytes == 0;
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels) const override {
@@ -158,7 +166,7 @@ class GroupedRoute final : public DotProductRoute {
       // A group is cut for twice its share of the threads, because the shares do not come out whole.
       const double share = 2 * threads * cycles_of(group.problem, kernels) / cycles;
       const int own = lesser(threads, static_cast<int>(std::ceil(share)));
-      group.streams = group.problem.m <= kMaxStreamRows && !problem.batch_invariant && can_stream(problem);
+      group.streams = prefers_stream(group.problem, kernels) && can_stream(problem);
       group.tiling = group.streams ? stream_tiling(group.problem, own) : blocked_tiling(group.problem, kernels, own);
       group.end_task = tasks += group.tiling.count(group.problem);
     }

@@ -56,7 +56,19 @@ struct ByteDecoder {
   static TW_SIMD_INLINE Floats scales(const float* scales) { return splat(*scales); }
 };
 
-/// Looks up both bytes of each code's bf16. Lane l of vector v gets element 8 l + v, so a lane stays in one group.
+// In a 4-bit step, lane l of vector v gets element 8 l + v, so a lane stays in one group.
+
+/// If a vector holds the values of all 16 codes, one permutation of it decodes a vector of them.
+inline constexpr bool kTableFitsVector = kLanes >= 16;
+inline constexpr int kNibbleLines = kRegisters / 8;
+
+TW_SIMD_INLINE void look_up_nibbles(const uint8_t* codes, Floats table, Floats (&values)[8]) {
+  const auto words = load<Words>(codes);
+  TW_UNROLL_ALL
+  for (uint32_t v = 0; v < 8; ++v) values[v] = look_up(table, words >> (4 * v));
+}
+
+/// Looks up both bytes of each code's bf16.
 TW_SIMD_INLINE void look_up_nibbles(const uint8_t* codes, Bytes low_table, Bytes high_table, Floats (&values)[8]) {
   alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
   const Bytes bytes = look_up(load<Bytes>(codes), repeat_block(load<ByteBlock>(kOrder)));
@@ -74,13 +86,19 @@ TW_SIMD_INLINE void look_up_nibbles(const uint8_t* codes, Bytes low_table, Bytes
   }
 }
 
-/// Gives each lane of a 4-bit step the scale of its group.
+/// Gives each lane of a 4-bit step the scale of its group. Up to four are read exactly, and more with slack.
 template <int Group>
 TW_SIMD_INLINE Floats spread_scales(const float* scales) {
-  if constexpr (Group >= 8 * kLanes) {
-    return splat(*scales);
+  constexpr int kGroups = 8 * kLanes / Group;
+  const Words groups = lane_numbers() / (Group / 8U);
+  if constexpr (kGroups <= 1) {
+    return splat(load<float>(scales));
+  } else if constexpr (kGroups == 2) {
+    return look_up(as<Floats>(repeat_block(as<ByteBlock>(PairBlock{} + load<uint64_t>(scales)))), groups);
+  } else if constexpr (kGroups == 4) {
+    return look_up(as<Floats>(repeat_block(load<ByteBlock>(scales))), groups);
   } else {
-    return look_up(load(scales), lane_numbers() / (Group / 8U));
+    return look_up(load(scales), groups);
   }
 }
 
@@ -89,7 +107,7 @@ struct Fp4Decoder {
   using Op = FloatOp;
   static constexpr int kBits = 4;
   static constexpr int kVectors = 8;
-  static constexpr int kLines = 2;
+  static constexpr int kLines = kNibbleLines;
   static constexpr int kScaleGroup = Format::info().group_size;
   static constexpr float kShortfall = 1.0F;
 
@@ -103,6 +121,9 @@ struct Fp4Decoder {
                                                      0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
     alignas(16) static constexpr uint8_t kHigh[16] = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
                                                       0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
+    alignas(64) static constexpr float kValues[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    if constexpr (kTableFitsVector) return look_up_nibbles(codes, load(kValues), values);
     look_up_nibbles(codes, repeat_block(load<ByteBlock>(kLow)), repeat_block(load<ByteBlock>(kHigh)), values);
   }
 
@@ -116,21 +137,28 @@ struct AffineDecoder {
   using Op = FloatOp;
   static constexpr int kBits = 4;
   static constexpr int kVectors = 8;
-  static constexpr int kLines = 2;
+  static constexpr int kLines = kNibbleLines;
   static constexpr int kScaleGroup = Span;
   static constexpr float kShortfall = 1.0F;
 
-  static TW_SIMD_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int depth, float* room) {
-    const uint8_t* const codes = codes_at(weight, Format::info(), row, k);
+  static TW_SIMD_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int /*depth*/,
+                                       float* /*room*/) {
     const uint32_t* const words = weight.group_words + group_word_index(weight, WeightLayout::rows, row, k);
-    if constexpr (Span == group_word::kLongestSpan) return {codes, reinterpret_cast<const float*>(words)};
-    for (int i = 0; i < depth; i += Span)
-      room[i / Span] = bit_cast<float>(words[group_word::entry_of(i, weight.group_span)]);
-    return {codes, room};
+    return {codes_at(weight, Format::info(), row, k), reinterpret_cast<const float*>(words)};
   }
 
   static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* words, Floats (&values)[kVectors]) {
-    look_up_nibbles(codes, table(words, 0), table(words, 1), values);
+    if constexpr (!kTableFitsVector) {
+      look_up_nibbles(codes, table(words, 0), table(words, 1), values);
+    } else if constexpr (Span >= 8 * kLanes) {
+      look_up_nibbles(codes, load(kSteps.data() + (size_t{16} * group_word::zero_of(load<uint32_t>(words)))), values);
+    } else {
+      // The lanes' zero points differ, so no one table serves them.
+      const Floats zeros = look_up(load(kSteps.data()), bits_of(spread_scales<Span>(words)));
+      look_up_nibbles(codes, load(kSteps.data()), values);
+      TW_UNROLL_ALL
+      for (Floats& value : values) value -= zeros;
+    }
   }
 
   static TW_SIMD_INLINE Floats scales(const float* words) {
@@ -138,6 +166,16 @@ struct AffineDecoder {
   }
 
  private:
+  /// For each zero point, it has code - zero.
+  alignas(64) static constexpr auto kSteps = [] {
+    std::array<float, 256> steps{};
+    for (int i = 0; i < 256; ++i) {
+      const int zero = i / 16;
+      steps[i] = static_cast<float>((i % 16) - zero);
+    }
+    return steps;
+  }();
+
   /// For each zero point, it has the low bytes and then the high bytes of code - zero as bf16.
   alignas(64) static constexpr auto kTables = [] {
     std::array<uint8_t, 512> bytes{};

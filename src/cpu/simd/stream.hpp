@@ -20,17 +20,20 @@ class StreamTile {
     for (int i = 0; i < tile_.rows; ++i) fill(acc_of(i), weights_.count() + kLines + kLanes, 0.0F);
     for (int64_t k = 0; k < problem_.k; k += kDepth) {
       const auto depth = static_cast<int>(lesser<int64_t>(kDepth, problem_.k - k));
-      const int whole = depth / kStep * kStep;
+      const int whole = extent_in_steps(depth);
       load_rows(k, depth, whole);
       // The rows read together lie far apart, so that each is followed in memory by the next that is read.
       const int spacing = ceil_div(weights_.count(), kLines);
       for (int line = 0; line < spacing && whole > 0; ++line) {
         WeightRow rows[kLines];
         for (int j = 0; j < kLines; ++j) {
-          rows[j] =
-              open(lesser(line + (j * spacing), weights_.count() - 1), k, whole, scratch_.strip + (j * 2 * kChunk));
+          rows[j] = open(lesser(line + (j * spacing), weights_.count() - 1), k, lesser(depth, whole),
+                         scratch_.strip + (j * 2 * kChunk));
         }
         int i = 0;
+        if constexpr (kRegisters >= 32) {
+          for (; i + 4 <= tile_.rows; i += 4) multiply<4>(rows, whole, i, line, spacing);
+        }
         for (; i + 2 <= tile_.rows; i += 2) multiply<2>(rows, whole, i, line, spacing);
         if (i < tile_.rows) multiply<1>(rows, whole, i, line, spacing);
       }
@@ -47,19 +50,32 @@ class StreamTile {
   static constexpr int kStep = kStepWords * Op::kPerWord;
   static constexpr int kDepth = kStreamWords * Op::kPerWord;
   static constexpr int kPitch = kStreamWords + (3 * kSlack);  ///< The slack puts rows in different cache sets.
+  static_assert(kMaxStreamRows * kPitch <= kPackedWords && kMaxStreamRows <= kMaxStripLines);
 
   [[nodiscard]] float* row_of_a(int i) const { return scratch_.packed + (i * kPitch); }
   [[nodiscard]] float* acc_of(int i) const { return scratch_.acc + (i * 2 * kMaxLines); }
 
   static TW_SIMD_INLINE void add_to(float& sum, Floats lanes) { sum = Op::add(splat(sum), Op::total(lanes))[0]; }
 
+  /// A 4-bit step is long, so a row's last one overlaps the one before, where it meets zeros of A. Other types cannot
+  /// do that, since they may hold infinities.
+  [[nodiscard]] int extent_in_steps(int depth) const {
+    if constexpr (Decoder::kBits == 4) {
+      if (depth >= kStep) return static_cast<int>(row_pitch(depth, info_of(problem_.packed.format)));
+    }
+    return depth / kStep * kStep;
+  }
+
   void load_rows(int64_t k, int depth, int whole) {
-    const int words = round_up(ceil_div(depth, Op::kPerWord), kLanes);
+    const int words = round_up(ceil_div(greater(depth, whole), Op::kPerWord), kLanes);
     Lines(problem_, tile_, false).load(0, tile_.rows, k, depth, words, row_of_a(0), kPitch);
     if constexpr (Decoder::kBits == 4) {
       for (int i = 0; i < tile_.rows; ++i) {
-        for (float* step = row_of_a(i); step < row_of_a(i) + whole; step += kStep) {
-          std::memcpy(scratch_.strip, step, kStep * sizeof(float));
+        for (int start = 0; start < whole; start += kStep) {
+          float* const step = row_of_a(i) + start;
+          const int overlap = greater(0, start + kStep - whole);
+          std::memcpy(scratch_.strip + overlap, step, (kStep - overlap) * sizeof(float));
+          fill(scratch_.strip, overlap, 0.0F);
           for (int l = 0; l < kLanes; l += 4) transpose_four(scratch_.strip + (8 * l), 8, 8, step + l, kLanes);
         }
       }
@@ -85,20 +101,19 @@ class StreamTile {
 
   template <int Rows>
   TW_NOINLINE void multiply(const WeightRow (&rows)[kLines], int depth, int first_row, int line, int spacing) const {
-    constexpr int kStepBytes = kStep * Decoder::kBits / 8;
     constexpr int kAheadBytes = 512;
     Floats acc[kLines][Rows];
     TW_UNROLL_ALL
     for (int i = 0; i < kLines * Rows; ++i) acc[i / Rows][i % Rows] = splat(0.0F);
     const float* a = row_of_a(first_row);
-    for (size_t step = 0; step < static_cast<size_t>(depth / kStep); ++step, a += kStepWords) {
+    for (int next = 0; next < depth; next += kStep, a += kStepWords) {
+      const size_t k = Decoder::kBits == 4 ? lesser(next, depth - kStep) : next;
       TW_UNROLL_ALL
       for (int j = 0; j < kLines; ++j) {
-        const uint8_t* codes = rows[j].codes + (step * kStepBytes);
+        const uint8_t* codes = rows[j].codes + (k * Decoder::kBits / 8);
         prefetch(reinterpret_cast<uintptr_t>(codes) + kAheadBytes);
         Floats values[Decoder::kVectors];
-        const float* scales =
-            rows[j].scales + (Decoder::kScaleGroup > 0 ? step * kStep / greater(Decoder::kScaleGroup, 1) : 0);
+        const float* scales = rows[j].scales + (Decoder::kScaleGroup > 0 ? k / greater(Decoder::kScaleGroup, 1) : 0);
         Decoder::decode(codes, scales, values);
         TW_UNROLL_ALL
         for (int i = 0; i < Rows; ++i) {
@@ -196,8 +211,11 @@ decltype(Kernels::stream) stream_for(formats::Fp4<Scales> /*format*/, const Pack
 template <class Format>
   requires(Format::info().scaling == Scaling::affine_groups)
 decltype(Kernels::stream) stream_for(Format /*format*/, const PackedRef& weight) {
-  return weight.group_span == group_word::kLongestSpan ? stream_as<AffineDecoder<Format, group_word::kLongestSpan>>
-                                                       : stream_as<AffineDecoder<Format, group_word::kShortestSpan>>;
+  switch (weight.group_span) {
+    case 32: return stream_as<AffineDecoder<Format, 32>>;
+    case 64: return stream_as<AffineDecoder<Format, 64>>;
+    default: return stream_as<AffineDecoder<Format, group_word::kLongestSpan>>;
+  }
 }
 
 template <class Format>
