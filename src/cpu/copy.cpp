@@ -27,12 +27,12 @@ void copy_line(const std::byte* source, int64_t source_stride, std::byte* target
   for (int64_t i = present; i < count; ++i) std::memset(target + (i * target_stride * kBytes), 0, Bytes);
 }
 
-/// The fewest rows and columns that the SIMD kernel transposes, or more than any piece has if it cannot be used.
+/// The fewest columns that the SIMD kernel transposes, or more than any piece has if it cannot be used.
 int64_t least_transposed(const CopyProblem& problem) {
   const int inner = problem.rank - 1;
   const bool suits = inner > 0 && problem.target_strides[inner] == 1 && problem.source_strides[inner - 1] == 1 &&
                      (problem.element_bytes == 2 || problem.element_bytes == 4) && !targets().empty();
-  return suits ? 16 / problem.element_bytes : INT64_MAX;
+  return suits ? 4 * targets().front().kernels.lanes / problem.element_bytes : INT64_MAX;
 }
 
 /// Columns [begin, end) of lines [first, last), which count over all axes but the last.
@@ -61,7 +61,7 @@ void copy_lines(const CopyProblem& problem, int64_t first, int64_t last, int64_t
                              ? std::min({last - line, problem.source_shape[inner - 1] - index[inner - 1],
                                          problem.shape[inner - 1] - index[inner - 1]})
                              : 0;
-    if (rows >= least) {
+    if (rows * bytes >= 16) {
       targets().front().kernels.transpose({source, problem.source_strides[inner], target,
                                            problem.target_strides[inner - 1], rows, end - begin,
                                            problem.element_bytes});

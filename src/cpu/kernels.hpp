@@ -23,14 +23,16 @@ inline constexpr int kAccumulatorWords = 288 * 1024;
 inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every strip's height.
 inline constexpr int kMaxStreamRows = 12;
 
+inline constexpr int kMaxLanes = 16;
+
 /// Room after a buffer's last element, for four vectors of the widest target.
-inline constexpr int kSlack = 64;
+inline constexpr int kSlack = 4 * kMaxLanes;
 
 /// A thread's working memory, the same for every problem.
 struct alignas(64) Scratch {
   float packed[kPackedWords];
   float acc[kAccumulatorWords + kSlack];
-  float strip[kMaxStripLines * kChunk];
+  float strip[kMaxLanes * kChunk];
   float corrections[kMaxPackedLines];
   float col_scales[kMaxLines + kSlack];
   float biases[kMaxLines + kSlack];
@@ -50,7 +52,8 @@ inline constexpr int kMaxDepthwiseTaps = 128;
 inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
 inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
 
-/// The target's rows are the source's columns. Elements have 2 or 4 bytes, and both extents span at least 16 bytes.
+/// The target's rows are the source's columns. Elements have 2 or 4 bytes, and each row spans at least a vector,
+/// and each column 16 bytes.
 struct Transposition {
   const std::byte* source;
   int64_t source_pitch;

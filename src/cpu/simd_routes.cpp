@@ -189,16 +189,10 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
     const auto filters = static_cast<uint64_t>(problem.n);
-    if (!std::has_single_bit(filters) || filters > kMaxDepthwiseFilters || problem.conv.channels < 1 ||
-        problem.conv.channels > problem.n || problem.k > kMaxDepthwiseTaps) {
-      return "it takes convolutions whose groups have 1, 2, 4 or 8 small filters, and no more channels than that";
-    }
-    const auto is_evenly_spaced = [&](const MatrixRef& matrix) {
-      return matrix.data == nullptr || filters == 1 || matrix.batch_stride == problem.n * matrix.col_stride;
-    };
-    return is_evenly_spaced(problem.epilogue.out) && is_evenly_spaced(problem.epilogue.residual)
-               ? ""
-               : "output channels must be evenly spaced";
+    const bool fits = std::has_single_bit(filters) && filters <= kMaxDepthwiseFilters && problem.conv.channels > 0 &&
+                      problem.conv.channels <= problem.n && problem.k <= kMaxDepthwiseTaps;
+    return fits ? ""
+                : "it takes convolutions whose groups have 1, 2, 4 or 8 small filters, and no more channels than that";
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {

@@ -74,17 +74,18 @@ def test_convolutions_cross_every_cache_block(channels, filters, groups, dtype):
 @pytest.mark.parametrize("seed", range(40))
 def test_small_groups_at_any_geometry(seed):
     draw = random.Random(seed)
-    dtype, filters, groups = draw.choice([BF16, F16, F32]), draw.choice([1, 1, 2, 4, 8]), draw.choice([3, 32, 150])
+    dtype, filters, groups = draw.choice([BF16, F16, F32]), draw.choice([1, 1, 2, 4, 8]), draw.choice([3, 32, 144])
     channels, taps = draw.randint(1, filters), [draw.randint(1, 4) for _ in "hw"]
     stride, dilation = ([draw.choice([1, 1, 2, 9]) for _ in "hw"] for _ in range(2))
     size = [(count - 1) * apart + draw.choice([1, 11, 37]) for count, apart in zip(taps, dilation, strict=True)]
     x = integers((2, groups * channels, *size), dtype, "cpu")
-    if filters > 1 or seed % 2:
+    if seed % 2:
         x = x.contiguous(memory_format=CHANNELS_LAST)
     w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), dtype, "cpu")
     arguments = x, w, bias, stride, [draw.randint(0, 3) for _ in range(4)], dilation, groups
     residual = integers(tw.conv2d(*arguments).shape, dtype, "cpu").contiguous(memory_format=CHANNELS_LAST)
-    check_targets(("depthwise", "blocked"), tw.conv2d, *arguments, residual=residual if seed % 3 == 0 else None)
+    for route in ("depthwise", "blocked"):
+        check_targets(route, tw.conv2d, *arguments, residual=residual if seed % 3 == 0 else None)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)

@@ -3,6 +3,7 @@
 
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/multiply.hpp"
+#include "cpu/simd/transpose.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
@@ -21,8 +22,7 @@ class BlockedTile {
         scratch_(scratch) {}
 
   void run() {
-    // A narrow block is deeper, so that the broadcast operand is read in longer runs.
-    const int64_t block = kMaxPackedLines / width_ * depth_;
+    const int64_t block = block_depth();
     for (int64_t begin = 0; begin == 0 || begin < k_; begin += block) {
       const int64_t end = lesser(k_, begin + block);
       const auto chunks = static_cast<int>(greater<int64_t>(1, ceil_div(end - begin, depth_)));
@@ -53,6 +53,8 @@ class BlockedTile {
     return static_cast<int>(run / ceil_div(run, kChunk));
   }
 
+  /// A narrow block is deeper, so that the broadcast operand is read in longer runs.
+  [[nodiscard]] int64_t block_depth() const { return kMaxPackedLines / width_ * depth_; }
   [[nodiscard]] int depth_at(int64_t k) const { return static_cast<int>(lesser<int64_t>(depth_, k_ - k)); }
   [[nodiscard]] int words_at(int64_t k) const { return round_up(ceil_div(depth_at(k), Op::kPerWord), 4); }
   [[nodiscard]] float* panel_at(int chunk, int line) const {
@@ -65,9 +67,15 @@ class BlockedTile {
     for (int line = 0; line < width_; line += kPanel) {
       const int width = lesser(kPanel, width_ - line);
       float* panel = panel_at(chunk, line);
-      for (int i = 0; i < width; i += 4) {
-        packed_.load(line + i, 4, k, depth_at(k), words, scratch_.strip);
-        transpose_four(scratch_.strip, kChunk, words, panel + i, width);
+      for (int i = 0; i < width; i += kLanes) {
+        Strip strip = packed_.in_place(line + i, kLanes, k, depth_at(k));
+        if (strip.words == nullptr) {
+          packed_.load(line + i, kLanes, k, depth_at(k), words, scratch_.strip);
+          strip = {scratch_.strip, kChunk};
+        }
+        for (int word = 0; word < words; word += 4) {
+          transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width) + i, width * 4);
+        }
       }
       if constexpr (Op::kCorrected) {
         for (int i = 0; i < width; i += kLanes) {
@@ -110,8 +118,18 @@ class BlockedTile {
       product.acc = acc + lane;
       product.lane_corrections = scratch_.corrections + (chunk * width_) + lane;
       multiply_panel<Op>(product, width_ - lane);
-      product.ahead = {.start = reinterpret_cast<uintptr_t>(scratch_.strip)};  // One prefetch is enough.
+      product.ahead = packed_ahead(line, lane, k);
     }
+  }
+
+  /// The first panel's product prefetches the next strip. In a block's last strips, the others share out the lines that
+  /// will be packed next.
+  [[nodiscard]] Ahead packed_ahead(int line, int lane, int64_t k) const {
+    const int strips_left = (broadcast_.count() - 1 - line) / Op::kStrip;
+    const int first = ((strips_left * (ceil_div(width_, kPanel) - 1)) + (lane / kPanel)) * Op::kStrip;
+    const int64_t next = k + block_depth();
+    if (first >= packed_.count() || next >= k_) return {.start = reinterpret_cast<uintptr_t>(scratch_.strip)};
+    return packed_.ahead(first, next);
   }
 
   void finish_transposed() {

@@ -38,7 +38,7 @@ class Depthwise {
         filters_(static_cast<int>(problem.n)),
         group_(first_output / filters_),
         count_(static_cast<int>(lesser<int64_t>(kDepthwiseOutputs, (problem.batch * filters_) - first_output))),
-        planes_(ceil_div(count_, kLanes) * conv_.channels),
+        patch_outputs_(greater(kLanes, kDepthwiseOutputs / filters_)),
         scratch_(scratch) {
     VectorRef bias = problem.epilogue.bias;
     if (filters_ == 1) bias.stride = bias.batch_stride;
@@ -59,10 +59,12 @@ class Depthwise {
   }
 
   void run(int64_t pixel, int64_t last) const {
+    if (reads_in_place()) return run_in_place(pixel, last);
     const int width = conv_.out_width;
     int most_cols = lesser(width, kMostCols);
     int most_rows = lesser(conv_.out_height, kMostPixels / most_cols);
-    while (planes_ * plane_words(down(most_rows), across(most_cols)) > kUsualPatchWords &&
+    const int planes = ceil_div(lesser(count_, patch_outputs_), kLanes) * conv_.channels;
+    while (planes * plane_words(down(most_rows), across(most_cols)) > kUsualPatchWords &&
            most_rows * most_cols > kRun) {
       (most_rows * 2 > most_cols ? most_rows : most_cols) /= 2;
     }
@@ -94,16 +96,16 @@ class Depthwise {
   /// An odd number of vectors keeps the planes in different cache sets.
   static int plane_words(const PatchAxis& y, const PatchAxis& x) { return ((y.extent * x.extent) | 1) * kLanes; }
 
+  /// Loads the planes of outputs [first_output, first_output + outputs).
   template <DType Type>
-  void load_patch(int64_t pixel, const PatchAxis& y, const PatchAxis& x) const {
+  void load_patch(im2col::Anchor anchor, const PatchAxis& y, const PatchAxis& x, int first_output, int outputs) const {
     constexpr int kSize = size_of(Type);
-    const im2col::Anchor anchor = im2col::anchor_of(conv_, pixel);
-    const int64_t first = anchor.offset + (group_ * problem_.a.batch_stride);
+    const int64_t first = anchor.offset + ((group_ + (first_output / filters_)) * problem_.a.batch_stride);
     const int pitch = plane_words(y, x);
-    const int planes = planes_;
     const int channels = conv_.channels;
-    const int inputs = count_ / filters_ * channels;
-    const bool is_direct = filters_ == 1 && count_ % kLanes == 0;
+    const int planes = ceil_div(outputs, kLanes) * channels;
+    const int inputs = outputs / filters_ * channels;
+    const bool is_direct = channels == filters_ && channels <= kLanes && outputs % kLanes == 0;
     const Words sources = lane_numbers() / static_cast<uint32_t>(filters_) * static_cast<uint32_t>(channels);
     float* const line = scratch_.strip;
     fill(line + inputs, 2 * kLanes, 0.0F);
@@ -118,11 +120,17 @@ class Depthwise {
         }
         const uint8_t* from =
             address(problem_.a.data, Type, first + (dy * conv_.row_stride) + (dx * conv_.pixel_stride));
-        if (is_direct) {
+        if (is_direct && channels == 1) {
           for (int plane = 0; plane < planes; ++plane)
             store(load_as<Type>(from + (plane * kLanes * kSize)), to + (plane * pitch));
           continue;
         }
+        for (int plane = 0; is_direct && plane < planes; from += kLanes * kSize) {
+          const Floats values = load_as<Type>(from);
+          Words lanes = sources;
+          for (int c = 0; c < channels; ++c, ++plane, lanes += 1U) store(look_up(values, lanes), to + (plane * pitch));
+        }
+        if (is_direct) continue;
         widen_as<Type>(from, 1, inputs, line);
         const int shift = std::countr_zero(static_cast<unsigned>(filters_));
         for (int plane = 0, output = 0; plane < planes; output += kLanes) {
@@ -153,12 +161,77 @@ class Depthwise {
     for (int i = 0; i < kRun; ++i) store(acc[i], sums + (i * kDepthwiseOutputs) + output);
   }
 
-  void tile(int64_t first, const PatchAxis& y, const PatchAxis& x) const {
-    switch (problem_.a.dtype) {
-      case DType::f32: load_patch<DType::f32>(first, y, x); break;
-      case DType::bf16: load_patch<DType::bf16>(first, y, x); break;
-      default: load_patch<DType::f16>(first, y, x);
+  void finish(int64_t pixel, float* values) const {
+    const EpilogueParams& params = problem_.epilogue;
+    activate(params.activation, values, count_);
+    if (filters_ == 1) return write_out(params, &MatrixRef::batch_stride, group_, pixel, 0, values, count_, scratch_);
+    const auto is_evenly_spaced = [&](const MatrixRef& matrix) {
+      return matrix.data == nullptr || matrix.batch_stride == filters_ * matrix.col_stride;
+    };
+    if (is_evenly_spaced(params.out) && is_evenly_spaced(params.residual)) {
+      return write_out(params, &MatrixRef::col_stride, group_, pixel, 0, values, count_, scratch_);
     }
+    for (int i = 0; i < count_; i += filters_) {
+      // The residual is added in whole vectors, which would reach the next group's values.
+      float group[kMaxDepthwiseFilters + kLanes] = {};
+      std::memcpy(group, values + i, kMaxDepthwiseFilters * sizeof(float));
+      write_out(params, &MatrixRef::col_stride, group_ + (i / filters_), pixel, 0, group, filters_, scratch_);
+    }
+  }
+
+  /// Floats that few taps share are not worth a patch. Reading them where they lie also hides the wait for memory.
+  [[nodiscard]] bool reads_in_place() const {
+    return problem_.a.dtype == DType::f32 && filters_ == 1 && count_ % kLanes == 0 &&
+           problem_.k <= 9 * int64_t{lesser(conv_.stride_h, kRun)} * conv_.stride_w;
+  }
+
+  void run_in_place(int64_t first, int64_t last) const {
+    const auto tap_count = static_cast<int>(problem_.k);
+    im2col::Tap taps[kMaxDepthwiseTaps];
+    int64_t offsets[kMaxDepthwiseTaps];
+    for (int k = 0; k < tap_count; ++k) {
+      taps[k] = im2col::tap_of(conv_, k);
+      offsets[k] = im2col::offset_of(conv_, taps[k]) + group_;
+    }
+    fill(scratch_.strip, kDepthwiseOutputs, 0.0F);
+    const float* inputs[kMaxDepthwiseTaps];
+    for (int64_t pixel = first; pixel < last; ++pixel) {
+      const im2col::Anchor anchor = im2col::anchor_of(conv_, pixel);
+      const bool inside =
+          im2col::in_image(conv_, anchor, taps[0]) && im2col::in_image(conv_, anchor, taps[tap_count - 1]);
+      for (int k = 0; k < tap_count; ++k) {
+        inputs[k] = inside || im2col::in_image(conv_, anchor, taps[k])
+                        ? static_cast<const float*>(problem_.a.data) + (anchor.offset + offsets[k])
+                        : scratch_.strip;
+      }
+      int output = 0;
+      for (; output + kBundleLanes <= count_; output += kBundleLanes) multiply_pixel<kBundle>(inputs, output);
+      for (; output < count_; output += kLanes) multiply_pixel<1>(inputs, output);
+      finish(pixel, scratch_.acc);
+    }
+  }
+
+  template <int Vectors>
+  TW_SIMD_INLINE void multiply_pixel(const float* const* inputs, int output) const {
+    Floats acc[Vectors];
+    TW_UNROLL_ALL
+    for (int v = 0; v < Vectors; ++v) acc[v] = load(scratch_.biases + output + (v * kLanes));
+    const float* weights = scratch_.packed + output;
+    for (int64_t k = 0; k < problem_.k; ++k, weights += kDepthwiseOutputs) {
+      TW_UNROLL_ALL
+      for (int v = 0; v < Vectors; ++v) {
+        acc[v] = mul_add(load(inputs[k] + output + (v * kLanes)), load(weights + (v * kLanes)), acc[v]);
+      }
+    }
+    TW_UNROLL_ALL
+    for (int v = 0; v < Vectors; ++v) store(acc[v], scratch_.acc + output + (v * kLanes));
+  }
+
+  void tile(int64_t first, const PatchAxis& y, const PatchAxis& x) const {
+    const auto load_planes = problem_.a.dtype == DType::f32    ? &Depthwise::load_patch<DType::f32>
+                             : problem_.a.dtype == DType::bf16 ? &Depthwise::load_patch<DType::bf16>
+                                                               : &Depthwise::load_patch<DType::f16>;
+    const im2col::Anchor anchor = im2col::anchor_of(conv_, first);
     const int pitch = plane_words(y, x);
     int taps[kMaxDepthwiseTaps];
     im2col::Tap tap{};
@@ -172,16 +245,15 @@ class Depthwise {
     }
     float* const sums = scratch_.packed + kTapWords;
     for (int output = 0; output < count_; output += kLanes) {
-      const float* const plane = scratch_.acc + (output / kLanes * conv_.channels * pitch);
+      if (output % patch_outputs_ == 0)
+        (this->*load_planes)(anchor, y, x, output, lesser(patch_outputs_, count_ - output));
+      const float* const plane = scratch_.acc + (output % patch_outputs_ / kLanes * conv_.channels * pitch);
       for (int i = 0; i < count; i += kRun) multiply(plane, pixels + i, taps, output, sums + (i * kDepthwiseOutputs));
     }
-    const auto step = filters_ == 1 ? &MatrixRef::batch_stride : &MatrixRef::col_stride;
     float* values = sums;
     for (int64_t i = 0; i < y.outputs; ++i) {
-      for (int j = 0; j < x.outputs; ++j, values += kDepthwiseOutputs) {
-        activate(problem_.epilogue.activation, values, count_);
-        write_out(problem_.epilogue, step, group_, first + (i * conv_.out_width) + j, 0, values, count_, scratch_);
-      }
+      for (int j = 0; j < x.outputs; ++j, values += kDepthwiseOutputs)
+        finish(first + (i * conv_.out_width) + j, values);
     }
   }
 
@@ -189,7 +261,8 @@ class Depthwise {
   const ConvGeometry conv_;
   int filters_;  ///< This counts the filters of one group.
   int64_t group_;
-  int count_, planes_;
+  int count_;
+  int patch_outputs_;  ///< A patch serves this many at a time, so that larger groups do not shrink the tile.
   Scratch& scratch_;
 };
 

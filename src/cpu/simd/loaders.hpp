@@ -139,7 +139,7 @@ template <DType Type>
 void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int rows, int64_t k, int count, float* to,
                     int pitch) {
   const ConvGeometry conv = problem.conv;
-  im2col::Anchor anchors[kMaxStripLines];
+  im2col::Anchor anchors[kMaxLanes];
   const int32_t last_x = last_anchor_x(conv);
   for (int i = 0; i < rows; ++i) {
     anchors[i] = i == 0 || anchors[i - 1].x == last_x
@@ -157,11 +157,15 @@ void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int 
     const int64_t offset = im2col::offset_of(conv, tap);
     const int64_t top = anchors[0].y + (tap.r * conv.dilation_h);
     const int64_t left = anchors[0].x + (tap.s * conv.dilation_w);
-    const bool inside = in_one_line && run >= kLanes && top >= 0 && top < conv.height && left >= 0 &&
-                        left + ((rows - 1) * int64_t{conv.stride_w}) + taps <= conv.width;
+    // A short run is read as a whole vector if the image's line goes on that far. Later runs overwrite the excess.
+    const int64_t pixels_left = conv.width - left - ((rows - 1) * int64_t{conv.stride_w});
+    const int64_t room = ((pixels_left - 1) * conv.pixel_stride) + conv.channels - tap.c;
+    const bool fills_vector = run >= kLanes || (done + kLanes <= pitch && room >= kLanes);
+    const bool inside =
+        in_one_line && fills_vector && top >= 0 && top < conv.height && left >= 0 && pixels_left >= taps;
     if (inside) {
-      widen_lines<Type>(address(image, Type, anchors[0].offset + offset), conv.stride_w * conv.pixel_stride, rows, run,
-                        to + done, pitch);
+      widen_lines<Type>(address(image, Type, anchors[0].offset + offset), conv.stride_w * conv.pixel_stride, rows,
+                        greater(run, kLanes), to + done, pitch);
     }
     for (int i = 0; i < rows && !inside; ++i) {
       const int64_t y = anchors[i].y + (tap.r * conv.dilation_h);

@@ -1,44 +1,76 @@
-// A transposing copy of elements of any type.
+// Transposition of elements of any type.
 #pragma once
+
+#include <bit>
 
 #include "cpu/simd/vectors.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
-/// Interleaving the first half of the rows with the second, once for each bit of a row's number, transposes a square.
-template <class Block>
+/// Reads a block from as many lines as a vector has elements, and writes a vector for each element of a block. Pitches
+/// are in bytes. Interleaving the first half of a square's rows with the second, once for each bit of a row's number,
+/// transposes it.
+template <class Vector>
+TW_SIMD_INLINE void transpose_blocks(const void* from, int64_t from_pitch, void* to, int64_t to_pitch) {
+  constexpr int kSide = kBlockBytes / sizeof(Vector{}[0]);
+  constexpr int kRounds = std::countr_zero(unsigned{kSide});
+  Vector lines[kSide];
+  TW_UNROLL_ALL
+  for (int i = 0; i < kSide; ++i) {
+    ByteBlock blocks[kBlocks];
+    TW_UNROLL_ALL
+    for (int j = 0; j < kBlocks; ++j) {
+      blocks[j] = load<ByteBlock>(static_cast<const std::byte*>(from) + (((j * kSide) + i) * from_pitch));
+    }
+    lines[i] = as<Vector>(join_blocks(blocks));
+  }
+  TW_UNROLL_ALL
+  for (int round = 0; round < kRounds; ++round) {
+    Vector mixed[kSide];
+    TW_UNROLL_ALL
+    for (int i = 0; i < kSide / 2; ++i) {
+      mixed[2 * i] = shuffle<interleaved<0>>(lines[i], lines[i + (kSide / 2)]);
+      mixed[(2 * i) + 1] = shuffle<interleaved<1>>(lines[i], lines[i + (kSide / 2)]);
+    }
+    TW_UNROLL_ALL
+    for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
+  }
+  TW_UNROLL_ALL
+  for (int i = 0; i < kSide; ++i) store(lines[i], static_cast<std::byte*>(to) + (i * to_pitch));
+}
+
+template <class Vector>
 void transpose_as(const Transposition& job) {
-  constexpr int kSize = sizeof(Block{}[0]);
-  constexpr int kSide = kBlockBytes / kSize;
+  constexpr int kSize = sizeof(Vector{}[0]);
+  constexpr int kRows = kBlockBytes / kSize;
+  constexpr int kCols = kVectorBytes / kSize;
   const auto [source, source_pitch, target, target_pitch, rows, cols, bytes] = job;
-  for (int64_t next_row = 0; next_row < rows; next_row += kSide) {
-    for (int64_t next_col = 0; next_col < cols; next_col += kSide) {
-      // The last squares overlap those before them.
-      const int64_t row = lesser(next_row, rows - kSide);
-      const int64_t col = lesser(next_col, cols - kSide);
-      Block lines[kSide];
+  // The next piece most likely continues along the lines that lie far apart, which are too many for the hardware to
+  // follow.
+  const bool goes_down = source_pitch > target_pitch;
+  const int64_t source_ahead = (goes_down ? rows : cols * source_pitch) * kSize;
+  const int64_t target_ahead = (goes_down ? rows * target_pitch : cols) * kSize;
+  for (int64_t next_col = 0; next_col < cols; next_col += kCols) {
+    for (int64_t next_row = 0; next_row < rows; next_row += kRows) {
+      // The last blocks overlap those before them.
+      const int64_t row = lesser(next_row, rows - kRows);
+      const int64_t col = lesser(next_col, cols - kCols);
+      const std::byte* const from = source + (((col * source_pitch) + row) * kSize);
+      std::byte* const to = target + (((row * target_pitch) + col) * kSize);
       TW_UNROLL_ALL
-      for (int i = 0; i < kSide; ++i) lines[i] = load<Block>(source + ((((col + i) * source_pitch) + row) * kSize));
-      TW_UNROLL_ALL
-      for (int bit = 1; bit < kSide; bit *= 2) {
-        Block mixed[kSide];
-        TW_UNROLL_ALL
-        for (int i = 0; i < kSide / 2; ++i) {
-          mixed[2 * i] = shuffle<interleaved<0>>(lines[i], lines[i + (kSide / 2)]);
-          mixed[(2 * i) + 1] = shuffle<interleaved<1>>(lines[i], lines[i + (kSide / 2)]);
-        }
-        TW_UNROLL_ALL
-        for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
+      for (int i = 0; i < kRows; ++i) {
+        const int64_t line = (next_row + i) % kCols;
+        prefetch(reinterpret_cast<uintptr_t>(from) + source_ahead + (line * source_pitch * kSize));
+        prefetch(reinterpret_cast<uintptr_t>(to) + target_ahead + (i * target_pitch * kSize));
       }
-      TW_UNROLL_ALL
-      for (int i = 0; i < kSide; ++i) store(lines[i], target + ((((row + i) * target_pitch) + col) * kSize));
+      transpose_blocks<Vector>(from, source_pitch * kSize, to, target_pitch * kSize);
     }
   }
 }
 
 inline void transpose(const Transposition& job) {
-  (job.element_bytes == 4 ? transpose_as<FloatBlock> : transpose_as<ShortBlock>)(job);
+  (job.element_bytes == 4 ? transpose_as<Floats> : transpose_as<Shorts>)(job);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET

@@ -42,7 +42,6 @@ using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 using ShortLanes = uint16_t __attribute__((vector_size(2 * kLanes)));  ///< It has one element for each float.
 using ByteBlock = uint8_t __attribute__((vector_size(kBlockBytes)));
-using ShortBlock = uint16_t __attribute__((vector_size(kBlockBytes)));
 using FloatBlock = float __attribute__((vector_size(kBlockBytes)));
 using PairBlock = uint64_t __attribute__((vector_size(kBlockBytes)));
 
