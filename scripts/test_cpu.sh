@@ -16,5 +16,8 @@ for build in "${builds[@]}"; do
   cmake -S . -B "build/$build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DTILEWRIGHT_TESTS=ON \
     -DTILEWRIGHT_CUDA=OFF -DTILEWRIGHT_HIP=OFF "${options[@]}"
   cmake --build "build/$build" --target test_cpu --parallel "$(getconf _NPROCESSORS_ONLN)"
-  ctest --test-dir "build/$build" --tests-regex '^cpu$' --no-tests=error --output-on-failure
+  tests=(ctest --test-dir "build/$build" --tests-regex '^cpu$' --no-tests=error --output-on-failure)
+  "${tests[@]}"
+  # qemu's default processor has every dot product, and this one has none.
+  [ "$build" != arm ] || QEMU_CPU=cortex-a53 "${tests[@]}"
 done

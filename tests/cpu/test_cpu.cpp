@@ -111,6 +111,34 @@ TEST_F(Simd, DepthwiseMatchesTheReference) {
   job.out.expect(job.expected);
 }
 
+TEST_F(Simd, SmallGroupsMatchTheReferenceInChannelsFirstOrder) {
+  constexpr int64_t kGroups = 9, kSide = 6, kPixels = kSide * kSide;
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    for (const int64_t filters : {1, 2, 4, 8}) {
+      const int64_t channels = kGroups * filters;
+      model::Tensor x({}, dtype, {1, channels, kSide, kSide});
+      model::Tensor weight({}, dtype, {channels, filters, 1, 2});
+      model::Tensor out({}, dtype, {1, channels, kSide, kSide});
+      std::mt19937 random(static_cast<unsigned>(filters));
+      x.fill(random, 3);
+      weight.fill(random, 3);
+      std::vector<double> expected(channels * kPixels);
+      for (int64_t i = 0; i < channels * kPixels; ++i) {
+        const int64_t filter = i / kPixels;
+        for (int64_t c = 0; c < filters; ++c) {
+          for (int64_t tap = 0; tap < 2 && (i % kSide) + tap < kSide; ++tap) {
+            const int64_t channel = (filter / filters * filters) + c;
+            expected[i] += x[(channel * kPixels) + (i % kPixels) + tap] * weight[(((filter * filters) + c) * 2) + tap];
+          }
+        }
+      }
+      model::execute(conv2d(x.view(), weight.view(), out.view(), {.padding = {0, 0, 0, 1}, .groups = kGroups}, {},
+                            {.algo = "depthwise"}));
+      out.expect(expected);
+    }
+  }
+}
+
 void expect_tiles_to_fit(const GemmProblem& problem, const Kernels& kernels, int threads) {
   const Tiling tiling = blocked_tiling(problem, kernels, threads);
   const int weight_lines = tiling.cols * (problem.gated() ? 2 : 1);

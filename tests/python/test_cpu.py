@@ -1,6 +1,7 @@
 """The CPU back end's cache blocks and threads."""
 
 import os
+import pathlib
 import random
 import subprocess
 import sys
@@ -121,6 +122,28 @@ def test_conv1d_keeps_a_nan_whose_bits_would_carry(term, channel_last):
     terms[term].view(torch.int32)[5] = 0x7FFFFFFF
     y = tw.causal_conv1d_varlen(x, *terms.values(), None, indices([0, 200], "cpu"))
     assert torch.equal(y.isnan(), (torch.arange(64) == 5)[:, None].expand(64, 200))
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("target", "flag", "dtype"),
+    [
+        ("avx2", "avx2", F32),
+        ("avx512", "avx512bw", F32),
+        ("avx512_vnni", "avx512_vnni", I8),
+        ("avx_vnni", "avx_vnni", I8),
+        ("avx512_bf16", "avx512_bf16", BF16),
+        ("neon", "asimd", F32),
+        ("neon_dot", "asimddp", I8),
+        ("neon_bf16", "bf16", BF16),
+    ],
+    ids=str,
+)
+def test_the_targets_are_those_that_linux_reports(target, flag, dtype):
+    x = torch.ones(32, 32, dtype=dtype)
+    call = (tw.scaled_linear, x, x, torch.ones(()), torch.ones(())) if dtype == I8 else (tw.linear, x, x)
+    is_offered = f"blocked:{target}" in tw.explain(*call).algos
+    assert is_offered == (flag in pathlib.Path("/proc/cpuinfo").read_text().split())
 
 
 def output_of(script, **variables):
