@@ -79,7 +79,9 @@ def _run(work: suites.Work, kind: str, results: Results) -> None:
 def _name_of(device: str, kind: str) -> str:
     if kind == "cuda":
         return torch.cuda.get_device_name(device)
-    name = next(found[0][1] for backend, _, found in _native.backends() if backend == ("metal" if kind == "mps" else kind))
+    name = next(
+        found[0][1] for backend, _, found in _native.backends() if backend == ("metal" if kind == "mps" else kind)
+    )
     return name if kind == "mps" else f"{name}, {torch.get_num_threads()} threads"
 
 

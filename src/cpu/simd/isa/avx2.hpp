@@ -1,4 +1,4 @@
-// What C++'s operators cannot say, on AVX2. Every instruction set defines these names, and they are described here.
+// What C++'s operators cannot say, on AVX2. The other instruction sets define the same names.
 #pragma once
 
 #include <immintrin.h>
