@@ -69,7 +69,7 @@ void copy_lines(const CopyProblem& problem, int64_t first, int64_t last, int64_t
       index[inner - 1] += rows - 1;
     } else {
       copy(source, problem.source_strides[inner], target, problem.target_strides[inner],
-           inside ? lesser(end, problem.source_shape[inner]) - begin : 0, end - begin);
+           inside ? std::clamp(problem.source_shape[inner], begin, end) - begin : 0, end - begin);
     }
     for (int axis = inner - 1; axis >= 0 && ++index[axis] == problem.shape[axis]; --axis) index[axis] = 0;
   }
