@@ -51,7 +51,7 @@ def test_int8_sums_of_one_extreme_do_not_saturate(left, right):
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "fp8_blocks"])
-@pytest.mark.parametrize("m", [1, 7, 20])
+@pytest.mark.parametrize("m", [1, 3, 7, 20])
 def test_deep_packed_weights(format, m):
     n, k = 262, 8288
     data, scale = quantized(format.removesuffix("_blocks"), n, k, "cpu")

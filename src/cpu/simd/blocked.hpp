@@ -61,6 +61,13 @@ class BlockedTile {
     return scratch_.packed + (((chunk * width_) + line) * kChunk);
   }
 
+  /// A chunk of `count` lines, where they lie if that will do, and otherwise in the scratch strip.
+  [[nodiscard]] TW_SIMD_INLINE Strip strip_of(const Lines& operand, int line, int count, int64_t k) const {
+    if (const Strip strip = operand.in_place(line, count, k, depth_at(k)); strip.words != nullptr) return strip;
+    operand.load(line, count, k, depth_at(k), words_at(k), scratch_.strip);
+    return {scratch_.strip, kChunk};
+  }
+
   void pack(int chunk, int64_t k) {
     const int words = words_at(k);
     if (packed_.side_by_side()) return pack_across(chunk, k, words);
@@ -68,11 +75,7 @@ class BlockedTile {
       const int width = lesser(kPanel, width_ - line);
       float* panel = panel_at(chunk, line);
       for (int i = 0; i < width; i += kLanes) {
-        Strip strip = packed_.in_place(line + i, kLanes, k, depth_at(k));
-        if (strip.words == nullptr) {
-          packed_.load(line + i, kLanes, k, depth_at(k), words, scratch_.strip);
-          strip = {scratch_.strip, kChunk};
-        }
+        const Strip strip = strip_of(packed_, line + i, kLanes, k);
         for (int word = 0; word < words; word += 4) {
           transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width) + i, width * 4);
         }
@@ -98,11 +101,7 @@ class BlockedTile {
 
   void multiply_strip(int line, int chunk, int64_t k, float* acc, const Ahead& ahead) {
     const int words = words_at(k);
-    Strip strip = broadcast_.in_place(line, Op::kStrip, k, depth_at(k));
-    if (strip.words == nullptr) {
-      broadcast_.load(line, Op::kStrip, k, depth_at(k), words, scratch_.strip);
-      strip = {scratch_.strip, kChunk};
-    }
+    const Strip strip = strip_of(broadcast_, line, Op::kStrip, k);
     float corrections[Op::kStrip] = {};
     if constexpr (Op::kCorrected) {
       for (int i = 0; i < Op::kStrip; ++i) corrections[i] = Op::prepare_line(scratch_.strip + (i * kChunk), words);

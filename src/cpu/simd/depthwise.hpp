@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "cpu/simd/epilogue.hpp"
+#include "cpu/simd/transpose.hpp"
 #include "kernels/conv/im2col.hpp"
 
 TW_BEGIN_TARGET;
@@ -107,6 +108,7 @@ class Depthwise {
     const int inputs = outputs / filters_ * channels;
     const bool is_direct = channels == filters_ && channels <= kLanes && outputs % kLanes == 0;
     const Words sources = lane_numbers() / static_cast<uint32_t>(filters_) * static_cast<uint32_t>(channels);
+    const int shift = std::countr_zero(static_cast<unsigned>(filters_));
     float* const line = scratch_.strip;
     fill(line + inputs, 2 * kLanes, 0.0F);
     float* to = scratch_.acc;
@@ -121,21 +123,22 @@ class Depthwise {
         const uint8_t* from =
             address(problem_.a.data, Type, first + (dy * conv_.row_stride) + (dx * conv_.pixel_stride));
         if (is_direct && channels == 1) {
-          for (int plane = 0; plane < planes; ++plane)
+          for (int plane = 0; plane < planes; ++plane) {
             store(load_as<Type>(from + (plane * kLanes * kSize)), to + (plane * pitch));
-          continue;
-        }
-        for (int plane = 0; is_direct && plane < planes; from += kLanes * kSize) {
-          const Floats values = load_as<Type>(from);
-          Words lanes = sources;
-          for (int c = 0; c < channels; ++c, ++plane, lanes += 1U) store(look_up(values, lanes), to + (plane * pitch));
-        }
-        if (is_direct) continue;
-        widen_as<Type>(from, 1, inputs, line);
-        const int shift = std::countr_zero(static_cast<unsigned>(filters_));
-        for (int plane = 0, output = 0; plane < planes; output += kLanes) {
-          const float* const group = line + ((output >> shift) * channels);
-          for (int c = 0; c < channels; ++c, ++plane) store(look_up(load(group + c), sources), to + (plane * pitch));
+          }
+        } else if (is_direct) {
+          for (int plane = 0; plane < planes; from += kLanes * kSize) {
+            const Floats values = load_as<Type>(from);
+            Words lanes = sources;
+            for (int c = 0; c < channels; ++c, ++plane, lanes += 1U)
+              store(look_up(values, lanes), to + (plane * pitch));
+          }
+        } else {
+          widen_as<Type>(from, 1, inputs, line);
+          for (int plane = 0, output = 0; plane < planes; output += kLanes) {
+            const float* const group = line + ((output >> shift) * channels);
+            for (int c = 0; c < channels; ++c, ++plane) store(look_up(load(group + c), sources), to + (plane * pitch));
+          }
         }
       }
     }

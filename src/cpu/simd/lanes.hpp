@@ -19,9 +19,7 @@ TW_SIMD_INLINE Floats from_bits(Words bits) { return as<Floats>(bits); }
 TW_SIMD_INLINE Floats absolute(Floats values) { return from_bits(bits_of(values) & 0x7FFFFFFFU); }
 
 /// All ones in the lanes that hold NaN, and zeros elsewhere.
-TW_SIMD_INLINE Words nan_mask(Floats values) {
-  return as<Words>(values != values);
-}  // NOLINT(misc-redundant-expression)
+TW_SIMD_INLINE Words nan_mask(Floats values) { return as<Words>(values != values); }
 
 TW_SIMD_INLINE Words maximum(Words a, Words b) { return a > b ? a : b; }
 

@@ -4,6 +4,7 @@
 #include "cpu/simd/decoders.hpp"
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/multiply.hpp"
+#include "cpu/simd/transpose.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
@@ -50,7 +51,7 @@ class StreamTile {
   static constexpr int kStep = kStepWords * Op::kPerWord;
   static constexpr int kDepth = kStreamWords * Op::kPerWord;
   static constexpr int kPitch = kStreamWords + (3 * kSlack);  ///< The slack puts rows in different cache sets.
-  static_assert(kMaxStreamRows * kPitch <= kPackedWords && kMaxStreamRows <= kMaxStripLines);
+  static_assert(kMaxStreamRows * kPitch <= kPackedWords && kMaxStreamRows <= kMaxLanes);
 
   [[nodiscard]] float* row_of_a(int i) const { return scratch_.packed + (i * kPitch); }
   [[nodiscard]] float* acc_of(int i) const { return scratch_.acc + (i * 2 * kMaxLines); }

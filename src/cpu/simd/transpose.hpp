@@ -8,13 +8,41 @@
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
+/// Transposes the square that each block of the vectors makes. Interleaving the first half of a square's rows with the
+/// second, once for each bit of a row's number, does that.
+template <class Vector, int Side>
+TW_SIMD_INLINE void transpose_squares(Vector (&lines)[Side]) {
+  constexpr int kRounds = std::countr_zero(unsigned{Side});
+  TW_UNROLL_ALL
+  for (int round = 0; round < kRounds; ++round) {
+    Vector mixed[Side];
+    TW_UNROLL_ALL
+    for (int i = 0; i < Side / 2; ++i) {
+      mixed[2 * i] = shuffle<interleaved<0>>(lines[i], lines[i + (Side / 2)]);
+      mixed[(2 * i) + 1] = shuffle<interleaved<1>>(lines[i], lines[i + (Side / 2)]);
+    }
+    TW_UNROLL_ALL
+    for (int i = 0; i < Side; ++i) lines[i] = mixed[i];
+  }
+}
+
+/// Four lines of `count` words, rounded up to a multiple of four, become that many lines of four.
+TW_SIMD_INLINE void transpose_four(const float* from, int64_t from_pitch, int count, float* to, int64_t to_pitch) {
+  for (int word = 0; word < count; word += 4) {
+    FloatBlock lines[4];
+    TW_UNROLL_ALL
+    for (int i = 0; i < 4; ++i) lines[i] = load<FloatBlock>(from + (i * from_pitch) + word);
+    transpose_squares(lines);
+    TW_UNROLL_ALL
+    for (int i = 0; i < 4; ++i) store(lines[i], to + ((word + i) * to_pitch));
+  }
+}
+
 /// Reads a block from as many lines as a vector has elements, and writes a vector for each element of a block. Pitches
-/// are in bytes. Interleaving the first half of a square's rows with the second, once for each bit of a row's number,
-/// transposes it.
+/// are in bytes.
 template <class Vector>
 TW_SIMD_INLINE void transpose_blocks(const void* from, int64_t from_pitch, void* to, int64_t to_pitch) {
   constexpr int kSide = kBlockBytes / sizeof(Vector{}[0]);
-  constexpr int kRounds = std::countr_zero(unsigned{kSide});
   Vector lines[kSide];
   TW_UNROLL_ALL
   for (int i = 0; i < kSide; ++i) {
@@ -25,17 +53,7 @@ TW_SIMD_INLINE void transpose_blocks(const void* from, int64_t from_pitch, void*
     }
     lines[i] = as<Vector>(join_blocks(blocks));
   }
-  TW_UNROLL_ALL
-  for (int round = 0; round < kRounds; ++round) {
-    Vector mixed[kSide];
-    TW_UNROLL_ALL
-    for (int i = 0; i < kSide / 2; ++i) {
-      mixed[2 * i] = shuffle<interleaved<0>>(lines[i], lines[i + (kSide / 2)]);
-      mixed[(2 * i) + 1] = shuffle<interleaved<1>>(lines[i], lines[i + (kSide / 2)]);
-    }
-    TW_UNROLL_ALL
-    for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
-  }
+  transpose_squares(lines);
   TW_UNROLL_ALL
   for (int i = 0; i < kSide; ++i) store(lines[i], static_cast<std::byte*>(to) + (i * to_pitch));
 }

@@ -126,23 +126,5 @@ inline void fill(float* to, int64_t count, float value) {
   for (int64_t i = whole; i < count; ++i) to[i] = value;
 }
 
-/// Four lines of `count` words, rounded up to a multiple of four, become that many lines of four.
-TW_SIMD_INLINE void transpose_four(const float* from, int64_t from_pitch, int count, float* to, int64_t to_pitch) {
-  for (int i = 0; i < count; i += 4, from += 4, to += 4 * to_pitch) {
-    const auto a = load<FloatBlock>(from);
-    const auto b = load<FloatBlock>(from + from_pitch);
-    const auto c = load<FloatBlock>(from + (2 * from_pitch));
-    const auto d = load<FloatBlock>(from + (3 * from_pitch));
-    const auto ab_low = as<PairBlock>(shuffle<interleaved<0>>(a, b));
-    const auto ab_high = as<PairBlock>(shuffle<interleaved<1>>(a, b));
-    const auto cd_low = as<PairBlock>(shuffle<interleaved<0>>(c, d));
-    const auto cd_high = as<PairBlock>(shuffle<interleaved<1>>(c, d));
-    store(shuffle<interleaved<0>>(ab_low, cd_low), to);
-    store(shuffle<interleaved<1>>(ab_low, cd_low), to + to_pitch);
-    store(shuffle<interleaved<0>>(ab_high, cd_high), to + (2 * to_pitch));
-    store(shuffle<interleaved<1>>(ab_high, cd_high), to + (3 * to_pitch));
-  }
-}
-
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET
 TW_END_TARGET;
