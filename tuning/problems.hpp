@@ -48,7 +48,7 @@ inline GemmCall convolution(std::istream& words) {
   if (taps == 1 && stride == 1) return call;
   problem.is_conv = true;
   problem.conv = {0, 0, 0, images, size, size, channels, taps, taps, out, out, taps / 2, taps / 2, stride, stride};
-  call.operands[kA] = Operand{.view = TensorView::dense(any_address(), DType::bf16, {images, size, size, channels})};
+  call.operands[kA] = Operand{.view = TensorView::dense(any_address(), DType::bf16, {images, 1, size, size, channels})};
   return call;
 }
 

@@ -24,7 +24,8 @@ struct Options {
   std::optional<DType> quantize_input;  ///< With a packed fp8 weight, e4m3 permits rounding x to that type.
 };
 
-/// (..., M, K) @ (K, N), or equal batch axes on both.
+/// (..., M, K) @ (..., K, N), whose batch axes broadcast. Either may be a vector (K), whose other axis the result
+/// lacks.
 Call matmul(const TensorView& a, const TensorView& b, const Output& out, const Options& options = {});
 
 /// x is (..., K) and the weight (N, K).
@@ -99,6 +100,18 @@ Call rms_norm(const TensorView& x, const RmsNorm& norm, const Output& out, std::
 Call add_rms_norm(const TensorView& x, const TensorView& residual, const RmsNorm& norm, const Output& out,
                   const Output& sum, std::string_view algo = {});
 
+/// activation((x - mean) / sqrt(variance + eps) * weight + bias), in fp32, rounded once.
+struct GroupNorm {
+  int64_t groups = 1;
+  OptionalView weight, bias;  ///< These are (C).
+  float eps = 1e-5F;
+  Activation activation = Activation::none;  ///< It has no gate.
+};
+
+/// x is (B, C, ...), and each group of each image has its own mean and variance. Channels-last strides are the fast
+/// path. `out` has x's type and order of axes, and may be x itself.
+Call group_norm(const TensorView& x, const GroupNorm& norm, const Output& out, std::string_view algo = {});
+
 /// A head [a, b], in halves, becomes [a, b] * cos + [-b, a] * sin.
 struct Rotary {
   TensorView cos, sin;              ///< These are (B, T, D) or (1, T, D).
@@ -120,6 +133,21 @@ struct Conv2dGeometry {
 
 /// x is (B, C, H, W) or (C, H, W), and the weight (F, C / groups, R, S). Channels-last strides are the fast path.
 Call conv2d(const TensorView& x, const TensorView& weight, const Output& out, const Conv2dGeometry& geometry = {},
+            const Epilogue& epilogue = {}, const Options& options = {});
+
+/// conv2d of x with each pixel repeated twice along both axes. Taps that meet one pixel are added and rounded once.
+Call upsampled_conv2d(const TensorView& x, const TensorView& weight, const Output& out,
+                      const Conv2dGeometry& geometry = {}, const Epilogue& epilogue = {}, const Options& options = {});
+
+struct Conv3dGeometry {
+  std::array<int64_t, 3> stride{1, 1, 1};
+  std::array<int64_t, 6> padding{};  ///< The order is front, back, top, bottom, left, right.
+  std::array<int64_t, 3> dilation{1, 1, 1};
+  int64_t groups = 1;
+};
+
+/// x is (B, C, D, H, W) or (C, D, H, W), and the weight (F, C / groups, T, R, S). Channels-last is the fast path.
+Call conv3d(const TensorView& x, const TensorView& weight, const Output& out, const Conv3dGeometry& geometry = {},
             const Epilogue& epilogue = {}, const Options& options = {});
 
 /// A depthwise causal filter, and the pool of states that carries its history between calls.

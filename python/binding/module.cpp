@@ -156,6 +156,19 @@ nb::object rms_norm_op(Arg x, Arg residual, Arg weight, Arg eps, Arg weight_offs
   return nb::make_tuple(result, sum);
 }
 
+nb::object group_norm_op(Arg x, Arg groups, Arg weight, Arg bias, Arg eps, Arg activation, Arg out,
+                         const nb::tuple& options) {
+  Frame frame("x", x);
+  nb::object result;
+  const GroupNorm norm{.groups = to_integer("groups", groups),
+                       .weight = frame.read_optional("weight", weight),
+                       .bias = frame.read_optional("bias", bias),
+                       .eps = to_float("eps", eps),
+                       .activation = to_activation(activation)};
+  frame.run(group_norm(frame.first(), norm, frame.output(result, out), to_string("algo", options[1])));
+  return result;
+}
+
 nb::tuple rotary_op(Arg q, Arg k, Arg cos, Arg sin, Arg q_weight, Arg k_weight, Arg eps, Arg weight_offset, Arg algo) {
   Frame frame("q", q);
   nb::object q_out;
@@ -180,13 +193,14 @@ nb::tuple top_k_op(Arg logits, Arg k, Arg renormalize, Arg algo) {
   return nb::make_tuple(weights, ids);
 }
 
-nb::object conv2d_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg activation, Arg residual, Arg out,
-                     const nb::tuple& options) {
+template <auto Convolve, auto ToGeometry>
+nb::object conv_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg activation, Arg residual, Arg out,
+                   const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  frame.run(conv2d(frame.first(), frame.read("weight", weight), frame.output(result, out),
-                   to_geometry(nb::tuple(geometry)), epilogue_of(frame, bias, activation, residual),
-                   to_options(options)));
+  frame.run(Convolve(frame.first(), frame.read("weight", weight), frame.output(result, out),
+                     ToGeometry(nb::tuple(geometry)), epilogue_of(frame, bias, activation, residual),
+                     to_options(options)));
   return result;
 }
 
@@ -343,9 +357,12 @@ NB_MODULE(_native, module) {  // NOLINT
   define(module, "moe", moe_op);
   define(module, "quantize_rows", quantize_rows_op);
   define(module, "rms_norm", rms_norm_op);
+  define(module, "group_norm", group_norm_op);
   define(module, "rotary_embedding", rotary_op);
   define(module, "softmax_top_k", top_k_op);
-  define(module, "conv2d", conv2d_op);
+  define(module, "conv2d", conv_op<conv2d, to_geometry>);
+  define(module, "upsampled_conv2d", conv_op<upsampled_conv2d, to_geometry>);
+  define(module, "conv3d", conv_op<conv3d, to_geometry_3d>);
   define(module, "causal_conv1d_varlen", varlen_op);
   define(module, "causal_conv1d_update", update_op);
   define(module, "causal_conv1d_varlen_states", varlen_states_op);

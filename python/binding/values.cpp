@@ -30,6 +30,20 @@ constexpr std::pair<std::string_view, Value> named(std::string_view name, Value 
   return {name, value};
 }
 
+template <class Geometry>
+Geometry geometry_of(const nb::tuple& values) {
+  Geometry geometry;
+  const size_t count = (4 * geometry.stride.size()) + 1;
+  require(values.size() == count, "geometry is ", shown(values), " but must hold ", static_cast<int64_t>(count),
+          " integers");
+  size_t place = 0;
+  for (int64_t& value : geometry.stride) value = to_integer("stride", values[place++]);
+  for (int64_t& value : geometry.padding) value = to_integer("padding", values[place++]);
+  for (int64_t& value : geometry.dilation) value = to_integer("dilation", values[place++]);
+  geometry.groups = to_integer("groups", values[place]);
+  return geometry;
+}
+
 }  // namespace
 
 int64_t to_integer(std::string_view name, nb::handle value) {
@@ -93,13 +107,7 @@ Options to_options(const nb::tuple& values) {
   return options;
 }
 
-Conv2dGeometry to_geometry(const nb::tuple& values) {
-  require(values.size() == 9, "geometry is ", shown(values), " but must hold 9 integers");
-  return {.stride = {to_integer("stride", values[0]), to_integer("stride", values[1])},
-          .padding = {to_integer("padding", values[2]), to_integer("padding", values[3]),
-                      to_integer("padding", values[4]), to_integer("padding", values[5])},
-          .dilation = {to_integer("dilation", values[6]), to_integer("dilation", values[7])},
-          .groups = to_integer("groups", values[8])};
-}
+Conv2dGeometry to_geometry(const nb::tuple& values) { return geometry_of<Conv2dGeometry>(values); }
+Conv3dGeometry to_geometry_3d(const nb::tuple& values) { return geometry_of<Conv3dGeometry>(values); }
 
 }  // namespace tilewright::python

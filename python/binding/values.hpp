@@ -27,4 +27,7 @@ Options to_options(const nb::tuple& values);
 /// From (stride_h, stride_w, top, bottom, left, right, dilation_h, dilation_w, groups).
 Conv2dGeometry to_geometry(const nb::tuple& values);
 
+/// From the same with three axes, which begin with the depth.
+Conv3dGeometry to_geometry_3d(const nb::tuple& values);
+
 }  // namespace tilewright::python

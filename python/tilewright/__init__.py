@@ -1,4 +1,4 @@
-"""Inference kernels for any shape or stride: GEMM, quantised GEMM, experts, norms, conv2d and causal conv1d."""
+"""Inference kernels for any shape or stride: GEMM, quantised GEMM, experts, norms, convolutions and causal conv1d."""
 
 from tilewright import compat
 from tilewright._checkpoints import load_weight
@@ -10,6 +10,8 @@ from tilewright.ops.causal_conv1d_update import causal_conv1d_update
 from tilewright.ops.causal_conv1d_varlen import causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import causal_conv1d_varlen_states
 from tilewright.ops.conv2d import conv2d
+from tilewright.ops.conv3d import conv3d
+from tilewright.ops.group_norm import group_norm
 from tilewright.ops.grouped_linear import grouped_linear
 from tilewright.ops.linear import linear
 from tilewright.ops.matmul import matmul
@@ -30,8 +32,10 @@ __all__ = [
     "causal_conv1d_varlen_states",
     "compat",
     "conv2d",
+    "conv3d",
     "explain",
     "from_pretrained",
+    "group_norm",
     "grouped_linear",
     "linear",
     "load_weight",

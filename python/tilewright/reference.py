@@ -5,12 +5,14 @@ written beside its operation, in `tilewright.ops`.
 """
 
 from tilewright.ops import _activations
+from tilewright.ops._conv import reference as conv2d
+from tilewright.ops._conv import reference as conv3d
 from tilewright.ops._formats import E2M1, SCALE_BLOCK, dequantize
 from tilewright.ops._gemm import epilogue
 from tilewright.ops.causal_conv1d_update import reference as causal_conv1d_update
 from tilewright.ops.causal_conv1d_varlen import reference as causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import reference as causal_conv1d_varlen_states
-from tilewright.ops.conv2d import reference as conv2d
+from tilewright.ops.group_norm import reference as group_norm
 from tilewright.ops.grouped_linear import reference as grouped_linear
 from tilewright.ops.linear import reference as linear
 from tilewright.ops.matmul import reference as matmul
@@ -31,8 +33,10 @@ __all__ = [
     "causal_conv1d_varlen",
     "causal_conv1d_varlen_states",
     "conv2d",
+    "conv3d",
     "dequantize",
     "epilogue",
+    "group_norm",
     "grouped_linear",
     "linear",
     "matmul",

@@ -22,6 +22,7 @@ namespace tilewright {
   const ConvGeometry& conv = problem.conv;
   const DType dtype = problem.a.dtype;
   return is_aligned(problem.a.data, kChunkBytes) && keeps_alignment(conv.image_stride, conv.images, dtype) &&
+         keeps_alignment(conv.frame_stride, conv.depth, dtype) &&
          keeps_alignment(conv.row_stride, conv.height, dtype) && keeps_alignment(conv.pixel_stride, conv.width, dtype);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/backend.hpp"
 
@@ -28,6 +29,13 @@ void require_type(std::string_view name, DType dtype, TypeSet allowed) {
   refuse<TypeError>(name, " is ", dtype, " but must be ", choices,
                     dtype == DType::e4m3fnuz ? " (FNUZ bytes stand for other values, so convert the tensor)" : "");
 }
+
+void require_ungated(Activation activation) {
+  require(is_kind(activation, ActivationKind::cheap) || is_kind(activation, ActivationKind::expensive),
+          "activation is ", activation, " but must be one with no gate");
+}
+
+void require_eps(float eps) { require(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative"); }
 
 void require_rank(std::string_view name, const TensorView& view, int rank, std::string_view axes) {
   require(view.rank == rank, name, " has shape ", view, " but must be ", axes);
@@ -63,6 +71,13 @@ void Arguments::read(std::string_view name, const TensorView& view, TypeSet allo
 
 void Arguments::read(std::string_view name, const OptionalView& view, TypeSet allowed) {
   if (view) read(name, *view, allowed);
+}
+
+VectorRef Arguments::read_vector(std::string_view name, const OptionalView& view, int64_t count) {
+  if (!view) return {};
+  read(name, *view, kFloats);
+  require_shape(name, *view, {count});
+  return {.data = view->data, .stride = view->strides[0], .dtype = view->dtype};
 }
 
 void Arguments::write(std::string_view name, const TensorView& view, TypeSet allowed, const TensorView* alias) {

@@ -22,6 +22,9 @@ inline constexpr TypeSet kBytes{DType::i8, DType::e4m3};
 
 void require_type(std::string_view name, DType dtype, TypeSet allowed);
 
+void require_ungated(Activation activation);
+void require_eps(float eps);
+
 /// `axes` names them, such as "(N, K)".
 void require_rank(std::string_view name, const TensorView& view, int rank, std::string_view axes);
 
@@ -35,6 +38,9 @@ class Arguments {
  public:
   void read(std::string_view name, const TensorView& view, TypeSet allowed);
   void read(std::string_view name, const OptionalView& view, TypeSet allowed);
+
+  /// Reads `count` floats along one axis, if they are given.
+  VectorRef read_vector(std::string_view name, const OptionalView& view, int64_t count);
 
   /// Checks a view against all that came before. It may be the very same as `alias`.
   void write(std::string_view name, const TensorView& view, TypeSet allowed, const TensorView* alias = nullptr);

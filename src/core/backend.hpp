@@ -21,6 +21,7 @@ const Conv1dRoute& simple_conv1d_route();
 const Route<SortByExpertProblem>& simple_sort_by_expert_route();
 const Route<CombineSlotsProblem>& simple_combine_slots_route();
 const Route<RmsNormProblem>& simple_rms_norm_route();
+const Route<GroupNormProblem>& two_pass_group_norm_route();
 const Route<RotaryProblem>& simple_rotary_route();
 const Route<TopKProblem>& simple_top_k_route();
 
@@ -60,7 +61,8 @@ class RouteTable {
   };
 
   std::tuple<List<GemmProblem>, List<QuantizeRowsProblem>, List<Conv1dParams>, List<SortByExpertProblem>,
-             List<CombineSlotsProblem>, List<MoeProblem>, List<RmsNormProblem>, List<RotaryProblem>, List<TopKProblem>>
+             List<CombineSlotsProblem>, List<MoeProblem>, List<RmsNormProblem>, List<GroupNormProblem>,
+             List<RotaryProblem>, List<TopKProblem>>
       lists_{{},
              {{&simple_quantize_rows_route()}},
              {{&simple_conv1d_route()}},
@@ -68,6 +70,7 @@ class RouteTable {
              {{&simple_combine_slots_route()}},
              {{&sorted_moe_route()}},
              {{&simple_rms_norm_route()}},
+             {{&two_pass_group_norm_route()}},
              {{&simple_rotary_route()}},
              {{&simple_top_k_route()}}};
 };

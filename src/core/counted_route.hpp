@@ -14,10 +14,10 @@ class CountedRoute : public Route<Problem> {
   explicit CountedRoute(std::span<const int> counts) : counts_(counts) {}
 
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& /*device*/, std::string_view variant) const final {
-    if (variant.empty()) return {workspace_bytes(problem), usual_count(problem)};
+    if (variant.empty()) return plan_of(problem, usual_count(problem));
     const auto found = std::ranges::find(counts_, variant, [](int count) { return std::to_string(count); });
     if (found == counts_.end()) throw std::invalid_argument("it has no such variant");
-    return {workspace_bytes(problem), *found};
+    return plan_of(problem, *found);
   }
 
   [[nodiscard]] std::vector<std::string> variants(const Problem& /*problem*/,
@@ -31,7 +31,11 @@ class CountedRoute : public Route<Problem> {
 
  private:
   [[nodiscard]] virtual int usual_count(const Problem& problem) const = 0;
-  [[nodiscard]] virtual size_t workspace_bytes(const Problem& /*problem*/) const { return 0; }
+  [[nodiscard]] virtual size_t workspace_bytes(const Problem& /*problem*/, int /*count*/) const { return 0; }
+
+  [[nodiscard]] Plan plan_of(const Problem& problem, int count) const {
+    return {workspace_bytes(problem, count), count};
+  }
 
   std::span<const int> counts_;
 };

@@ -15,6 +15,8 @@ namespace tilewright {
   X(byte_inputs, "int8 or E4M3 inputs")                                       \
   X(matrices, "plain matrix products")                                        \
   X(convolution, "convolutions")                                              \
+  X(convolution_3d, "3-D convolutions")                                       \
+  X(batched_lines, "an output whose pixels are not evenly spaced")            \
   X(batch, "batches or groups")                                               \
   X(dense_weight, "dense weights")                                            \
   X(packed_weight, "packed weights")                                          \

@@ -13,7 +13,8 @@
 
 namespace tilewright {
 
-/// out[b, i, j] = epilogue(sum over l of a[b, i, l] * w[b, j, l]). Every matrix product and conv2d is one of these.
+/// out[b, i, j] = epilogue(sum over l of a[b, i, l] * w[b, j, l]). Every matrix product and convolution is made of
+/// these.
 struct GemmProblem {
   int64_t batch = 1, m = 0, n = 0, k = 0;  ///< Here n counts weight rows, and k may be 0.
   MatrixRef a;       ///< This is (m, k). A convolution sets only its data, dtype and batch_stride.
@@ -28,7 +29,8 @@ struct GemmProblem {
   Precision precision = Precision::full;
   bool is_packed = false;
   bool is_conv = false;
-  bool batch_invariant = false;     ///< If true, nothing that affects a row's bits may depend on m.
+  bool batches_lines = false;    ///< A convolution has one group, and each line of its output is a batch entry instead.
+  bool batch_invariant = false;  ///< If true, nothing that affects a row's bits may depend on m.
   bool may_quantize_input = false;  ///< A route may round `a` to E4M3 if the weight is packed FP8.
   int64_t staged_bytes = 0;         ///< Staging copies this much for the route, which the planner counts as a cost.
   /// A row's group selects w, the bias and col_scale by their batch strides, and the packed weight by `expert_of`.
@@ -40,6 +42,7 @@ struct GemmProblem {
   [[nodiscard]] bool has_pair_rows() const { return pairs.routing.slots > 0; }
   [[nodiscard]] int64_t a_rows() const { return groups.sources != nullptr ? groups.source_rows : m / pairs.per_input; }
   [[nodiscard]] int64_t weight_batch() const { return is_grouped() || has_pair_rows() ? groups.count : batch; }
+  [[nodiscard]] int64_t conv_groups() const { return batches_lines ? 1 : batch; }
   [[nodiscard]] bool gated() const { return is_gated(epilogue.activation); }
   [[nodiscard]] int64_t out_cols() const { return gated() ? n / 2 : n; }
   [[nodiscard]] bool has_input_block_scales() const { return a_block_scales.data != nullptr; }
@@ -54,6 +57,8 @@ inline Features features_of(const GemmProblem& problem) {
   Features features{bytes == 4 ? Feature::f32_inputs : (bytes == 2 ? Feature::half_inputs : Feature::byte_inputs),
                     problem.is_conv ? Feature::convolution : Feature::matrices,
                     problem.is_packed ? Feature::packed_weight : Feature::dense_weight};
+  features.add_if(problem.conv.is_3d(), Feature::convolution_3d);
+  features.add_if(problem.batches_lines, Feature::batched_lines);
   features.add_if(problem.batch > 1, Feature::batch);
   features.add_if(problem.packed.block_scales != nullptr, Feature::block_scales);
   features.add_if(problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups,

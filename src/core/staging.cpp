@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <tuple>
+#include <utility>
 
 #include <tilewright/call.hpp>
 
@@ -14,6 +15,8 @@ namespace {
 /// Long rows are padded to whole cache lines, because TMA is much slower on rows that straddle them.
 constexpr int kLineBytes = 128;
 constexpr int kLongRowBytes = 512;
+
+constexpr int kChannelAxis = 4;
 
 int64_t vector_elements(DType dtype) { return kChunkBytes / size_of(dtype); }
 
@@ -43,8 +46,8 @@ std::optional<MatrixRef> as_matrix(const TensorView& view, const Operand& axes) 
 
 /// Gives each axis of extent 1 the stride that it would have in a dense image.
 TensorView tidy_image(TensorView image) {
-  if (image.shape[3] == 1) image.strides[3] = 1;
-  for (int axis = 2; axis >= 0; --axis) {
+  if (image.shape[kChannelAxis] == 1) image.strides[kChannelAxis] = 1;
+  for (int axis = kChannelAxis - 1; axis >= 0; --axis) {
     if (image.shape[axis] == 1) image.strides[axis] = image.shape[axis + 1] * image.strides[axis + 1];
   }
   return image;
@@ -52,10 +55,12 @@ TensorView tidy_image(TensorView image) {
 
 void bind_image(GemmProblem& problem, const TensorView& view) {
   const TensorView image = tidy_image(view);
-  problem.a = {.data = image.data, .batch_stride = problem.batch > 1 ? problem.conv.channels : 0, .dtype = image.dtype};
+  problem.a = {
+      .data = image.data, .batch_stride = problem.conv_groups() > 1 ? problem.conv.channels : 0, .dtype = image.dtype};
   problem.conv.image_stride = image.strides[0];
-  problem.conv.row_stride = image.strides[1];
-  problem.conv.pixel_stride = image.strides[2];
+  problem.conv.frame_stride = image.strides[1];
+  problem.conv.row_stride = image.strides[2];
+  problem.conv.pixel_stride = image.strides[3];
 }
 
 enum class Fit : unsigned char { aligned_rows, strided, unreadable };
@@ -64,10 +69,11 @@ Fit fit_of(const GemmCall& call, int role, const Operand& operand) {
   if (role == kA && call.column_order != nullptr) return Fit::unreadable;
   if (is_image(call.problem, role)) {
     const TensorView image = tidy_image(operand.view);
-    if (image.strides[3] != 1) return Fit::unreadable;
+    if (image.strides[kChannelAxis] != 1) return Fit::unreadable;
     GemmProblem problem = call.problem;
     bind_image(problem, image);
-    const bool ascending = *std::min_element(image.strides.begin(), image.strides.begin() + 3) >= image.shape[3];
+    const bool ascending =
+        *std::min_element(image.strides.begin(), image.strides.begin() + kChannelAxis) >= image.shape[kChannelAxis];
     return ascending && has_aligned_pixels(problem) ? Fit::aligned_rows : Fit::strided;
   }
   const auto matrix = as_matrix(operand.view, operand);
@@ -98,6 +104,27 @@ void bind(GemmProblem& problem, int role, const TensorView& view, const Operand&
   } else if (const auto matrix = as_matrix(view, axes)) {
     bind_matrix(problem, role, *matrix);
   }
+}
+
+/// The same convolution of one group, with a batch entry for each line of its output.
+GemmCall with_batched_lines(GemmCall call) {
+  GemmProblem& problem = call.problem;
+  problem.batches_lines = true;
+  problem.batch = problem.m / problem.conv.out_width;
+  problem.m = problem.conv.out_width;
+  for (const int role : {kOut, kResidual}) {
+    if (auto& operand = call.operands[role]) operand->first_row = operand->first_col - 1;
+  }
+  return call;
+}
+
+bool has_aligned_lines(const GemmCall& call) {
+  if (!call.problem.is_conv || call.problem.batch > 1) return false;
+  const GemmCall lines = with_batched_lines(call);
+  return std::ranges::all_of(std::array{kOut, kResidual}, [&](int role) {
+    const auto& operand = lines.operands[role];
+    return !operand || fit_of(lines, role, *operand) == Fit::aligned_rows;
+  });
 }
 
 }  // namespace
@@ -144,6 +171,7 @@ Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* worksp
 }
 
 GemmProblem lower(const GemmCall& call, Staging staging, std::byte* workspace) {
+  if (std::exchange(staging.batches_lines, false)) return lower(with_batched_lines(call), staging, workspace);
   GemmProblem problem = call.problem;
   if (staging.roles == 0) {
     for (int role = 0; role < kRoles; ++role) {
@@ -161,8 +189,9 @@ GemmProblem lower(const GemmCall& call, Staging staging, std::byte* workspace) {
   }
   if (staging.gathers_rows) problem.groups = {.offsets = problem.groups.offsets, .count = problem.groups.count};
   if (staging.widens_channels) {
-    problem.conv.channels = static_cast<int32_t>(scratch.views[kA].shape[3]);
-    problem.k = int64_t{problem.conv.filter_height} * problem.conv.filter_width * problem.conv.channels;
+    const int64_t taps = problem.k / problem.conv.channels;
+    problem.conv.channels = static_cast<int32_t>(scratch.views[kA].shape[kChannelAxis]);
+    problem.k = taps * problem.conv.channels;
   }
   for (int role = 0; role < kRoles; ++role) {
     const auto& operand = call.operands[role];
@@ -194,6 +223,14 @@ std::vector<Staging> useful_stagings(const GemmCall& call) {
     }
     if (can_widen && (subset & kInputs) == 0) {
       stagings.push_back({.roles = needed | subset | kInputs, .widens_channels = true});
+    }
+  }
+  constexpr unsigned kOutputs = (1U << kOut) | (1U << kResidual);
+  if ((needed & kOutputs) != 0 && has_aligned_lines(call)) {
+    for (Staging staging : std::vector(stagings)) {
+      staging.roles &= ~kOutputs;
+      staging.batches_lines = true;
+      stagings.push_back(staging);
     }
   }
   if (stagings.size() == 1) return stagings;

@@ -9,7 +9,7 @@
 namespace tilewright {
 
 /// A tensor whose axes are grouped: [0, first_row) are the batch, [first_row, first_col) the rows, and the rest
-/// columns. A convolution's image is (B, H, W, C) instead.
+/// columns. A convolution's image is (B, D, H, W, C) instead.
 struct Operand {
   TensorView view;
   int first_row = 0;
@@ -33,7 +33,8 @@ struct GemmCall {
 struct Staging {
   unsigned roles = 0;            ///< This has a bit for each Role.
   bool widens_channels = false;  ///< The zeros that pad an image's pixels count as channels, in the filter too.
-  bool gathers_rows = false;  ///< A's copy has the rows of a grouped product in their order, so it needs no `sources`.
+  bool gathers_rows = false;   ///< A's copy has the rows of a grouped product in their order, so it needs no `sources`.
+  bool batches_lines = false;  ///< A convolution's output needs no copy, because each of its lines is a matrix.
 
   [[nodiscard]] bool has(int role) const { return ((roles >> role) & 1U) != 0; }
 };

@@ -63,6 +63,28 @@ TensorView dense_like(const TensorView& view, DType dtype) {
   return dense;
 }
 
+AxisOrder memory_order(const TensorView& view) {
+  AxisOrder order{0, 1, 2, 3, 4, 5, 6, 7};
+  const auto step = [&](int place) { return view.shape[order[place]] > 1 ? std::abs(view.strides[order[place]]) : 0; };
+  for (int first = 0; first < view.rank; ++first) {
+    for (int second = first + 1; second < view.rank; ++second) {
+      if (step(first) > 0 && step(second) > step(first)) std::swap(order[first], order[second]);
+    }
+  }
+  return order;
+}
+
+TensorView layout_like(const TensorView& view) {
+  TensorView layout = dense_like(view, view.dtype);
+  const AxisOrder order = memory_order(view);
+  int64_t stride = 1;
+  for (int place = view.rank - 1; place >= 0; --place) {
+    layout.strides[order[place]] = stride;
+    stride *= greater<int64_t>(view.shape[order[place]], 1);
+  }
+  return layout;
+}
+
 TensorView leading(const TensorView& view, int rank) {
   TensorView result = view;
   result.rank = rank;
@@ -78,6 +100,13 @@ TensorView unsqueezed(const TensorView& view, int axis) {
   result.shape[axis] = 1;
   result.strides[axis] = 0;
   return result;
+}
+
+TensorView sliced(TensorView view, int axis, int64_t first, int64_t count, int64_t step) {
+  if (count > 0) view.data = static_cast<std::byte*>(view.data) + (first * view.strides[axis] * size_of(view.dtype));
+  view.shape[axis] = count;
+  view.strides[axis] *= step;
+  return view;
 }
 
 bool same_shape(const TensorView& a, const TensorView& b) {

@@ -12,11 +12,22 @@ namespace tilewright {
 /// The same shape, row-major, with no gaps and no data.
 TensorView dense_like(const TensorView& view, DType dtype);
 
+using AxisOrder = std::array<int, kMaxRank>;
+
+/// A view's axes from the slowest in memory to the fastest. Those that are never stepped along keep their places.
+AxisOrder memory_order(const TensorView& view);
+
+/// A result with no gaps, whose axes lie in the same order as the view's.
+TensorView layout_like(const TensorView& view);
+
 /// A view's first `rank` axes.
 TensorView leading(const TensorView& view, int rank);
 
 /// Inserts an axis of extent 1.
 TensorView unsqueezed(const TensorView& view, int axis);
+
+/// Keeps `count` indices of an axis, `step` apart.
+TensorView sliced(TensorView view, int axis, int64_t first, int64_t count, int64_t step = 1);
 
 bool same_shape(const TensorView& a, const TensorView& b);
 

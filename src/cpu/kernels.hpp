@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "kernels/group_norm/moments.hpp"
 #include "kernels/rows/params.hpp"
 
 namespace tilewright::cpu {
@@ -52,6 +53,15 @@ inline constexpr int kMaxDepthwiseTaps = 128;
 inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
 inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
 
+/// A part of one image for group_norm. Unless channels come last, it has one channel.
+struct NormBlock {
+  int64_t image, pixel, channel;
+  int pixels, channels;
+};
+inline constexpr int kNormBlockChannels = 1024;
+inline constexpr int kNormBlockLines = 128;
+inline constexpr int kNormLinePixels = 128;  ///< Unless channels come last, a line of a block has this many.
+
 /// The target's rows are the source's columns. Elements have 2 or 4 bytes, and each row spans at least a vector,
 /// and each column 16 bytes.
 struct Transposition {
@@ -73,6 +83,8 @@ struct Kernels {
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);
   void (*quantize_row)(const QuantizeRowsProblem&, int64_t row, Scratch&);
   void (*rms_norm_rows)(const RmsNormProblem&, int64_t first, int64_t last, Scratch&);
+  void (*group_norm_moments)(const GroupNormProblem&, const NormBlock&, moments::Moments*, int64_t pitch, Scratch&);
+  void (*group_norm_apply)(const GroupNormProblem&, const NormBlock&, ChannelTerms, Scratch&);
   void (*transpose)(const Transposition&);
 };
 

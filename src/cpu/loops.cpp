@@ -4,6 +4,7 @@
 #include "cpu/groups.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/tasks.hpp"
+#include "kernels/conv/im2col.hpp"
 #include "kernels/epilogue/stock.hpp"
 
 namespace tilewright::cpu {
@@ -27,17 +28,11 @@ Acc load(const MatrixRef& matrix, int64_t offset) {
 template <class Acc>
 void gather_patch(const GemmProblem& problem, int64_t group, int64_t row, int64_t k0, int depth, Acc* values) {
   const ConvGeometry& conv = problem.conv;
-  const int64_t top = (row / conv.out_width % conv.out_height * conv.stride_h) - conv.pad_top;
-  const int64_t left = (row % conv.out_width * conv.stride_w) - conv.pad_left;
-  const int64_t base = (group * problem.a.batch_stride) + (row / conv.out_width / conv.out_height * conv.image_stride);
-  for (int l = 0; l < depth;) {
-    const int64_t tap = (k0 + l) / conv.channels;
-    const int64_t y = top + (tap / conv.filter_width * conv.dilation_h);
-    const int64_t x = left + (tap % conv.filter_width * conv.dilation_w);
-    const bool inside = y >= 0 && y < conv.height && x >= 0 && x < conv.width;
-    for (int64_t c = (k0 + l) % conv.channels; c < conv.channels && l < depth; ++c, ++l) {
-      values[l] = inside ? load<Acc>(problem.a, base + (y * conv.row_stride) + (x * conv.pixel_stride) + c) : Acc{};
-    }
+  const im2col::Anchor anchor = im2col::anchor_of(conv, row);
+  const int64_t base = (group * problem.a.batch_stride) + anchor.offset;
+  im2col::Tap tap = im2col::tap_of(conv, k0);
+  for (int l = 0; l < depth; ++l, tap = im2col::advance(conv, tap, 1)) {
+    values[l] = im2col::in_image(conv, anchor, tap) ? load<Acc>(problem.a, base + im2col::offset_of(conv, tap)) : Acc{};
   }
 }
 
@@ -112,7 +107,7 @@ class LoopsRoute final : public PlainRoute<GemmProblem> {
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
            Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales,
-                    Feature::grouped_rows};
+                    Feature::grouped_rows, Feature::convolution_3d};
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& /*context*/) const override {

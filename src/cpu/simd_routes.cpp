@@ -10,6 +10,7 @@
 #include "cpu/targets.hpp"
 #include "cpu/tasks.hpp"
 #include "cpu/tiling.hpp"
+#include "kernels/group_norm/host/statistics.hpp"
 
 namespace tilewright::cpu {
 namespace {
@@ -29,7 +30,8 @@ class SimdRoute : public Route<Problem> {
  public:
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& /*device*/, std::string_view variant) const final {
     for (const Target& target : targets()) {
-      if ((variant.empty() || variant == target.name) && takes(target, problem)) return {0, &target};
+      if ((variant.empty() || variant == target.name) && takes(target, problem))
+        return {workspace_bytes(problem), &target};
     }
     throw std::invalid_argument("this processor has no such SIMD target for these operands");
   }
@@ -46,12 +48,14 @@ class SimdRoute : public Route<Problem> {
     return std::string(plan.settings<const Target*>()->name);
   }
 
-  void launch(const Problem& problem, const Plan& plan, const LaunchContext& /*context*/) const final {
-    run(problem, plan.settings<const Target*>()->kernels);
+  void launch(const Problem& problem, const Plan& plan, const LaunchContext& context) const final {
+    run(problem, plan.settings<const Target*>()->kernels, context);
   }
 
  private:
-  virtual void run(const Problem& problem, const Kernels& kernels) const = 0;
+  virtual void run(const Problem& problem, const Kernels& kernels, const LaunchContext& context) const = 0;
+
+  [[nodiscard]] virtual size_t workspace_bytes(const Problem& /*problem*/) const { return 0; }
 
   [[nodiscard]] virtual bool takes(const Target& target, const Problem& /*problem*/) const { return !target.dot_type; }
 };
@@ -94,10 +98,11 @@ class BlockedRoute final : public DotProductRoute {
   [[nodiscard]] std::string_view name() const override { return "blocked"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
+           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales,
+                    Feature::convolution_3d};
   }
 
-  void run(const GemmProblem& problem, const Kernels& kernels) const override {
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     const int threads = threads_for_product(problem, kernels);
     const Tiling tiling = blocked_tiling(problem, kernels, threads);
     run_tasks(tiling.count(problem), threads, [&](int64_t index) {
@@ -110,7 +115,8 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "stream"; }
   [[nodiscard]] Features features() const override {
     return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
+           Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales,
+                    Feature::convolution_3d};
   }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
@@ -122,7 +128,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
     return prefers_stream(problem, targets().front().kernels) && problem.staged_bytes == 0;
   }
 
-  void run(const GemmProblem& problem, const Kernels& kernels) const override {
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     const int threads = threads_for_product(problem, kernels);
     const Tiling tiling = stream_tiling(problem, threads);
     run_tasks(tiling.count(problem), threads,
@@ -151,7 +157,7 @@ class GroupedRoute final : public DotProductRoute {
     return problem.is_grouped() ? "" : "it takes only rows in groups";
   }
 
-  void run(const GemmProblem& problem, const Kernels& kernels) const override {
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     std::vector<Group> groups;
     double cycles = 0;
     for (int expert = 0; expert < problem.groups.count; ++expert) {
@@ -199,7 +205,7 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
     return problem.batch > 1;
   }
 
-  void run(const GemmProblem& problem, const Kernels& kernels) const override {
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     // Each block of output channels has an index for each pixel, so that a range seldom loads two blocks' filters.
     const int64_t outputs = problem.batch * problem.n;
     const double cycles =
@@ -220,7 +226,7 @@ class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
     return {Feature::packed_sequences, Feature::circular_states, Feature::packed_updates};
   }
 
-  void run(const Conv1dParams& params, const Kernels& kernels) const override {
+  void run(const Conv1dParams& params, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     const int64_t tokens = params.tokens * (params.offsets.data != nullptr ? 1 : params.sequences);
     const bool along_channels = params.tokens < kernels.lanes || (params.x.row_stride == 1 && params.channels > 1);
     // Few channels at a time along tokens, so that x is still in cache when the states are taken from it.
@@ -257,7 +263,8 @@ class QuantizeLinesRoute final : public SimdRoute<QuantizeRowsProblem> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
   [[nodiscard]] Features features() const override { return {Feature::row_groups}; }
 
-  void run(const QuantizeRowsProblem& problem, const Kernels& kernels) const override {
+  void run(const QuantizeRowsProblem& problem, const Kernels& kernels,
+           const LaunchContext& /*context*/) const override {
     run_ranges(problem.rows, static_cast<double>(problem.cols + 64), [&](int64_t first, int64_t last) {
       for (int64_t row = first; row < last; ++row) kernels.quantize_row(problem, row, scratch());
     });
@@ -268,9 +275,56 @@ class NormLinesRoute final : public SimdRoute<RmsNormProblem> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
   [[nodiscard]] Features features() const override { return {}; }
 
-  void run(const RmsNormProblem& problem, const Kernels& kernels) const override {
+  void run(const RmsNormProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     run_ranges(problem.rows, static_cast<double>(problem.cols + 64),
                [&](int64_t first, int64_t last) { kernels.rms_norm_rows(problem, first, last, scratch()); });
+  }
+};
+
+class GroupNormLinesRoute final : public SimdRoute<GroupNormProblem> {
+  struct Blocks {
+    int pixels, channels;
+    int64_t down, across;
+
+    explicit Blocks(const GroupNormProblem& problem)
+        : pixels(kNormBlockLines * (problem.is_channels_last() ? 1 : kNormLinePixels)),
+          channels(problem.is_channels_last() ? kNormBlockChannels : 1),
+          down(ceil_div(problem.pixels, pixels)),
+          across(ceil_div(problem.channels, channels)) {}
+
+    void for_each(const GroupNormProblem& problem, const std::function<void(const NormBlock&)>& task) const {
+      const int64_t size = lesser<int64_t>(pixels, problem.pixels) * lesser<int64_t>(channels, problem.channels);
+      run_ranges(problem.batch * across * down, static_cast<double>(size + 256), [&](int64_t first, int64_t last) {
+        for (int64_t index = first; index < last; ++index) {
+          const int64_t pixel = index % down * pixels;
+          const int64_t channel = index / down % across * channels;
+          task({index / down / across, pixel, channel,
+                static_cast<int>(lesser<int64_t>(pixels, problem.pixels - pixel)),
+                static_cast<int>(lesser<int64_t>(channels, problem.channels - channel))});
+        }
+      });
+    }
+  };
+
+  [[nodiscard]] std::string_view name() const override { return "lines"; }
+  [[nodiscard]] Features features() const override { return {}; }
+
+  [[nodiscard]] size_t workspace_bytes(const GroupNormProblem& problem) const override {
+    return moments::Statistics(problem, problem.group_channels * Blocks(problem).down).workspace_bytes();
+  }
+
+  void run(const GroupNormProblem& problem, const Kernels& kernels, const LaunchContext& context) const override {
+    const Blocks blocks(problem);
+    const moments::Statistics statistics(problem, problem.group_channels * blocks.down);
+    blocks.for_each(problem, [&](const NormBlock& block) {
+      const int64_t part =
+          (((block.image * problem.channels) + block.channel) * blocks.down) + (block.pixel / blocks.pixels);
+      kernels.group_norm_moments(problem, block, statistics.parts(context) + part, blocks.down, scratch());
+    });
+    statistics.launch(context);
+    blocks.for_each(problem, [&](const NormBlock& block) {
+      kernels.group_norm_apply(problem, block, statistics.terms(context), scratch());
+    });
   }
 };
 
@@ -285,7 +339,8 @@ void add_simd_routes(RouteTable& table) {
   static const Conv1dLinesRoute conv1d;
   static const QuantizeLinesRoute quantize_rows;
   static const NormLinesRoute rms_norm;
-  table.add(depthwise, stream, blocked, grouped, conv1d, quantize_rows, rms_norm);
+  static const GroupNormLinesRoute group_norm;
+  table.add(depthwise, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
 }
 
 }  // namespace tilewright::cpu

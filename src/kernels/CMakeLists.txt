@@ -8,6 +8,8 @@ target_sources(tilewright PRIVATE
   gemm/stream/host/config.cpp
   gemm/stream/host/cost_model.cpp
   gemm/stream/host/route.cpp
+  group_norm/host/route.cpp
+  group_norm/host/statistics.cpp
   quantize/host/route.cpp
   rows/host/routes.cpp
 )

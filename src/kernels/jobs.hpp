@@ -1,6 +1,7 @@
 // The list of jobs. Every back end's `for_each` runs all of them, so a new job needs no change to a back end.
 #pragma once
 
+#include "kernels/conv/fold_filter.hpp"
 #include "kernels/conv1d/edge_job.hpp"
 #include "kernels/conv1d/jobs.hpp"
 #include "kernels/conv1d/stream_jobs.hpp"
@@ -9,6 +10,7 @@
 #include "kernels/formats/group_jobs.hpp"
 #include "kernels/formats/packing_jobs.hpp"
 #include "kernels/formats/quantize_jobs.hpp"
+#include "kernels/group_norm/jobs.hpp"
 #include "kernels/rows/jobs.hpp"
 
 // clang-format off
@@ -27,5 +29,10 @@
   X(PackGroupWords) X(PackGroupedRows) X(UnpackGroups) X(GatherColumns) \
   X(SortFewPairs) X(CountPairs) X(ScanChunks) X(ScanExperts) X(PlacePairs) \
   X(ClampOffsets) X(ZeroUngroupedRows) X(GatherRows) X(CombineSlots) \
-  X(NormalizeRows) X(RotateHeads) X(SelectTopK)
+  X(NormalizeRows) X(RotateHeads) X(SelectTopK) X(FoldFilter) \
+  X(moments::SumRuns<moments::Element>) X(moments::NormalizeRuns<moments::Element>) \
+  X(moments::SumRuns<moments::ChunkOf<DType::bf16>>) X(moments::NormalizeRuns<moments::ChunkOf<DType::bf16>>) \
+  X(moments::SumRuns<moments::ChunkOf<DType::f16>>) X(moments::NormalizeRuns<moments::ChunkOf<DType::f16>>) \
+  X(moments::SumRuns<moments::ChunkOf<DType::f32>>) X(moments::NormalizeRuns<moments::ChunkOf<DType::f32>>) \
+  X(moments::MergeParts) X(moments::FinishChannels)
 // clang-format on

@@ -14,6 +14,7 @@ void add_operands(Loan& loan, GemmProblem& problem) {
     loan.add(problem.a.data, size_of(problem.a.dtype),
              {{problem.batch, problem.a.batch_stride},
               {conv.images, conv.image_stride},
+              {conv.depth, conv.frame_stride},
               {conv.height, conv.row_stride},
               {conv.width, conv.pixel_stride},
               {conv.channels, 1}});
@@ -74,6 +75,12 @@ void add_operands(Loan& loan, RmsNormProblem& problem) {
   for (RowsRef* rows : {&problem.x, &problem.residual}) add_rows(loan, *rows, problem.axes, problem.cols);
   for (RowsRef* rows : {&problem.out, &problem.sum}) add_rows(loan, *rows, problem.axes, problem.cols, kWritten);
   loan.add(problem.weight, 1, problem.cols);
+}
+
+void add_operands(Loan& loan, GroupNormProblem& problem) {
+  loan.add(problem.x, problem.batch, problem.pixels, problem.channels);
+  loan.add(problem.out, problem.batch, problem.pixels, problem.channels, kWritten);
+  for (VectorRef* vector : {&problem.weight, &problem.bias}) loan.add(*vector, 1, problem.channels);
 }
 
 void add_operands(Loan& loan, RotaryProblem& problem) {
@@ -167,7 +174,8 @@ const Route<Problem>& host_route() {
 
 void add_host_routes(RouteTable& table) {
   table.add(host_route<GemmProblem>(), host_route<QuantizeRowsProblem>(), host_route<Conv1dParams>());
-  table.add(host_route<RmsNormProblem>(), host_route<RotaryProblem>(), host_route<TopKProblem>());
+  table.add(host_route<RmsNormProblem>(), host_route<GroupNormProblem>(), host_route<RotaryProblem>(),
+            host_route<TopKProblem>());
 }
 
 }  // namespace tilewright::metal

@@ -1,15 +1,19 @@
 target_sources(tilewright PRIVATE
+  conv.cpp
   conv1d.cpp
-  conv2d.cpp
   gemm.cpp
+  gemm_sequence.cpp
   gemm_work.cpp
+  group_norm.cpp
   grouped.cpp
   linear.cpp
+  matmul.cpp
   moe.cpp
   moe_routes.cpp
   moe_unsorted.cpp
   pack_weight.cpp
   quantize.cpp
   rows.cpp
+  upsample.cpp
   weights.cpp
 )

@@ -1,4 +1,4 @@
-// The last steps that matmul, linear, scaled_linear and conv2d share.
+// The last steps that matmul, linear, scaled_linear and the convolutions share.
 #pragma once
 
 #include <tilewright/tilewright.hpp>

@@ -1,4 +1,4 @@
-// Validation of matmul, linear and scaled_linear.
+// Validation of linear and scaled_linear.
 #include "ops/gemm.hpp"
 #include "ops/weights.hpp"
 
@@ -8,16 +8,13 @@ namespace {
 /// 128 * 128 * K must stay below 2^31.
 constexpr int64_t kMaxInt8Depth = 131071;
 
-Operand rows_of(const TensorView& view, int batch_axes = 0) {
-  return {.view = view, .first_row = batch_axes, .first_col = view.rank - 1};
-}
+Operand rows_of(const TensorView& view) { return {.view = view, .first_col = view.rank - 1}; }
 
 /// Completes a product of x (..., K) with `n` weight rows, and plans it.
-Call finish(GemmCall& call, Arguments& arguments, const TensorView& x, int batch_axes, int64_t n, const Output& out,
+Call finish(GemmCall& call, Arguments& arguments, const TensorView& x, int64_t n, const Output& out,
             const Epilogue& epilogue, const Options& options) {
   GemmProblem& problem = call.problem;
-  problem.batch = extent_of(x, 0, batch_axes);
-  problem.m = extent_of(x, batch_axes, x.rank - 1);
+  problem.m = extent_of(x, 0, x.rank - 1);
   problem.n = n;
   problem.k = x.shape[x.rank - 1];
   const bool gated = is_gated(epilogue.activation);
@@ -27,9 +24,9 @@ Call finish(GemmCall& call, Arguments& arguments, const TensorView& x, int batch
   TensorView layout = x;
   layout.shape[x.rank - 1] = gated ? n / 2 : n;
   layout = dense_like(layout, result_type(out, options.out_dtype, kFloats.has(x.dtype) ? x.dtype : DType::bf16));
-  call.operands[kA] = rows_of(x, batch_axes);
-  call.operands[kOut] = rows_of(bind_epilogue(problem, arguments, epilogue, n, out, layout), batch_axes);
-  if (epilogue.residual) call.operands[kResidual] = rows_of(*epilogue.residual, batch_axes);
+  call.operands[kA] = rows_of(x);
+  call.operands[kOut] = rows_of(bind_epilogue(problem, arguments, epilogue, n, out, layout));
+  if (epilogue.residual) call.operands[kResidual] = rows_of(*epilogue.residual);
   return plan_gemm(call, x.device, options);
 }
 
@@ -99,31 +96,13 @@ void read_scales(GemmCall& call, const TensorView& a, int64_t n, const TensorVie
 
 }  // namespace
 
-Call matmul(const TensorView& a, const TensorView& b, const Output& out, const Options& options) {
-  Arguments arguments;
-  arguments.read("a", a, kFloats);
-  arguments.read("b", b, {a.dtype});
-  require(a.rank >= 2, "a has shape ", a, " but must be (..., M, K)");
-  const int batch_axes = b.rank - 2;
-  require(batch_axes == 0 || (b.rank == a.rank && same_shape(leading(a, batch_axes), leading(b, batch_axes))),
-          "b has shape ", b, " but must be (K, N), or have the batch axes of a, which has shape ", a);
-  require(a.shape[a.rank - 1] == b.shape[batch_axes], "a has shape ", a, " and b ", b,
-          ", but a's last axis must match b's second to last");
-  TensorView weight = b;
-  std::swap(weight.shape[batch_axes], weight.shape[batch_axes + 1]);
-  std::swap(weight.strides[batch_axes], weight.strides[batch_axes + 1]);
-  GemmCall call;
-  call.operands[kWeight] = rows_of(weight, batch_axes);
-  return finish(call, arguments, a, batch_axes, weight.shape[batch_axes], out, {}, options);
-}
-
 Call linear(const TensorView& x, const TensorView& weight, const Output& out, const Epilogue& epilogue,
             const Options& options) {
   Arguments arguments;
   GemmCall call;
   arguments.read("x", x, kFloats);
   read_weight(call, arguments, "x", x, weight);
-  return finish(call, arguments, x, 0, weight.shape[0], out, epilogue, options);
+  return finish(call, arguments, x, weight.shape[0], out, epilogue, options);
 }
 
 Call linear(const TensorView& x, const PackedWeight& weight, const Output& out, const Epilogue& epilogue,
@@ -140,7 +119,7 @@ Call linear(const TensorView& x, const PackedWeight& weight, const Output& out, 
   call.problem.packed = parts.ref;
   call.column_order = parts.tables.order;
   call.problem.epilogue.col_scale = {.data = parts.row_scales, .stride = 1};
-  return finish(call, arguments, x, 0, weight.n, out, epilogue, options);
+  return finish(call, arguments, x, weight.n, out, epilogue, options);
 }
 
 Call scaled_linear(const TensorView& a, const TensorView& weight, const TensorView& a_scale,
@@ -155,7 +134,7 @@ Call scaled_linear(const TensorView& a, const TensorView& weight, const TensorVi
   require(a.dtype != DType::i8 || weight.shape[1] <= kMaxInt8Depth, "K is ", weight.shape[1],
           ", but int8 sums could overflow int32 beyond K = ", kMaxInt8Depth);
   read_scales(call, a, weight.shape[0], a_scale, weight_scale);
-  return finish(call, arguments, a, 0, weight.shape[0], out, epilogue, options);
+  return finish(call, arguments, a, weight.shape[0], out, epilogue, options);
 }
 
 }  // namespace tilewright

@@ -1,7 +1,6 @@
 // Validation of rms_norm, rotary_embedding and softmax_top_k, and their routes of last resort.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include <tilewright/tilewright.hpp>
 
@@ -24,32 +23,6 @@ class SimpleRoute final : public PlainRoute<Problem> {
     backend_for(context.device.kind).for_each(RowJob{problem}, context);
   }
 };
-
-using AxisOrder = std::array<int, kMaxRank>;
-
-/// A view's axes from the slowest in memory to the fastest. Those that are never stepped along keep their places.
-AxisOrder memory_order(const TensorView& view) {
-  AxisOrder order{0, 1, 2, 3, 4, 5, 6, 7};
-  const auto step = [&](int place) { return view.shape[order[place]] > 1 ? std::abs(view.strides[order[place]]) : 0; };
-  for (int first = 0; first < view.rank; ++first) {
-    for (int second = first + 1; second < view.rank; ++second) {
-      if (step(first) > 0 && step(second) > step(first)) std::swap(order[first], order[second]);
-    }
-  }
-  return order;
-}
-
-/// A result with no gaps, whose axes lie in the same order as the view's.
-TensorView layout_like(const TensorView& view) {
-  TensorView layout = dense_like(view, view.dtype);
-  const AxisOrder order = memory_order(view);
-  int64_t stride = 1;
-  for (int place = view.rank - 1; place >= 0; --place) {
-    layout.strides[order[place]] = stride;
-    stride *= greater<int64_t>(view.shape[order[place]], 1);
-  }
-  return layout;
-}
 
 struct RowsOperand {
   const TensorView* view;  ///< It is null if the operand is absent.
@@ -81,16 +54,9 @@ RowAxes describe_rows(std::initializer_list<RowsOperand> operands, int col_axis)
   return axes;
 }
 
-VectorRef read_weight(Arguments& arguments, std::string_view name, const OptionalView& weight, int64_t cols) {
-  if (!weight) return {};
-  arguments.read(name, *weight, kFloats);
-  require_shape(name, *weight, {cols});
-  return {.data = weight->data, .stride = weight->strides[0], .dtype = weight->dtype};
-}
-
 /// Returns what kernels add to a weight, which they take for zeros if it is absent.
 float checked_offset(bool has_weight, float eps, float weight_offset) {
-  require(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative");
+  require_eps(eps);
   require(std::isfinite(weight_offset), "weight_offset must be finite");
   require(has_weight || weight_offset == 0, "weight_offset needs a weight");
   return has_weight ? weight_offset : 1.0F;
@@ -103,9 +69,8 @@ Call plan_rms_norm(const TensorView& x, const TensorView* residual, const RmsNor
   require(x.rank > 0, "x has shape () but must have an axis to normalise");
   require(norm.axis >= -x.rank && norm.axis < x.rank, "axis is ", norm.axis, " but x has shape ", x);
   const auto axis = static_cast<int>(norm.axis < 0 ? norm.axis + x.rank : norm.axis);
-  require(is_kind(norm.activation, ActivationKind::cheap) || is_kind(norm.activation, ActivationKind::expensive),
-          "activation is ", norm.activation, " but must be one with no gate");
-  RmsNormProblem problem{.weight = read_weight(arguments, "weight", norm.weight, x.shape[axis]),
+  require_ungated(norm.activation);
+  RmsNormProblem problem{.weight = arguments.read_vector("weight", norm.weight, x.shape[axis]),
                          .cols = x.shape[axis],
                          .eps = norm.eps,
                          .weight_offset = checked_offset(norm.weight.has_value(), norm.eps, norm.weight_offset),
@@ -196,8 +161,8 @@ Call rotary_embedding(const TensorView& q, const TensorView& k, const Rotary& ro
                         .cols = q.shape[3],
                         .eps = rotary.eps,
                         .weight_offset = checked_offset(rotary.q_weight.has_value(), rotary.eps, rotary.weight_offset)};
-  const VectorRef q_weight = read_weight(arguments, "q_weight", rotary.q_weight, problem.cols);
-  const VectorRef k_weight = read_weight(arguments, "k_weight", rotary.k_weight, problem.cols);
+  const VectorRef q_weight = arguments.read_vector("q_weight", rotary.q_weight, problem.cols);
+  const VectorRef k_weight = arguments.read_vector("k_weight", rotary.k_weight, problem.cols);
   problem.q = heads_of(q, arguments.result("q_out", q_out, layout_like(q), &q), q_weight);
   problem.k = heads_of(k, arguments.result("k_out", k_out, layout_like(k), &k), k_weight);
   if (q.elements() + k.elements() == 0) return empty_call(q.device);

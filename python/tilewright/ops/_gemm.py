@@ -1,4 +1,4 @@
-"""What the matrix products and conv2d share: their epilogue and their options."""
+"""What the matrix products and convolutions share: their epilogue and their options."""
 
 from __future__ import annotations
 

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
-from tilewright import _native
 from tilewright._bench.cases import Case, Suite
 from tilewright._frameworks import DType, Tensor, dtype_name
 from tilewright._lazy import torch
 from tilewright.ops._activations import ACTIVATIONS
-from tilewright.ops._definition import Check, Op, Operator, torch_must_see
-from tilewright.ops._gemm import (
-    ACTIVATION_SLACK,
-    EPILOGUE,
-    OPTIONS,
-    epilogue,
-    option_checks,
-    result_dtype,
-)
+from tilewright.ops._conv import Integers, channels_last, exactly, geometry_of, operator, reference
+from tilewright.ops._definition import Check, Op, torch_must_see
+from tilewright.ops._gemm import ACTIVATION_SLACK, option_checks
 from tilewright.ops._inputs import FLOATS, integers, normal
 
-Integers = int | tuple[int, ...] | list[int]
+_PLAIN, _UPSAMPLED = operator("conv2d"), operator("upsampled_conv2d", upsample=2)
 
 
 def conv2d(
@@ -40,96 +33,24 @@ def conv2d(
     algo: str | None = None,
     precision: str = "full",
     batch_invariant: bool = False,
+    upsample: int = 1,
 ) -> Tensor:
     """PyTorch's conv2d of x (B, C, H, W) and weight (F, C / groups, R, S), with `linear`'s epilogue.
 
-    Channels-last strides are the fast path. `padding` may also be (top, bottom, left, right).
+    Channels-last strides are the fast path. `padding` may also be (top, bottom, left, right). With `upsample=2`, each
+    pixel of x counts twice along both axes, as after `F.interpolate(x, scale_factor=2)`.
     """
-    stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
-    geometry = (*stride, *_padding(padding, weight, stride, dilation), *dilation, groups)
+    if upsample not in (1, 2):
+        raise ValueError(f"upsample is {upsample!r} but must be 1 or 2")
+    geometry = geometry_of(2, weight, stride, padding, dilation, groups)
     options = (dtype_name(out_dtype), algo, precision, batch_invariant)
-    run = _OPERATOR if torch_must_see(x, weight, bias, residual) else _native.conv2d
+    found = _PLAIN if upsample == 1 else _UPSAMPLED
+    run = found if torch_must_see(x, weight, bias, residual) else found.kernel
     return run(x, weight, geometry, bias, activation, residual, out, options)
 
 
-def _pair(name: str, value: Integers) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if len(values) not in (1, 2):
-        raise ValueError(f"{name} is {value!r} but must be an integer or a pair of them")
-    return values if len(values) == 2 else values * 2
-
-
-def _padding(
-    padding: Integers | str, weight: Tensor, stride: tuple[int, ...], dilation: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Returns (top, bottom, left, right)."""
-    if not isinstance(padding, str):
-        values = tuple(padding) if isinstance(padding, (tuple, list)) else (padding,)
-        if len(values) == 4:
-            return values
-        if len(values) in (1, 2):
-            vertical, horizontal = values[0], values[-1]
-            return vertical, vertical, horizontal, horizontal
-    elif padding == "same" and not all(hasattr(value, "__index__") for value in (*stride, *dilation)):
-        return 0, 0, 0, 0  # The binding says which of them is not an integer.
-    elif padding == "same" and stride != (1, 1):
-        raise ValueError(f"padding is 'same', which needs stride 1, but stride is {stride}")
-    elif padding == "same" and len(getattr(weight, "shape", ())) == 4:
-        tall, wide = dilation[0] * (weight.shape[2] - 1), dilation[1] * (weight.shape[3] - 1)
-        return tall // 2, tall - tall // 2, wide // 2, wide - wide // 2
-    elif padding in ("same", "valid"):
-        return 0, 0, 0, 0
-    raise ValueError(
-        f"padding is {padding!r} but must be an integer, a pair, (top, bottom, left, right), 'same' or 'valid'"
-    )
-
-
-def reference(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """`padding` is one number or (top, bottom, left, right)."""
-    top, bottom, left, right = (padding,) * 4 if isinstance(padding, int) else padding
-    padded = torch.nn.functional.pad(x, (left, right, top, bottom))
-    sums = torch.conv2d(padded, weight, None, stride, 0, dilation, groups)
-    return epilogue(sums, None if bias is None else bias[:, None, None], activation, residual)
-
-
-def _parts(geometry: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
-    """The stride, padding, dilation and groups that the schema holds as one list."""
-    return geometry[:2], geometry[2:6], geometry[6:8], geometry[8]
-
-
-def _fake(x: Tensor, weight: Tensor, geometry: Sequence[int], out_dtype: str | None) -> Tensor:
-    stride, (top, bottom, left, right), dilation, _ = _parts(geometry)
-    height = (x.shape[-2] + top + bottom - dilation[0] * (weight.shape[2] - 1) - 1) // stride[0] + 1
-    width = (x.shape[-1] + left + right - dilation[1] * (weight.shape[3] - 1) - 1) // stride[1] + 1
-    order = list(range(x.dim()))
-    if any(tensor.stride(-3) == 1 and tensor.shape[-2] * tensor.shape[-1] > 1 for tensor in (x, weight)):
-        order.append(order.pop(-3))
-    shape = (*x.shape[:-3], weight.shape[0], height, width)
-    return torch.empty_permuted(shape, order, dtype=result_dtype(out_dtype, x), device=x.device)
-
-
-_OPERATOR = Operator(
-    f"conv2d(Tensor x, Tensor weight, SymInt[] geometry, {EPILOGUE}, {OPTIONS}) -> Tensor",
-    _fake,
-    differentiable=lambda x, weight, geometry, bias, activation, residual: reference(
-        x, weight, bias, *_parts(geometry), activation, residual
-    ),
-    autocasts=2,
-)
-
-
-def _channels_last(dtype: str, images: int, channels: int, height: int, width: int) -> Tensor:
-    return integers(dtype, images, height, width, channels).permute(0, 3, 1, 2)
+def _channels_last(dtype: str, *shape: int) -> Tensor:
+    return channels_last(partial(integers, dtype), *shape)
 
 
 def _checks() -> Iterator[Check]:
@@ -142,6 +63,8 @@ def _checks() -> Iterator[Check]:
             layer = {"x": x, "weight": weight, "padding": 1, "groups": groups}
             extras = {"bias": integers(dtype, filters), "residual": _channels_last(dtype, 2, filters, 9, 11)}
             yield Check(f"{dtype} {label}", layer | extras)
+        doubled = {"upsample": 2, "residual": _channels_last(dtype, 2, filters, 18, 22)}
+        yield Check(f"{label} upsampled", layer | extras | doubled)
         yield Check(f"{label} strided", layer | {"stride": (2, 1), "padding": (0, 1, 2, 1), "dilation": (1, 2)})
         for name, activation in ACTIVATIONS.items():
             if name is not None and not activation.gated:
@@ -156,17 +79,26 @@ def _case(with_bias: bool, images: int, channels: int, size: int, filters: int, 
     w = normal(filters, taps, taps, channels, scale=(channels * taps * taps) ** -0.5).permute(0, 3, 1, 2)
     bias, padding = normal(filters) if with_bias else None, taps // 2
     pixels = images * ((size + 2 * padding - taps) // stride + 1) ** 2
-
-    def expected() -> Tensor:
-        with torch.backends.cudnn.flags(enabled=False):  # cuDNN takes minutes over a large image in float64.
-            return reference(x.double(), w.double(), bias, stride, padding)
-
     return Case(
         2 * pixels * w.numel(),
         x.nbytes + w.nbytes + 2 * pixels * filters,
-        expected,
+        lambda: exactly(x, w, bias, stride, padding),
         lambda: conv2d(x, w, bias, stride, padding),
         {"cudnn" if x.is_cuda else "torch": lambda: torch.conv2d(x, w, bias, stride, padding)},
+    )
+
+
+def _upsampled_case(channels: int, size: int) -> Case:
+    """The flops are those of the peer, which convolves the large image."""
+    x, bias = channels_last(normal, 1, channels, size, size), normal(channels)
+    w = channels_last(partial(normal, scale=(9 * channels) ** -0.5), channels, channels, 3, 3)
+    return Case(
+        8 * size**2 * w.numel(),
+        5 * x.nbytes + w.nbytes,
+        lambda: exactly(x, w, bias, 1, 1, upsample=2),
+        lambda: conv2d(x, w, bias, 1, 1, upsample=2),
+        {"interpolate": lambda: torch.conv2d(torch.nn.functional.interpolate(x, scale_factor=2), w, bias, 1, 1)},
+        products=2,
     )
 
 
@@ -190,6 +122,9 @@ _SMALL = [(1, 64, 56, 64, 3, 1), (1, 3, 224, 64, 7, 2)]
 _SUITES = {
     "conv2d": Suite("channels-last bf16", {"bf16": partial(_case, False)}, _FLUX_DECODER + _RESNET, _SMALL, _FIELDS),
     "conv2d_bias": Suite("with a bias", {"bf16": partial(_case, True)}, _FLUX_DECODER, _SMALL, _FIELDS),
+    "upsample": Suite(
+        "3 x 3 after doubling", {"bf16": _upsampled_case}, [(512, 128), (512, 256), (256, 512)], [(128, 48)], "C,SIZE"
+    ),
 }
 
-OP = Op(conv2d, reference, _checks, (_OPERATOR,), _SUITES)
+OP = Op(conv2d, reference, _checks, (_PLAIN, _UPSAMPLED), _SUITES)

@@ -4,6 +4,7 @@
 #include "cpu/simd/blocked.hpp"
 #include "cpu/simd/conv1d.hpp"
 #include "cpu/simd/depthwise.hpp"
+#include "cpu/simd/group_norm.hpp"
 #include "cpu/simd/quantize.hpp"
 #include "cpu/simd/rms_norm.hpp"
 #include "cpu/simd/stream.hpp"
@@ -21,6 +22,8 @@ extern constinit const InstructionSet instruction_set{
                 .conv1d_states = conv1d_states,
                 .quantize_row = quantize_row,
                 .rms_norm_rows = rms_norm_rows,
+                .group_norm_moments = group_norm_moments,
+                .group_norm_apply = group_norm_apply,
                 .transpose = transpose},
     .blocked_int8_dot = blocked_with<Int8DotOp>,
 #ifdef TW_HAS_BF16_DOT

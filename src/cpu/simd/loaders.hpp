@@ -144,8 +144,8 @@ void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int 
   for (int i = 0; i < rows; ++i) {
     anchors[i] = i == 0 || anchors[i - 1].x == last_x
                      ? im2col::anchor_of(conv, row + i)
-                     : im2col::Anchor{anchors[i - 1].offset + (conv.stride_w * conv.pixel_stride), anchors[i - 1].y,
-                                      anchors[i - 1].x + conv.stride_w};
+                     : im2col::Anchor{anchors[i - 1].offset + (conv.stride_w * conv.pixel_stride), anchors[i - 1].z,
+                                      anchors[i - 1].y, anchors[i - 1].x + conv.stride_w};
   }
   const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_x;
   const uint8_t* image = address(problem.a.data, Type, group * problem.a.batch_stride);
@@ -155,23 +155,21 @@ void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int 
     const int64_t taps = touching ? conv.filter_width - tap.s : 1;
     const auto run = static_cast<int>(lesser<int64_t>(count - done, (taps * conv.channels) - tap.c));
     const int64_t offset = im2col::offset_of(conv, tap);
-    const int64_t top = anchors[0].y + (tap.r * conv.dilation_h);
     const int64_t left = anchors[0].x + (tap.s * conv.dilation_w);
     // A short run is read as a whole vector if the image's line goes on that far. Later runs overwrite the excess.
     const int64_t pixels_left = conv.width - left - ((rows - 1) * int64_t{conv.stride_w});
     const int64_t room = ((pixels_left - 1) * conv.pixel_stride) + conv.channels - tap.c;
     const bool fills_vector = run >= kLanes || (done + kLanes <= pitch && room >= kLanes);
     const bool inside =
-        in_one_line && fills_vector && top >= 0 && top < conv.height && left >= 0 && pixels_left >= taps;
+        in_one_line && fills_vector && im2col::on_a_line(conv, anchors[0], tap) && left >= 0 && pixels_left >= taps;
     if (inside) {
       widen_lines<Type>(address(image, Type, anchors[0].offset + offset), conv.stride_w * conv.pixel_stride, rows,
                         greater(run, kLanes), to + done, pitch);
     }
     for (int i = 0; i < rows && !inside; ++i) {
-      const int64_t y = anchors[i].y + (tap.r * conv.dilation_h);
       const int64_t x = anchors[i].x + (tap.s * conv.dilation_w);
       int64_t begin = 0;
-      int64_t end = y < 0 || y >= conv.height ? 0 : run;
+      int64_t end = im2col::on_a_line(conv, anchors[i], tap) ? run : 0;
       float* target = to + (i * pitch) + done;
       if (end == 0 || x < 0 || x + taps > conv.width) {
         begin = greater<int64_t>(0, (-x * conv.channels) - tap.c);
@@ -183,7 +181,8 @@ void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int 
                      target + begin);
     }
     done += run;
-    tap = touching || tap.s + 1 == conv.filter_width ? im2col::Tap{tap.r + 1, 0, 0} : im2col::Tap{tap.r, tap.s + 1, 0};
+    tap.c = 0;
+    if (touching || ++tap.s == conv.filter_width) tap = im2col::next_filter_row(conv, tap);
   }
 }
 

@@ -56,9 +56,11 @@ struct EitherLoader : SecondLoader {
 template <class AnyLoader>
 TW_DEVICE int arrivals_of(const auto& params) {
   if constexpr (requires { typename AnyLoader::First; }) {
-    if (AnyLoader::First::applies(params)) return AnyLoader::First::kArrivals;
+    return AnyLoader::First::applies(params) ? AnyLoader::First::kArrivals
+                                             : arrivals_of<typename AnyLoader::Second>(params);
+  } else {
+    return AnyLoader::kArrivals;
   }
-  return AnyLoader::kArrivals;
 }
 
 /// The loaders that fill a stage, in the order of their warps.

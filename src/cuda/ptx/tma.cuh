@@ -1,4 +1,4 @@
-// The tensor memory accelerator (sm_90). Every map has four dimensions.
+// The tensor memory accelerator (sm_90). Every map has four dimensions, but for that of a 3-D convolution.
 #pragma once
 
 #include <stdint.h>
@@ -45,6 +45,26 @@ __device__ __forceinline__ void tma_load_im2col(const void* map, int4 at, uint16
         "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(to.address),
         "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(to.barrier), "h"(right), "h"(down), "h"(to.peers)
+        : "memory");
+  }
+}
+
+/// The same from (channel, x, y, z) of one image.
+__device__ __forceinline__ void tma_load_im2col(const void* map, int4 at, int image, uint16_t right, uint16_t down,
+                                                uint16_t back, TmaDst to) {
+  if (to.peers == 0) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10};" ::"r"(to.address),
+        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(image), "r"(to.barrier), "h"(right), "h"(down),
+        "h"(back)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10}, %11;" ::"r"(to.address),
+        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(image), "r"(to.barrier), "h"(right), "h"(down),
+        "h"(back), "h"(to.peers)
         : "memory");
   }
 }

@@ -48,8 +48,8 @@ struct RowGroups {
   int64_t source_rows = 0;  ///< With `sources`, A has this many rows.
 };
 
-/// A convolution seen as a GEMM: m = (image, p, q), k = (r, s, c) with c fastest, and one batch entry for each group.
-/// The image's channel stride is 1.
+/// A convolution seen as a GEMM: m = (image, o, p, q), k = (t, r, s, c) with c fastest, and one batch entry for each
+/// group. The image's channel stride is 1. A 2-D convolution leaves the members for depth as they are.
 struct ConvGeometry {
   int64_t image_stride = 0, row_stride = 0, pixel_stride = 0;
   int32_t images = 0, height = 0, width = 0;
@@ -59,6 +59,11 @@ struct ConvGeometry {
   int32_t pad_top = 0, pad_left = 0;
   int32_t stride_h = 1, stride_w = 1;
   int32_t dilation_h = 1, dilation_w = 1;
+  int64_t frame_stride = 0;
+  int32_t depth = 1, filter_depth = 1, out_depth = 1;
+  int32_t pad_front = 0, stride_d = 1, dilation_d = 1;
+
+  [[nodiscard]] TW_FN bool is_3d() const { return depth > 1 || filter_depth > 1 || out_depth > 1 || pad_front > 0; }
 };
 
 }  // namespace tilewright

@@ -40,8 +40,8 @@ const Driver& driver() {
 struct Arguments {
   CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT8;
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
-  std::array<cuuint64_t, 4> extents{}, strides{};
-  std::array<cuuint32_t, 4> box{}, steps{1, 1, 1, 1};
+  std::array<cuuint64_t, kMostMapAxes> extents{}, strides{};
+  std::array<cuuint32_t, kMostMapAxes> box{}, steps{1, 1, 1, 1, 1};
   int64_t span_bytes = 0;
 
   explicit Arguments(const MapShape& shape) {
@@ -52,7 +52,7 @@ struct Arguments {
     if (shape.swizzle_bytes == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
     if (shape.swizzle_bytes == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
     span_bytes = shape.extents[0] * bytes;
-    for (int axis = 0; axis < kMapRank; ++axis) {
+    for (int axis = 0; axis < shape.rank; ++axis) {
       extents[axis] = shape.extents[axis];
       box[axis] = shape.box[axis];
       if (axis == 0) continue;
@@ -78,7 +78,7 @@ TensorMap finish(const Arguments& arguments, Encode encode) {
 TensorMap encode_tiled(const MapShape& shape) {
   const Arguments in(shape);
   return finish(in, [&](CUtensorMap* map) {
-    return driver().tiled(map, in.type, kMapRank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
+    return driver().tiled(map, in.type, shape.rank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
                           in.box.data(), in.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, in.swizzle,
                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
@@ -88,12 +88,14 @@ TensorMap encode_im2col(const MapShape& shape, const ConvGeometry& conv) {
   Arguments in(shape);
   in.steps[1] = conv.stride_w;
   in.steps[2] = conv.stride_h;
-  const std::array lower{-conv.pad_left, -conv.pad_top};
+  if (conv.is_3d()) in.steps[3] = conv.stride_d;
+  const std::array lower{-conv.pad_left, -conv.pad_top, -conv.pad_front};
   const std::array upper{static_cast<int>(upper_corner(conv.width, conv.out_width, conv.pad_left, conv.stride_w)),
-                         static_cast<int>(upper_corner(conv.height, conv.out_height, conv.pad_top, conv.stride_h))};
+                         static_cast<int>(upper_corner(conv.height, conv.out_height, conv.pad_top, conv.stride_h)),
+                         static_cast<int>(upper_corner(conv.depth, conv.out_depth, conv.pad_front, conv.stride_d))};
   return finish(in, [&](CUtensorMap* map) {
-    return driver().im2col(map, in.type, kMapRank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
-                           lower.data(), upper.data(), in.box[0], in.box[1], in.steps.data(),
+    return driver().im2col(map, in.type, shape.rank, const_cast<void*>(shape.data), in.extents.data(),
+                           in.strides.data(), lower.data(), upper.data(), in.box[0], in.box[1], in.steps.data(),
                            CU_TENSOR_MAP_INTERLEAVE_NONE, in.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });

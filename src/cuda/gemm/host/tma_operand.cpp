@@ -183,13 +183,22 @@ TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling) {
 
 TmaOperand im2col_operand(const GemmProblem& problem, const TmaTiling& tiling) {
   const ConvGeometry& conv = problem.conv;
-  const MapShape shape{.data = problem.a.data,
-                       .dtype = problem.a.dtype,
-                       .extents = {conv.channels * problem.batch, conv.width, conv.height, conv.images},
-                       .strides = {1, conv.pixel_stride, conv.row_stride, conv.image_stride}};
-  TmaOperand operand =
-      row_major_operand(problem.m, tiling, shape, [&](const MapShape& boxed) { return encode_im2col(boxed, conv); });
-  operand.per_batch.x = conv.channels;
+  MapShape shape{.data = problem.a.data,
+                 .dtype = problem.a.dtype,
+                 .extents = {conv.channels * problem.conv_groups(), conv.width, conv.height, conv.depth},
+                 .strides = {1, conv.pixel_stride, conv.row_stride, conv.frame_stride},
+                 .rank = conv.is_3d() ? kMostMapAxes : kMapRank};
+  shape.extents[shape.rank - 1] = conv.images;
+  shape.strides[shape.rank - 1] = conv.image_stride;
+  TmaOperand operand = row_major_operand(problem.batches_lines ? tiling.rows : problem.m, tiling, shape,
+                                         [&](const MapShape& boxed) { return encode_im2col(boxed, conv); });
+  if (problem.batches_lines) {
+    // Every part is whole, and may read on into the next line. None starts past the last pixel.
+    operand.per_batch.y = conv.out_width;
+    operand.edge_y = static_cast<int>((problem.batch * problem.m) - 1);
+  } else {
+    operand.per_batch.x = conv.channels;
+  }
   return operand;
 }
 
@@ -198,15 +207,20 @@ Im2colParams im2col_params(const GemmProblem& problem, int64_t k_tiles_per_tap) 
   const ConvGeometry& conv = problem.conv;
   return {.k_tiles_per_tap = FastDivmod::of(k_tiles_per_tap),
           .filter_width = FastDivmod::of(conv.filter_width),
+          .filter_height = FastDivmod::of(conv.filter_height),
           .out_width = FastDivmod::of(conv.out_width),
           .out_height = FastDivmod::of(conv.out_height),
+          .out_depth = FastDivmod::of(conv.out_depth),
           .pad_left = conv.pad_left,
           .pad_top = conv.pad_top,
+          .pad_front = conv.pad_front,
           .stride_w = conv.stride_w,
           .stride_h = conv.stride_h,
+          .stride_d = conv.stride_d,
           .dilation_w = conv.dilation_w,
           .dilation_h = conv.dilation_h,
-          .enabled = true};
+          .dilation_d = conv.dilation_d,
+          .axes = conv.is_3d() ? 3 : 2};
 }
 
 }  // namespace tilewright::cuda

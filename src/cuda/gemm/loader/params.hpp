@@ -43,11 +43,11 @@ struct TmaOperand {
 
 /// How k-tiles walk a convolution's filter. A matrix product is a filter of one tap.
 struct Im2colParams {
-  FastDivmod k_tiles_per_tap, filter_width, out_width, out_height;
-  int pad_left = 0, pad_top = 0;
-  int stride_w = 1, stride_h = 1;
-  int dilation_w = 1, dilation_h = 1;
-  bool enabled = false;  ///< The activations' map is an im2col one.
+  FastDivmod k_tiles_per_tap, filter_width, filter_height, out_width, out_height, out_depth;
+  int pad_left = 0, pad_top = 0, pad_front = 0;
+  int stride_w = 1, stride_h = 1, stride_d = 1;
+  int dilation_w = 1, dilation_h = 1, dilation_d = 1;
+  int axes = 0;  ///< It is 2 or 3 if the activations' map is an im2col one.
 };
 
 /// The words of a packed weight's affine groups, as (word of a row block, group, row block, expert).

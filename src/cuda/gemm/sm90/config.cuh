@@ -24,11 +24,11 @@ struct DefaultConfig {
   /// Convolutions have neither packed weights, FP8 inputs nor groups of rows, so those tiles leave the im2col loader
   /// out.
   using TiledLoader = TmaTiledLoader<kActivations>;
-  using ActivationLoader =
-      std::conditional_t<T.gathers(),
-                         EitherLoader<GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>, TiledLoader>,
-                         std::conditional_t<T.packed() || T.promotes() || T.grouped(), TiledLoader,
-                                            EitherLoader<TmaIm2colLoader<kActivations>, TiledLoader>>>;
+  using Im2colOrTiledLoader =
+      EitherLoader<TmaIm2colLoader<kActivations, 3>, EitherLoader<TmaIm2colLoader<kActivations, 2>, TiledLoader>>;
+  using ActivationLoader = std::conditional_t<
+      T.gathers(), EitherLoader<GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>, TiledLoader>,
+      std::conditional_t<T.packed() || T.promotes() || T.grouped(), TiledLoader, Im2colOrTiledLoader>>;
   using WeightLoader = std::conditional_t<T.packed(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
   using AScaleLoader = BlockScaleLoader<MmaOperand::a, T.m, 1, T.block_scales_offset()>;
   using BScaleLoader = BlockScaleLoader<MmaOperand::b, T.block_scales_along_n(), T.rows_per_block_scale(),

@@ -136,7 +136,7 @@ class SlidingRoute final : public CountedRoute<Conv1dParams> {
   }
 
  private:
-  [[nodiscard]] size_t workspace_bytes(const Conv1dParams& conv) const override {
+  [[nodiscard]] size_t workspace_bytes(const Conv1dParams& conv, int /*count*/) const override {
     return streams(conv) ? batch_of(conv) * roles_pitch(conv) : 0;
   }
 

@@ -29,24 +29,32 @@ bool is_loadable(const GemmProblem& problem, const MatrixRef& matrix, int64_t ro
           tma_addresses(transposed(matrix), problem.weight_batch(), problem.k));
 }
 
-bool axis_fits_im2col(int64_t extent, int64_t out_extent, int64_t pad, int64_t stride, int64_t reach) {
-  const int64_t upper = upper_corner(extent, out_extent, pad, stride);
-  return pad <= 128 && upper >= -128 && upper <= 127 && stride <= 8 && reach < 255;
+/// The axes share 16 bits for each corner of the map, and 16 for a tap's offsets.
+bool fits_im2col(const ConvGeometry& conv) {
+  const int64_t values = conv.is_3d() ? 32 : 256;
+  const auto fits = [&](int64_t extent, int64_t out_extent, int64_t pad, int64_t stride, int64_t taps,
+                        int64_t dilation) {
+    const int64_t upper = upper_corner(extent, out_extent, pad, stride);
+    return pad <= values / 2 && upper >= -values / 2 && upper < values / 2 && stride <= 8 &&
+           (taps - 1) * dilation < values - 1;
+  };
+  return fits(conv.width, conv.out_width, conv.pad_left, conv.stride_w, conv.filter_width, conv.dilation_w) &&
+         fits(conv.height, conv.out_height, conv.pad_top, conv.stride_h, conv.filter_height, conv.dilation_h) &&
+         fits(conv.depth, conv.out_depth, conv.pad_front, conv.stride_d, conv.filter_depth, conv.dilation_d);
 }
 
 std::string_view why_no_convolution(const GemmProblem& problem) {
   const ConvGeometry& conv = problem.conv;
-  if (!axis_fits_im2col(conv.width, conv.out_width, conv.pad_left, conv.stride_w,
-                        int64_t{conv.filter_width - 1} * conv.dilation_w) ||
-      !axis_fits_im2col(conv.height, conv.out_height, conv.pad_top, conv.stride_h,
-                        int64_t{conv.filter_height - 1} * conv.dilation_h)) {
+  if (problem.batches_lines && problem.batch * problem.m > kMaxExtent) return "its coordinates are 32-bit";
+  if (!fits_im2col(conv)) {
     return "the padding, stride or dilation is beyond TMA's im2col mode";
   }
-  if (problem.batch > 1 && conv.channels * size_of(problem.a.dtype) % kSwizzleBytes != 0) {
+  if (problem.conv_groups() > 1 && conv.channels * size_of(problem.a.dtype) % kSwizzleBytes != 0) {
     return "a group's channels must fill whole rows of 128 bytes";
   }
-  const bool strides_fit = is_tma_stride(conv.pixel_stride, conv.width) &&
-                           is_tma_stride(conv.row_stride, conv.height) && is_tma_stride(conv.image_stride, conv.images);
+  const bool strides_fit =
+      is_tma_stride(conv.pixel_stride, conv.width) && is_tma_stride(conv.row_stride, conv.height) &&
+      is_tma_stride(conv.frame_stride, conv.depth) && is_tma_stride(conv.image_stride, conv.images);
   if (!strides_fit || !has_vector_pixels(problem) || !tma_addresses(problem.w, problem.batch, problem.n)) {
     return "pixels and filter taps must be aligned to 16 bytes";
   }

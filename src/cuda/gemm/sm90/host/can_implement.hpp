@@ -9,8 +9,8 @@ namespace tilewright::cuda::sm90 {
 
 inline constexpr Features kFeatures =
     kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
-    Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales, Feature::grouped_rows,
-             Feature::gathered_rows};
+    Features{Feature::weight_beyond_f16, Feature::zero_points,    Feature::input_block_scales, Feature::grouped_rows,
+             Feature::gathered_rows,     Feature::convolution_3d, Feature::batched_lines};
 
 /// Why the kernel cannot run a problem that has only those features. It is empty if the kernel can.
 std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device);

@@ -156,8 +156,8 @@ class Model {
     const double weight_bytes =
         (key_.packed ? fragments::block_bytes(info_of(key_.format)) / 4096.0 : size_of(key_.type)) *
         (reread ? c_.reread_weights : 1);
-    const double bytes = (real(key_.batch * key_.tap_k) *
-                          ((real(key_.n * key_.taps) * weight_bytes) + real(key_.m * size_of(key_.type)))) +
+    const double bytes = (real(key_.tap_k) * ((real(key_.weight_count() * key_.n * key_.taps) * weight_bytes) +
+                                              real(key_.batch * key_.m * size_of(key_.type)))) +
                          (outputs() * key_.out_bytes);
     const bool splits_bytes = key_.packed && info_of(key_.format).bits == 8 && config_.cluster_k > 1;
     return bytes * 1e9 * (tile_.grouped() ? c_.grouped_dram : 1) * (splits_bytes ? c_.split_packed_dram : 1) *
@@ -168,7 +168,7 @@ class Model {
   /// One multiprocessor can draw only so much from memory.
   [[nodiscard]] double sm_dram() const {
     const double weight_bytes =
-        real(key_.batch * sizes_.k_tiles) *
+        real(key_.weight_count() * sizes_.k_tiles) *
         (tile_.swap_ab() ? real(sizes_.m) / tile_.m * sizes_.a_bytes : real(sizes_.n) * kSwizzleBytes);
     const double activation_bytes = real(key_.batch * key_.m * key_.tap_k * size_of(key_.type));
     const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ * rounds();

@@ -34,6 +34,7 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
   }
   key.packed = problem.is_packed;
   key.conv = problem.is_conv;
+  key.shares_weight = problem.batch > 1 && problem.w.batch_stride == 0;
   key.gated = problem.gated();
   if (problem.is_conv) {
     key.tap_k = problem.conv.channels;

@@ -16,6 +16,7 @@ struct ProblemKey {
   WeightFormat format = WeightFormat::fp8;
   bool packed = false;
   bool conv = false;
+  bool shares_weight = false;  ///< Several batch entries have the same one.
   bool promotes = false;
   bool block_scaled = false;                        ///< Both operands have block scales, or a packed weight has.
   bool may_round_input = false;                     ///< A packed FP8 weight may be multiplied on the FP8 tensor cores.
@@ -36,6 +37,8 @@ struct ProblemKey {
   double memory_bandwidth = 0;
 
   [[nodiscard]] bool grouped() const { return experts > 0; }
+
+  [[nodiscard]] int64_t weight_count() const { return shares_weight ? 1 : batch; }
 
   /// A weight may be rounded only once. Narrow tiles never round it, so a batch-invariant call must not either.
   [[nodiscard]] bool rounds_weights(const Tile& tile) const {

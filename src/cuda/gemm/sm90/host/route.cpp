@@ -1,5 +1,6 @@
 // The route "hopper".
 #include <stdexcept>
+#include <utility>
 
 #include "cuda/gemm/sm90/host/can_implement.hpp"
 #include "cuda/gemm/sm90/host/cost_model.hpp"
@@ -36,6 +37,17 @@ constexpr int64_t kMostGatheredRows = 160;
 double least_time(const ProblemKey& key) { return estimate(completed(best_config(key), key), key); }
 double least_stream_time(const gpu::StreamKey& key) { return gpu::estimate(gpu::best_config(key), key); }
 
+/// Tiles end with each line, which wastes part of them. The other way is a dense output and a copy of it.
+bool lines_beat_a_copy(const ProblemKey& key) {
+  constexpr double kLaunchNs = 2000;
+  ProblemKey dense = key;
+  dense.m *= std::exchange(dense.batch, 1);
+  dense.shares_weight = false;
+  const double copied_bytes = static_cast<double>(dense.m * dense.n * key.out_bytes) * (key.adds_residual ? 4 : 2);
+  return memoized<least_time>(key) <
+         memoized<least_time>(dense) + kLaunchNs + (1e9 * copied_bytes / key.memory_bandwidth);
+}
+
 class HopperRoute final : public GemmRoute {
  public:
   [[nodiscard]] std::string_view name() const override { return "hopper"; }
@@ -45,8 +57,9 @@ class HopperRoute final : public GemmRoute {
     return sm90::why_unsupported(problem, device);
   }
 
-  /// This gives way to the form whose rows were gathered first, or to `stream`.
+  /// This gives way to the form whose rows were gathered first or whose output is staged, or to `stream`.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
+    if (problem.batches_lines) return lines_beat_a_copy(key_of(problem, device));
     if (problem.m > kMostStreamedRows && !problem.is_grouped()) return true;
     const ProblemKey key = key_of(problem, device);
     if (key.source_rows > 0 && !key.packed && key.m > kMostGatheredRows) return false;

@@ -123,7 +123,8 @@ Features DirectRoute::features() const {
   const Features groups =
       passes_ == Passes::single ? Features{Feature::grouped_rows, Feature::gathered_rows} : Features{};
   return kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue | groups |
-         Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales};
+         Features{Feature::weight_beyond_f16, Feature::zero_points, Feature::input_block_scales,
+                  Feature::convolution_3d};
 }
 
 std::string_view DirectRoute::why_unsupported(const GemmProblem& problem, const DeviceFacts& /*device*/) const {

@@ -18,7 +18,8 @@ class PingpongRoute final : public GemmRoute {
   [[nodiscard]] std::string_view name() const override { return "pingpong"; }
   [[nodiscard]] bool is_portable() const override { return true; }
   [[nodiscard]] Features features() const override {
-    return Features{Feature::half_inputs, Feature::byte_inputs, Feature::zero_points, Feature::grouped_rows} |
+    return Features{Feature::half_inputs, Feature::byte_inputs, Feature::zero_points, Feature::grouped_rows,
+                    Feature::convolution_3d} |
            kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue;
   }
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override;

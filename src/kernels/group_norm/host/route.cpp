@@ -1,0 +1,101 @@
+// The route "two_pass", which is made of jobs. A variant is the number of vectors that a thread sums.
+#include <algorithm>
+#include <numeric>
+
+#include "core/alignment.hpp"
+#include "core/counted_route.hpp"
+#include "kernels/common/visit_type.hpp"
+#include "kernels/group_norm/host/statistics.hpp"
+
+namespace tilewright {
+namespace moments {
+namespace {
+
+constexpr std::array kSteps = {8, 16, 32, 64, 128};
+
+/// Runs grow longer while there are this many threads, which is about what a large GPU holds at once.
+constexpr int64_t kEnoughThreads = 1 << 16;
+
+/// The second pass has no sums to merge, so its runs need only be long enough to repay loading their terms.
+constexpr int kMostNormalizedSteps = 16;
+
+constexpr int kWarpLanes = 32;
+
+/// The elements of the widest vector that both x and the output allow.
+int vector_elements(const GroupNormProblem& problem) {
+  const bool channels_last = problem.is_channels_last();
+  const int count = kChunkBytes / size_of(problem.x.dtype);
+  const auto has_chunks = [&](MatrixRef matrix) {
+    if (!channels_last) std::swap(matrix.row_stride, matrix.col_stride);
+    return has_vector_rows(matrix, problem.batch, channels_last ? problem.pixels : problem.channels);
+  };
+  const bool is_whole = (channels_last ? problem.channels : problem.pixels) % count == 0;
+  return is_whole && has_chunks(problem.x) && has_chunks(problem.out) ? count : 1;
+}
+
+Walk walk_of(const GroupNormProblem& problem, int steps) {
+  Walk walk{.steps = steps, .vector_pixels = 1, .vector_channels = 1, .channels_last = problem.is_channels_last()};
+  (walk.channels_last ? walk.vector_channels : walk.vector_pixels) = vector_elements(problem);
+  walk.vectors = problem.pixels / walk.vector_pixels;
+  walk.columns = problem.channels / walk.vector_channels;
+  walk.lanes = static_cast<int32_t>(lesser<int64_t>(ceil_div(walk.vectors, steps), kWarpLanes));
+  const int64_t span = int64_t{walk.lanes} * steps;
+  walk.runs = (walk.vectors / span * walk.lanes) + lesser<int64_t>(walk.vectors % span, walk.lanes);
+  return walk;
+}
+
+int part_channels(const GroupNormProblem& problem, const Walk& walk) {
+  return static_cast<int>(std::gcd(problem.group_channels, int64_t{walk.vector_channels}));
+}
+
+Statistics statistics_of(const GroupNormProblem& problem, const Walk& walk) {
+  return {problem, problem.group_channels / part_channels(problem, walk) * walk.runs};
+}
+
+template <class Vector>
+void launch_passes(const GroupNormProblem& problem, int steps, const LaunchContext& context) {
+  const Backend& backend = backend_for(context.device.kind);
+  const Walk walk = walk_of(problem, steps);
+  const Statistics statistics = statistics_of(problem, walk);
+  backend.for_each(SumRuns<Vector>{problem, walk, statistics.parts(context), part_channels(problem, walk)}, context);
+  statistics.launch(context);
+  const Walk second = walk_of(problem, lesser(steps / 2, kMostNormalizedSteps));
+  backend.for_each(NormalizeRuns<Vector>{problem, second, statistics.terms(context)}, context);
+}
+
+class TwoPassRoute final : public CountedRoute<GroupNormProblem> {
+ public:
+  TwoPassRoute() : CountedRoute(kSteps) {}
+
+  [[nodiscard]] std::string_view name() const override { return "two_pass"; }
+  [[nodiscard]] bool is_portable() const override { return true; }
+  [[nodiscard]] Features features() const override { return {}; }
+
+  void launch(const GroupNormProblem& problem, const Plan& plan, const LaunchContext& context) const override {
+    const auto pick = [](auto type) { return &launch_passes<ChunkOf<decltype(type)::value>>; };
+    const auto passes = vector_elements(problem) > 1 ? visit_float_type(problem.x.dtype, pick) : launch_passes<Element>;
+    passes(problem, plan.settings<int>(), context);
+  }
+
+ private:
+  [[nodiscard]] int usual_count(const GroupNormProblem& problem) const override {
+    const int64_t vectors = problem.batch * problem.pixels * problem.channels / vector_elements(problem);
+    int steps = kSteps.back();
+    while (steps > kSteps.front() && vectors / steps < kEnoughThreads) steps /= 2;
+    return steps;
+  }
+
+  [[nodiscard]] size_t workspace_bytes(const GroupNormProblem& problem, int steps) const override {
+    return statistics_of(problem, walk_of(problem, steps)).workspace_bytes();
+  }
+};
+
+}  // namespace
+}  // namespace moments
+
+const Route<GroupNormProblem>& two_pass_group_norm_route() {
+  static const moments::TwoPassRoute route;
+  return route;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,36 @@
+// group_norm, as kernels receive it.
+#pragma once
+
+#include "kernels/common/operands.hpp"
+#include "kernels/epilogue/activations.hpp"
+
+namespace tilewright {
+
+struct GroupNormProblem {
+  MatrixRef x, out;        ///< These are (image, pixel, channel), and have one type. `out` may be x itself.
+  VectorRef weight, bias;  ///< Either may be absent.
+  int64_t batch = 0, pixels = 0, channels = 0;
+  int64_t group_channels = 0;
+  float eps = 0;
+  Activation activation = Activation::none;
+
+  /// Whether a pixel's channels lie closer together than a channel's pixels.
+  [[nodiscard]] TW_FN bool is_channels_last() const {
+    const int64_t pixel_step = greater(x.row_stride, -x.row_stride);
+    return channels > 1 && (pixels == 1 || greater(x.col_stride, -x.col_stride) < pixel_step);
+  }
+};
+
+/// A channel's result is activation((x - mean) * scale + bias). For each image, the workspace has these three rows.
+struct ChannelTerms {
+  TW_STATIC int kMean = 0, kScale = 1, kBias = 2, kRows = 3;
+
+  TW_GLOBAL float* data;
+  int64_t channels;
+
+  [[nodiscard]] TW_FN TW_GLOBAL float* at(int64_t image, int term, int64_t channel) const {
+    return data + (((image * kRows) + term) * channels) + channel;
+  }
+};
+
+}  // namespace tilewright
