@@ -19,13 +19,14 @@ def accelerate(
     quantize_head: bool = False,
     fuse: bool = False,
 ) -> Module:
-    """Makes a model's nn.Linear, transformers Conv1D and nn.Conv2d layers run on Tilewright, in place, and returns it.
+    """Makes a model's linear layers, convolutions, norms and experts run on Tilewright, in place, and returns it.
 
     `weights` quantises the linear layers, one at a time: "fp8", "int8", "int4", "nvfp4", "mxfp4", "w8a8" or
     "fp8_dynamic". The output head and weights tied to an embedding stay dense unless `quantize_head`. `skip` holds
     names or glob patterns of modules to leave alone. What was replaced, what was left and why goes to stderr if
-    `verbose`. Experts and RMS norms are replaced too. `fuse` also joins the projections of transformers' decoders, and
-    folds their activations, residuals, rotary embeddings and routers into fewer kernels.
+    `verbose`. `fuse` also joins the projections of transformers' decoders, and folds their activations, residuals,
+    rotary embeddings and routers into fewer kernels. In diffusers' autoencoders it puts the channels last, and folds in
+    the activations, residuals and upsampling.
     """
     from tilewright._torch import accelerate as implementation
 

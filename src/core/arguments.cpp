@@ -35,7 +35,7 @@ void require_ungated(Activation activation) {
           "activation is ", activation, " but must be one with no gate");
 }
 
-void require_eps(float eps) { require(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative"); }
+void require_eps(float eps) { require(std::isfinite(eps), "eps must be finite"); }
 
 void require_rank(std::string_view name, const TensorView& view, int rank, std::string_view axes) {
   require(view.rank == rank, name, " has shape ", view, " but must be ", axes);

@@ -58,6 +58,7 @@ TEST_F(Simd, LineKernelsMatchTheReference) {
     EXPECT_GT(model::check_conv1d(subject("lines:"), seed), 0);
     EXPECT_GT(model::check_quantize_rows(subject("lines:"), seed), 0);
     EXPECT_GT(model::check_rms_norm(subject("lines:"), seed), 0);
+    EXPECT_GT(model::check_group_norm(subject("lines:"), seed), 0);
   }
 }
 

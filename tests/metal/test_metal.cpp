@@ -153,6 +153,7 @@ TEST(Metal, RollbackMatchesTheReference) {
 TEST(Metal, RowOperationsMatchTheReference) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     EXPECT_EQ(check_rms_norm({{}, "metal:"}, seed), 5) << seed;
+    EXPECT_EQ(check_group_norm({{}, "metal:two_pass:8"}, seed), 1) << seed;
     EXPECT_EQ(check_rotary({{}, "metal:"}, seed), 2) << seed;
     EXPECT_EQ(check_top_k({{}, "metal:"}, seed), 2) << seed;
   }

@@ -1,8 +1,8 @@
 # The GPU kernels' own source, run lane by lane on the host. Over a hundred kernels compile faster with -O1.
 add_compile_options(-O1)
 
-add_library(host_model STATIC backend.cpp checkpoint.cpp conv1d.cpp experts.cpp machine.cpp operations.cpp
-                              rows.cpp streamed_products.cpp tensor.cpp)
+add_library(host_model STATIC backend.cpp checkpoint.cpp conv1d.cpp convolutions.cpp experts.cpp machine.cpp
+                              operations.cpp rows.cpp streamed_products.cpp tensor.cpp)
 tilewright_configure(host_model)
 # Switching fibers is most of the models' running time.
 set_source_files_properties(machine.cpp PROPERTIES COMPILE_OPTIONS -O3)
@@ -41,3 +41,10 @@ endforeach()
 tilewright_add_vendor_model(conv1d cuda ${conv1d_kernels})
 target_include_directories(model_conv1d BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
 target_compile_options(model_conv1d PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-unused-variable)
+
+# So does Hopper's im2col loader, over a model of its one instruction.
+foreach(header gemm/pipeline.cuh ptx/tma.cuh)
+  file(CONFIGURE OUTPUT tma_stand_ins/cuda/${header} CONTENT "#include \"model/tma.hpp\"\n")
+endforeach()
+tilewright_add_model_test(im2col cuda ${PROJECT_SOURCE_DIR}/src/cuda/gemm/host/tma_operand.cpp)
+target_include_directories(model_im2col BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/tma_stand_ins)

@@ -9,6 +9,7 @@
 
 #include "kernels/epilogue/activations.hpp"
 #include "model/checkpoint.hpp"
+#include "model/convolutions.hpp"
 #include "model/machine.hpp"
 #include "model/tensor.hpp"
 
@@ -31,27 +32,6 @@ int for_each_algo(const Subject& subject, const std::function<Call(const std::st
     ++count;
   }
   return count;
-}
-
-struct Result {
-  DType dtype;
-  Shape shape;
-  Layout layout;
-  Values expected;
-  double tolerance = 0;
-};
-
-int check(const Subject& subject, const Result& result,
-          const std::function<Call(const TensorView&, const Options&)>& plan) {
-  return for_each_algo(subject, [&](const std::string& algo) {
-    const Tensor out(subject.device, result.dtype, result.shape, result.layout);
-    Call call = plan(out.view(), {.algo = algo});
-    if (!algo.empty()) {
-      execute(call);
-      out.expect(result.expected, result.tolerance);
-    }
-    return call;
-  });
 }
 
 double activated(Activation activation, double x) {
@@ -138,34 +118,24 @@ int check_unscaled(const Subject& subject, const Tensor& a, const Tensor& w, Ext
                });
 }
 
-/// x is (B, H, W, C), the filter (F, R, S, C / groups), and the result (B, P, Q, F).
-Values convolve(const Tensor& x, const Tensor& filter, const Conv2dGeometry& geometry, const Shape& out) {
-  const auto& image = x.view().shape;
-  const auto& taps = filter.view().shape;
-  const int64_t depth = taps[1] * taps[2] * taps[3];
-  Values sums(out[0] * out[1] * out[2] * out[3]);
-  for (int64_t i = 0; i < std::ssize(sums); ++i) {
-    const int64_t f = i % out[3];
-    const int64_t pixel = i / out[3];
-    for (int64_t k = 0; k < depth; ++k) {
-      const int64_t row = (pixel / out[2] % out[1] * geometry.stride[0]) - geometry.padding[0] +
-                          (k / taps[3] / taps[2] * geometry.dilation[0]);
-      const int64_t col =
-          (pixel % out[2] * geometry.stride[1]) - geometry.padding[2] + (k / taps[3] % taps[2] * geometry.dilation[1]);
-      if (row < 0 || row >= image[1] || col < 0 || col >= image[2]) continue;
-      const int64_t channel = (f / (out[3] / geometry.groups) * taps[3]) + (k % taps[3]);
-      sums[i] += x[(((((pixel / out[2] / out[1] * image[1]) + row) * image[2]) + col) * image[3]) + channel] *
-                 filter[(f * depth) + k];
-    }
-  }
-  return sums;
-}
-
 }  // namespace
 
 void execute(const Call& call) {
   const Guarded workspace(call.workspace_bytes(), kWorkspaceAlignment, /*at_end=*/true);
   call.run(nullptr, std::as_writable_bytes(workspace.bytes()));
+}
+
+int check(const Subject& subject, const Result& result,
+          const std::function<Call(const TensorView&, const Options&)>& plan) {
+  return for_each_algo(subject, [&](const std::string& algo) {
+    const Tensor out(subject.device, result.dtype, result.shape, result.layout);
+    Call call = plan(out.view(), {.algo = algo});
+    if (!algo.empty()) {
+      execute(call);
+      out.expect(result.expected, result.tolerance);
+    }
+    return call;
+  });
 }
 
 int check_plain_product(const Subject& subject, DType input, Extents extents, Precision precision) {
@@ -273,32 +243,6 @@ int check_packed(const Subject& subject, DType input, WeightFormat format, unsig
   const Finish finish(subject.device, random, activation_for(seed), size, multiply(a, checkpoint.weight, size));
   return check(subject, finish.result, [&](const auto& out, const auto& options) {
     return linear(a.view(), weight, out, finish.epilogue, options);
-  });
-}
-
-int check_conv2d(const Subject& subject, DType input, unsigned seed) {
-  Random random(seed);
-  const Conv2dGeometry geometry{
-      .stride = {random.between(1, 2), random.between(1, 2)},
-      .padding = {random.between(0, 2), random.between(0, 2), random.between(0, 2), random.between(0, 2)},
-      .dilation = {random.between(1, 2), random.between(1, 2)},
-      .groups = seed % 4 == 0 ? 2 : 1};
-  const int64_t channels = seed % 2 == 0 ? 8 * random.between(1, 5) : random.between(1, 20);
-  const Shape taps{geometry.groups * random.between(1, 70), random.between(1, 3), random.between(1, 3), channels};
-  const Shape image{random.between(1, 2), random.between(5, 12), random.between(5, 12), geometry.groups * channels};
-  const auto positions = [&](size_t axis) {
-    const int64_t padded = image[axis + 1] + geometry.padding[2 * axis] + geometry.padding[(2 * axis) + 1];
-    return ((padded - ((taps[axis + 1] - 1) * geometry.dilation[axis]) - 1) / geometry.stride[axis]) + 1;
-  };
-  const Tensor x = Tensor(subject.device, input, image, random.layout()).fill(random, 3);
-  const Tensor filter = Tensor(subject.device, input, taps, random.layout()).fill(random, 3);
-  const Tensor bias = Tensor(subject.device, random.float_type(), {taps[0]}).fill(random, 4);
-  Result result{random.float_type(), {image[0], positions(0), positions(1), taps[0]}, random.layout()};
-  result.expected = convolve(x, filter, geometry, result.shape);
-  for (int64_t i = 0; i < std::ssize(result.expected); ++i) result.expected[i] += bias[i % taps[0]];
-  const auto logical = [](const TensorView& view) { return view.permuted({0, 3, 1, 2}); };
-  return check(subject, result, [&](const auto& out, const auto& options) {
-    return conv2d(logical(x.view()), logical(filter.view()), logical(out), geometry, {.bias = bias.view()}, options);
   });
 }
 
@@ -459,7 +403,9 @@ void check_every_product(const Subject& subject, unsigned rounds, bool with_fp32
   for (const DType input : std::span(kFloats).subspan(with_fp32 ? 0 : 1)) {
     repeat("linear", [&] { return check_linear(subject, input, seed); });
     repeat("matmul", [&] { return check_batched_matmul(subject, input, seed); });
-    repeat("conv2d", [&] { return check_conv2d(subject, input, seed); });
+    repeat("conv2d", [&] { return check_convolution(subject, Convolution::flat, input, seed); });
+    const Convolution other = input == DType::f16 ? Convolution::upsampled : Convolution::volume;
+    repeat("conv3d or upsampling", [&] { return check_convolution(subject, other, input, seed); });
     for (const WeightFormat format : kFormats) {
       if (input == DType::f32 || (!with_fp32 && input == DType::f16 && format == WeightFormat::mxfp4)) continue;
       repeat("packed", [&] { return check_packed(subject, input, format, seed); });

@@ -30,6 +30,18 @@ struct Extents {
 /// Runs a call with a workspace that ends at an unmapped page.
 void execute(const Call& call);
 
+struct Result {
+  DType dtype;
+  Shape shape;
+  Layout layout;
+  std::vector<double> expected;
+  double tolerance = 0;
+};
+
+/// Gives `plan` a fresh output for each algo, and expects the result there.
+int check(const Subject& subject, const Result& result,
+          const std::function<Call(const TensorView&, const Options&)>& plan);
+
 /// With aligned rows and no epilogue, and summed exactly. 8-bit types go through scaled_linear.
 int check_plain_product(const Subject& subject, DType input, Extents extents, Precision precision = Precision::full);
 
@@ -41,7 +53,6 @@ int check_linear(const Subject& subject, DType input, unsigned seed);
 int check_block_scaled(const Subject& subject, unsigned seed);
 int check_batched_matmul(const Subject& subject, DType input, unsigned seed);
 int check_packed(const Subject& subject, DType input, WeightFormat format, unsigned seed);
-int check_conv2d(const Subject& subject, DType input, unsigned seed);
 int check_conv1d(const Subject& subject, unsigned seed);
 int check_quantize_rows(const Subject& subject, unsigned seed);
 int check_quantize_groups(const Subject& subject, unsigned seed);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -86,6 +87,35 @@ int check_rms_norm(const Subject& subject, unsigned seed) {
     out->expect(expected, kTolerance);
     if (adds) sum->expect(sums);
   });
+}
+
+int check_group_norm(const Subject& subject, unsigned seed) {
+  constexpr std::array kPixels = {1, 8, 37, 136, 2200};
+  Random random(seed);
+  const int64_t pixels = kPixels[seed % kPixels.size()];
+  const int64_t groups = int64_t{1} << random.between(0, 3);
+  const int64_t per_group = random.between(1, pixels > 1000 ? 2 : 12);
+  const Shape shape{random.between(1, 2), groups * per_group, pixels};
+  const DType type = random.float_type();
+  const Layout layout = random.coin() ? Layout::transposed : random.layout();
+  Tensor x = Tensor(subject.device, type, shape, layout).fill(random, 9);
+  for (int64_t i = 0; i < x.view().elements(); ++i) x.set(i, x[i] + 200);
+  const Tensor weight = Tensor(subject.device, random.float_type(), {shape[1]}).fill(random, 5, 0.5);
+  const Tensor bias = Tensor(subject.device, random.float_type(), {shape[1]}).fill(random, 5);
+  const int64_t size = per_group * pixels;
+  Values expected = values_of(x);
+  for (auto group = expected.begin(); group != expected.end(); group += size) {
+    const double mean = std::accumulate(group, group + size, 0.0) / static_cast<double>(size);
+    std::for_each(group, group + size, [&](double& value) { value -= mean; });
+  }
+  expected = normalized(expected, size, nullptr, 0);
+  for (int64_t i = 0; i < std::ssize(expected); ++i) {
+    expected[i] = (expected[i] * weight[i / pixels % shape[1]]) + bias[i / pixels % shape[1]];
+  }
+  const GroupNorm norm{.groups = groups, .weight = weight.view(), .bias = bias.view(), .eps = kEps};
+  return check(
+      subject, {type, shape, random.coin() ? layout : random.layout(), expected, kTolerance},
+      [&](const TensorView& out, const Options& options) { return group_norm(x.view(), norm, out, options.algo); });
 }
 
 int check_rotary(const Subject& subject, unsigned seed) {

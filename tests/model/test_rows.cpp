@@ -1,4 +1,4 @@
-// The kernels of rms_norm, rotary_embedding and softmax_top_k, which every GPU shares, and conv1d's rollback.
+// The kernels of the norms, rotary_embedding and softmax_top_k, which every GPU shares, and conv1d's rollback.
 #include <gtest/gtest.h>
 
 #include "kernels/common/visit_type.hpp"
@@ -42,6 +42,10 @@ RouteTable list_routes() {
 
 TEST(Rows, RmsNormMatchesTheReference) {
   for (unsigned seed = 0; seed < 96; ++seed) EXPECT_EQ(check_rms_norm({kDevice, ""}, seed), 5) << seed;
+}
+
+TEST(Rows, GroupNormMatchesTheReference) {
+  for (unsigned seed = 0; seed < 60; ++seed) EXPECT_EQ(check_group_norm({kDevice, ""}, seed), 6) << seed;
 }
 
 TEST(Rows, RotaryMatchesTheReference) {

@@ -111,7 +111,7 @@ def test_the_report_gives_the_share_of_bytes(capsys):
     model = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 128, bias=False), nn.Conv2d(64, 64, 1, bias=False))
     tw.accelerate(model, "w8a8")
     report = capsys.readouterr().err
-    assert "1 left (Embedding is not a linear or conv2d layer): 0" in report
+    assert "1 left (Embedding is not a linear or convolutional layer): 0" in report
     assert f"reached 75% of the model's 65536 bytes and quantised 50%; it now takes {32768 + 128 * 68} bytes" in report
 
 

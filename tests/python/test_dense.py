@@ -22,7 +22,7 @@ from helpers import (
     normal,
     sized,
 )
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
@@ -141,6 +141,37 @@ def test_leading_axes(device):
 def test_matmul(device, batch, a_layout, b_layout, dtype):
     a, b = integers((*batch[0], 40, 72), dtype, device), integers((*batch[1], 72, 56), dtype, device)
     check(tw.matmul, laid_out(a, a_layout), laid_out(b, b_layout))
+
+
+def test_matmul_takes_vectors_and_broadcasts(device):
+    @settings(max_examples=120)
+    @given(
+        st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["a", "b", "both"])), max_size=4),
+        st.tuples(*[st.sampled_from([1, 3, 8, 16])] * 3),
+        st.tuples(*[st.integers(1, 6)] * 2),
+        st.tuples(*[st.sampled_from(LAYOUTS)] * 2),
+    )
+    def holds(axes, sizes, ranks, layouts):
+        m, n, k = sizes
+        a_batch, b_batch = ([size if owner in (name, "both") else 1 for size, owner in axes] for name in "ab")
+        shapes = (*a_batch, m, k)[-ranks[0] :], (*b_batch, k, n)[-ranks[1] :] if ranks[1] > 1 else (k,)
+        a, b = (laid_out(integers(shape, BF16, device), layout) for shape, layout in zip(shapes, layouts, strict=True))
+        assert_matches(tw.matmul(a, b), a.double() @ b.double())
+        if max(ranks) > 1:
+            check(tw.matmul, a, b, most=2)
+
+    holds()
+
+
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"),
+    [((), (5,)), ((5,), (1,)), ((2, 1), (3,)), ((4, 3), (4, 1)), ((2, 4, 3), (2, 4, 1))],
+    ids=str,
+)
+def test_matmul_copies_no_operand_that_it_broadcasts(device, a_batch, b_batch):
+    a, b = integers((*a_batch, 64, 128), BF16, device), integers((*b_batch, 128, 64), BF16, device)
+    assert tw.explain(tw.matmul, a, b).staged == []
+    check(tw.matmul, a, b)
 
 
 def test_matmul_with_irregular_batches(device):

@@ -37,7 +37,11 @@ CASES = [
     (ValueError, "must not overlap residual", lambda: tw.linear(x, x, residual=square[:4, :4], out=square[1:5, :4])),
     (ValueError, "memory of its own", lambda: tw.linear(x, w, out=torch.ones(6).expand(4, 6))),
     (ValueError, "second to last", lambda: tw.matmul(x, w)),
-    (ValueError, "batch axes", lambda: tw.matmul(x.expand(2, 4, 8), square.expand(3, 8, 8))),
+    (
+        ValueError,
+        r"\(2, 4, 8\) and b \(3, 8, 8\), whose batch axes do not broadcast",
+        lambda: tw.matmul(x.expand(2, 4, 8), square.expand(3, 8, 8)),
+    ),
     (TypeError, "a is float32", lambda: tw.scaled_linear(x, codes, one, one)),
     (TypeError, "FNUZ", lambda: tw.scaled_linear(codes.view(torch.float8_e4m3fnuz), codes, one, one)),
     (TypeError, "a_scale is float16", lambda: tw.scaled_linear(codes, codes, one.half(), one)),

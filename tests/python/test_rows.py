@@ -161,7 +161,7 @@ REFUSED = [
     (r"x has shape \(\)", lambda new: tw.rms_norm(new(()))),
     ("residual has shape", lambda new: tw.rms_norm(new(4, 8), residual=new(8))),
     ("activation is swiglu", lambda new: tw.rms_norm(new(4, 8), activation="swiglu")),
-    ("eps must be", lambda new: tw.rms_norm(new(4, 8), None, -1.0)),
+    ("eps must be", lambda new: tw.rms_norm(new(4, 8), None, torch.inf)),
     ("eps is None", lambda new: tw.rms_norm(new(4, 8), None, None)),
     ("weight_offset needs a weight", lambda new: tw.rms_norm(new(4, 8), weight_offset=1.0)),
     ("out is float16", lambda new: tw.rms_norm(new(4, 8), out=new(4, 8).half())),

@@ -14,8 +14,19 @@ import torch
 from torch import nn
 
 from tilewright._formats import require_weights
-from tilewright._torch import experts, experts_interface, layers, norms, offloading, routes, stores
-from tilewright._torch.fusion import blocks
+from tilewright._torch import (
+    classes,
+    convolutions,
+    experts,
+    experts_interface,
+    image_norms,
+    layers,
+    norms,
+    offloading,
+    routes,
+    stores,
+)
+from tilewright._torch.fusion import blocks, decoders
 from tilewright._torch.parameter import QuantizedWeight
 from tilewright._torch.pretrained import saving
 from tilewright._torch.report import Report
@@ -44,9 +55,10 @@ def _why_left(layer: Any) -> str | None:
         return None if layers.is_ours(layer) else experts_interface.why_left(layer)
     if not layers.is_plain(layer):
         return "a subclass"
-    is_hooked = "forward" in vars(layer) and not offloading.own_forward(layer)
-    if is_hooked or type(layer._parameters.get("weight")) not in (nn.Parameter, QuantizedWeight):
+    if classes.is_wrapped(layer) or type(layer._parameters.get("weight")) not in (nn.Parameter, QuantizedWeight):
         return "wrapped by another library"
+    if isinstance(layer, nn.Conv3d) and layer.groups > 1:
+        return "no tuned route for conv3d in groups"
     return None if layer.weight.dtype in routes.FLOATS else str(layer.weight.dtype)
 
 
@@ -65,7 +77,7 @@ class Selection:
     def __init__(self, model: nn.Module, patterns: Iterable[str] = (), quantize_head: bool = False) -> None:
         self.names: dict[Any, list[str]] = collections.defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
-            if layers.is_linear(module) or isinstance(module, nn.Conv2d) or experts_interface.is_experts(module):
+            if layers.is_linear(module) or convolutions.is_convolution(module) or experts_interface.is_experts(module):
                 self.names[module].append(name)
 
         self.left = {layer: why for layer in self.names if (why := _why_left(layer))}
@@ -126,16 +138,17 @@ def _quantize(layer: Any, format: str, sharers: list[Any]) -> None:
 
 
 def _replace_dense(layer: Any, why_dense: str | None) -> str:
-    is_convolution = isinstance(layer, nn.Conv2d)
+    is_convolution = convolutions.is_convolution(layer)
     device = _device_of(layer)
     if routes.precision(device, layer.weight.dtype, is_convolution) is None:
         also = f"; not quantised: {why_dense}" if why_dense else ""
         return f"left (no tuned route for {layer.weight.dtype} on {device}{also})"
     _align(layer)
+    if is_convolution:
+        convolutions.replace(layer)
+        return f"replaced (conv{len(layer.kernel_size)}d)"
     layers.replace(layer)
-    if why_dense:
-        return f"replaced but not quantised ({why_dense})"
-    return "replaced (conv2d)" if is_convolution else "replaced (linear)"
+    return f"replaced but not quantised ({why_dense})" if why_dense else "replaced (linear)"
 
 
 def _align(layer: nn.Module) -> None:
@@ -214,20 +227,31 @@ def _avoid_fused_encoder(model: nn.Module) -> None:
             module.activation_relu_or_gelu = 0
 
 
+def _is_norm(module: nn.Module) -> bool:
+    return norms.is_norm(module) or image_norms.is_norm(module)
+
+
 def _convert_norms_and_blocks(
     model: nn.Module, selection: Selection, patterns: list[str], fuse: bool, report: Report, verbose: bool
 ) -> None:
     routers = {blocks.router_of(module) for module in model.modules()}
     named = list(model.named_modules(remove_duplicate=False))
     skipped = {module for name, module in named if any(_matches(name, pattern) for pattern in patterns)}
+    in_decoders = decoders.blocks_of(model) if fuse else set()
     for name, module in _with_progress(list(model.named_modules()), "module", verbose):
         why = "in skip" if module in skipped else selection.left.get(module)
-        if norms.is_norm(module):
+        if _is_norm(module):
             _align(module)
-            report.note(name, f"left ({why})" if why else norms.replace(module))
+            replace = norms.replace if norms.is_norm(module) else image_norms.replace
+            report.note(name, f"left ({why})" if why else replace(module))
+        elif module in in_decoders:
+            is_new = not isinstance(module, decoders.Fused)
+            report.note(name, f"not fused ({why})" if is_new and why else decoders.fuse(module))
         elif isinstance(module, blocks.Fused) or (fuse and (blocks.is_block(module) or module in routers)):
             is_new = not isinstance(module, blocks.Fused)
             report.note(name, f"not fused ({why})" if is_new and why else blocks.fuse(module))
+    for module in in_decoders:
+        decoders.put_channels_last(module)
 
 
 def accelerate(
@@ -261,7 +285,7 @@ def accelerate(
 
     if verbose:
         named = model.named_modules(remove_duplicate=False)
-        every_name = [name for name, module in named if module in selection.names or norms.is_norm(module)]
+        every_name = [name for name, module in named if module in selection.names or _is_norm(module)]
         unused = [f"skip {p!r} matches no layer" for p in patterns if not any(_matches(n, p) for n in every_name)]
         for line in [*report.lines(), *unused]:
             print(f"tilewright.accelerate: {line}", file=sys.stderr)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright._formats import FORMATS
-from tilewright._torch import layers, offloading, stores
+from tilewright._torch import layers, offloading, routes, stores
 from tilewright._torch.experts_interface import activation_of, stack_names
 from tilewright._torch.parameter import QuantizedWeight, wrap
 from tilewright._torch.quantized_moe import quantized_moe, run_quantized_moe
@@ -39,7 +39,7 @@ class Experts(nn.Module):
             if not layers.is_recorded(*operands, residual):
                 return run_quantized_moe(*operands, self.activation, self.is_transposed, residual)
             return _plus(residual, quantized_moe(*operands, self.activation, self.is_transposed))
-        precision = layers.precision_of(x)
+        precision = routes.precision_of(x)
         if precision is None:
             return _plus(residual, super().forward(x, top_k_index, top_k_weights))
         return tw.moe(

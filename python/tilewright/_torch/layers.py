@@ -13,24 +13,11 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright._formats import FORMATS
-from tilewright._torch import offloading, routes, stores
+from tilewright._torch import classes, convolutions, offloading, stores
+from tilewright._torch.convolutions import Conv2d as Conv2d  # Pickles of version 0.1.0 look for it here.
 from tilewright._torch.parameter import QuantizedWeight, quantized_linear, wrap
+from tilewright._torch.routes import dtype_of_call, precision_of
 from tilewright._torch.stores import RowScaledInt8 as RowScaledInt8  # Pickles of version 0.1.0 look for it here.
-
-_NARROW = (torch.bfloat16, torch.float16)
-
-
-def dtype_of_call(x: Tensor) -> torch.dtype:
-    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
-
-
-def precision_of(x: Tensor, convolution: bool = False) -> str | None:
-    """Asked on every call, as a model may be moved or cast, and the switches set, after it was accelerated."""
-    dtype = x.dtype
-    if dtype in _NARROW or (dtype == torch.float32 and x.is_cpu):
-        return "full"
-    return routes.precision(x.device, dtype_of_call(x) if dtype == torch.float32 else dtype, convolution)
 
 
 def _over_nested(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -127,18 +114,6 @@ class TransposedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return dense_linear(x, self.weight.T, self.bias)
-
-
-class Conv2d(nn.Conv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        precision = precision_of(input, convolution=True)
-        if precision is None:
-            return super().forward(input)
-        padding: Any = self.padding
-        if self.padding_mode != "zeros":
-            input, padding = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode), 0
-        geometry = (self.stride, padding, self.dilation, self.groups)
-        return tw.conv2d(input, self.weight, self.bias, *geometry, precision=precision)
 
 
 class Quantized(nn.Module):
@@ -242,7 +217,7 @@ def is_ours(layer: nn.Module) -> bool:
 def is_plain(layer: nn.Module) -> bool:
     """Whether its class is one whose `forward` is known for certain: PyTorch's, transformers' or ours."""
     kind = type(layer)
-    return kind in (nn.Linear, nn.Conv2d, _conv1d_class(kind)) or is_ours(layer)
+    return kind in (nn.Linear, _conv1d_class(kind)) or convolutions.is_plain(layer) or is_ours(layer)
 
 
 def format_of(layer: nn.Module) -> str | None:
@@ -273,16 +248,12 @@ def new_transposed_linear(base: type, quantized: bool = False) -> Any:
 
 
 def replace(layer: Any) -> None:
-    """Gives a plain layer the class that suits its weight. It keeps its identity, and so its hooks and its sharing."""
-    quantized, holder = format_of(layer) is not None, offloading.own_forward(layer)
-    if isinstance(layer, nn.Conv2d):
-        layer.__class__ = Conv2d
-    elif base := _conv1d_class(type(layer)):
-        layer.__class__ = _transposed_class(base, quantized)
+    """Gives a plain linear layer the class that suits its weight."""
+    quantized = format_of(layer) is not None
+    if base := _conv1d_class(type(layer)):
+        classes.change(layer, _transposed_class(base, quantized))
     else:
-        layer.__class__ = QuantizedLinear if quantized else Linear
-    if holder is not None:
-        setattr(layer, holder, type(layer).forward.__get__(layer))
+        classes.change(layer, QuantizedLinear if quantized else Linear)
     if quantized:
         layer.out_features, layer.in_features = layer.weight.store.shape
         if layer.bias is not None:

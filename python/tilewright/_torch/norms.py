@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import reference
-from tilewright._torch import offloading, routes
+from tilewright._torch import classes, routes
 
 _LIBRARIES = ("torch.nn.", "transformers.", "diffusers.")
 _EPS_NAMES = ("variance_epsilon", "eps")
@@ -87,10 +87,7 @@ def _offset_of(module: Any) -> float | None:
 
 @functools.cache
 def _class_for(base: type) -> type:
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return new_norm, (base,), module.__dict__
-
-    return type(base.__name__, (RMSNorm, base), {"__reduce_ex__": reduce, "__module__": __name__})
+    return classes.derived(base, (RMSNorm, base), new_norm)
 
 
 def new_norm(base: type) -> Any:
@@ -100,15 +97,13 @@ def new_norm(base: type) -> Any:
 def replace(module: Any) -> str:
     """Gives a norm our class if it is recognised, and returns what became of it."""
     if not isinstance(module, RMSNorm):
-        holder = offloading.own_forward(module)
-        if "forward" in vars(module) and not holder:
+        if classes.is_wrapped(module):
             return "left (wrapped by another library)"
         if (offset := _offset_of(module)) is None:
             return "left (a norm that is not recognised)"
         if not routes.has_backend(module.weight.device):
             return f"left (no back end for {module.weight.device})"
         base: type = type(module)
-        module.eps_name, module.weight_offset, module.__class__ = _eps_name(module), offset, _class_for(base)
-        if holder is not None:
-            setattr(module, holder, type(module).forward.__get__(module))
+        module.eps_name, module.weight_offset = _eps_name(module), offset
+        classes.change(module, _class_for(base))
     return "replaced (RMS norm)"

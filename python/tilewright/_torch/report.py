@@ -40,7 +40,9 @@ class Report:
                 and not layers.is_ours(module)
                 and any(parameter.dim() > 1 for parameter in self._own(module))
             ):
-                outcomes[f"left ({type(module).__name__} is not a linear or conv2d layer)"].append(name or "the model")
+                outcomes[f"left ({type(module).__name__} is not a linear or convolutional layer)"].append(
+                    name or "the model"
+                )
         lines = []
         for outcome, names in sorted(outcomes.items(), reverse=True):
             more = ", ..." if len(names) > _NAMES_SHOWN else ""

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 
 import torch
+from torch import Tensor
 
 from tilewright import _native
 from tilewright._frameworks import exports_mps
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_NARROW = (torch.bfloat16, torch.float16)
 _HOPPER = 90
 
 
@@ -49,3 +51,16 @@ def precision(device: torch.device, dtype: torch.dtype, convolution: bool) -> st
     # Only Hopper's kernel is tuned for fp32, and only as TF32. All else runs on `direct`.
     routes, architecture = facts
     return "fast" if "hopper" in routes and architecture == _HOPPER and _allows_tf32(convolution) else None
+
+
+def dtype_of_call(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def precision_of(x: Tensor, convolution: bool = False) -> str | None:
+    """Asked on every call, as a model may be moved or cast, and the switches set, after it was accelerated."""
+    dtype = x.dtype
+    if dtype in _NARROW or (dtype == torch.float32 and x.is_cpu):
+        return "full"
+    return precision(x.device, dtype_of_call(x) if dtype == torch.float32 else dtype, convolution)

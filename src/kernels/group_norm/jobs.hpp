@@ -43,26 +43,30 @@ struct Run {
   int32_t length;
 };
 
-/// Each `lanes` runs take turns over `lanes * steps` vectors, so that neighbouring threads read neighbouring memory.
+/// Each `lanes()` runs take turns over `lanes() * steps` vectors, so that neighbouring threads read neighbouring
+/// memory.
 struct Walk {
   int64_t vectors;  ///< A channel lies in this many.
   int64_t runs;     ///< They make this many runs, none of which is empty.
   int64_t columns;  ///< A pixel lies in this many vectors.
-  int32_t lanes, steps;
+  int32_t lane_bits, steps;
   int32_t vector_pixels, vector_channels;
   bool channels_last;
 
-  [[nodiscard]] TW_FN int64_t pixel_step() const { return int64_t{lanes} * vector_pixels; }
+  [[nodiscard]] TW_FN int32_t lanes() const { return 1 << lane_bits; }
+  [[nodiscard]] TW_FN int32_t pixel_step() const { return vector_pixels << lane_bits; }
 
   [[nodiscard]] TW_FN Run run_of(int64_t thread_index) const {
     const int64_t image = thread_index / (runs * columns);
-    const int64_t within = thread_index % (runs * columns);
-    const int64_t divisor = channels_last ? columns : runs;
-    const int64_t index = channels_last ? within / divisor : within % divisor;
-    const int64_t column = channels_last ? within % divisor : within / divisor;
-    const int64_t first = (index / lanes * lanes * steps) + (index % lanes);
-    const auto left = static_cast<int32_t>(lesser<int64_t>(vectors - first, int64_t{lanes} * steps));
-    return {image, first * vector_pixels, column * vector_channels, index, ceil_div(left, lanes)};
+    const int64_t within = thread_index - (image * runs * columns);
+    const int64_t slow = within / (channels_last ? columns : runs);
+    const int64_t fast = within - (slow * (channels_last ? columns : runs));
+    const int64_t index = channels_last ? slow : fast;
+    const int64_t lane = index & (lanes() - 1);
+    const int64_t first = ((index - lane) * steps) + lane;
+    const int64_t length = lesser<int64_t>(((vectors - first - 1) >> lane_bits) + 1, steps);
+    return {image, first * vector_pixels, (channels_last ? fast : slow) * vector_channels, index,
+            static_cast<int32_t>(length)};
   }
 };
 
@@ -70,6 +74,7 @@ struct Walk {
 template <class Vector>
 struct SumRuns {
   TW_STATIC int kCount = Vector::kCount, kInFlight = 8;
+  TW_STATIC int kMostRegisters = 128;  ///< With fewer, the compiler makes each load wait for an earlier one's use.
 
   GroupNormProblem problem;
   Walk walk;
@@ -81,7 +86,7 @@ struct SumRuns {
   TW_FN void operator()(int64_t index) const {
     const Run run = walk.run_of(index);
     const int64_t start = offset_of(problem.x, run.image, run.pixel, run.channel);
-    const int64_t step = walk.pixel_step() * problem.x.row_stride;
+    const int64_t step = int64_t{walk.pixel_step()} * problem.x.row_stride;
     Array<float, kCount> shifts{};
     Array<float, kCount> sums{};
     Array<float, kCount> squares{};
@@ -154,7 +159,7 @@ struct NormalizeRuns {
       Array<typename Vector::Raw, kInFlight> loaded{};
       TW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const int64_t pixels = (first + i) * walk.pixel_step();
+        const int32_t pixels = (first + i) * walk.pixel_step();
         if (first + i < run.length) loaded[i] = Vector::load(problem.x, source + (pixels * problem.x.row_stride));
       }
       TW_UNROLL
@@ -163,7 +168,7 @@ struct NormalizeRuns {
         TW_UNROLL
         for (int j = 0; j < kCount; ++j) values[j] = fused_multiply_add(values[j] - means[j], scales[j], biases[j]);
         visit(problem.activation, ActivateAll<kCount, false>{values.items});
-        const int64_t pixels = (first + i) * walk.pixel_step();
+        const int32_t pixels = (first + i) * walk.pixel_step();
         if (first + i < run.length) Vector::store(problem.out, target + (pixels * problem.out.row_stride), values);
       }
     }

@@ -27,7 +27,7 @@ struct ShiftedSums {
   }
 
   [[nodiscard]] TW_FN Moments moments() const {
-    const float excess = sum / count;
+    const float excess = sum * (1 / count);
     const float mean = shift + excess;
     return {count, mean, (shift - mean) + excess, greater(squares - (sum * excess), 0.0F)};
   }
@@ -54,6 +54,7 @@ TW_FN Moments merge(const TW_GLOBAL Moments* parts, int64_t step, int count) {
 /// Each group has `parts` moments, which become `merged`.
 struct MergeParts {
   TW_STATIC int kFanIn = 32;
+  TW_STATIC int kMostRegisters = 128;  ///< With fewer, the compiler makes each load wait for an earlier one's use.
 
   const TW_GLOBAL Moments* source;
   TW_GLOBAL Moments* target;

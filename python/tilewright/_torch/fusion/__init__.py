@@ -1,1 +1,1 @@
-"""`accelerate(fuse=True)`: fewer launches for the blocks of transformers' decoders."""
+"""`accelerate(fuse=True)`: fewer launches for the blocks of transformers' decoders and of diffusers' autoencoders."""

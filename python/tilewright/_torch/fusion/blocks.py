@@ -15,16 +15,12 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._torch import experts, layers, norms, routes
+from tilewright._torch import classes, experts, layers, norms, routes
+from tilewright._torch.classes import is_unwatched
 from tilewright._torch.fusion import rewrites
 from tilewright._torch.fusion.joined import LINEAR_CLASSES, Joined
 
 _SIBLINGS = {"q, k and v": ("q_proj", "k_proj", "v_proj"), "gate and up": ("gate_proj", "up_proj")}
-
-
-def _is_unwatched(module: nn.Module) -> bool:
-    """Whether nothing would miss a call of the module, or see a residual in its result."""
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
 class Fused(nn.Module):
@@ -99,7 +95,7 @@ class Fused(nn.Module):
         of_q, of_k, offset = q_norm.operands(q), k_norm.operands(k), q_norm.weight_offset
         if of_q is None or of_k is None or of_q[1] != of_k[1] or offset != k_norm.weight_offset:
             return None
-        if not (_is_unwatched(q_norm) and _is_unwatched(k_norm)):
+        if not (is_unwatched(q_norm) and is_unwatched(k_norm)):
             return None
         return tw.rotary_embedding(q, k, cos, sin, of_q[0], of_k[0], of_q[1], weight_offset=offset)
 
@@ -123,7 +119,7 @@ class Fused(nn.Module):
     def project_onto(self, residual: Tensor | None, layer: Any, x: Tensor) -> Tensor:
         if residual is None:
             return layer(x)
-        if type(layer) in LINEAR_CLASSES and _is_unwatched(layer):
+        if type(layer) in LINEAR_CLASSES and is_unwatched(layer):
             y = layers.linear_onto(residual, layer, x)
             if y is not None:
                 return y
@@ -133,12 +129,12 @@ class Fused(nn.Module):
         if residual is None:
             return module(x, ids, weights)
         residual = residual.reshape(x.shape)
-        if isinstance(module, experts.Experts) and _is_unwatched(module) and residual.dtype == x.dtype:
+        if isinstance(module, experts.Experts) and is_unwatched(module) and residual.dtype == x.dtype:
             return module.forward(x, ids, weights, residual)
         return residual + module(x, ids, weights)
 
     def add_branch(self, residual: Tensor, branch: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(branch, Fused) and "residual" in branch.fused_parts and _is_unwatched(branch):
+        if isinstance(branch, Fused) and "residual" in branch.fused_parts and is_unwatched(branch):
             return branch.forward(*args, added_residual=residual, **kwargs)
         result = branch(*args, **kwargs)
         return (residual + result[0], *result[1:]) if isinstance(result, tuple) else residual + result
@@ -147,15 +143,10 @@ class Fused(nn.Module):
 @functools.cache
 def _class_for(base: Any, forward: Any) -> type | None:
     """`forward` is an argument so that a class whose method was replaced is looked at again."""
-
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return new_block, (base,), module.__dict__
-
     rewritten = rewrites.rewritten(forward)
     if rewritten is None or any(hasattr(base, name) for name in vars(Fused) if not name.startswith("_")):
         return None
-    members = {"forward": rewritten.forward, "fused_parts": rewritten.parts}
-    return type(base.__name__, (Fused, base), members | {"__reduce_ex__": reduce, "__module__": __name__})
+    return classes.derived(base, (Fused, base), new_block, forward=rewritten.forward, fused_parts=rewritten.parts)
 
 
 def new_block(base: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import PackedWeight, reference
-from tilewright._torch import experts_interface, layers, packed_rows, stores
+from tilewright._torch import experts_interface, layers, packed_rows, routes, stores
 from tilewright._torch.parameter import QuantizedWeight
 
 LINEAR_CLASSES = (layers.Linear, layers.QuantizedLinear)
@@ -126,7 +126,7 @@ class Joined:
     def quantized_product(self, x: Tensor) -> Tensor:
         if x.is_cuda and not torch.compiler.is_compiling():
             stores.note_capture(*[part for _, part in self.stores])
-        return stores.product(x, self.weight, str(self.format), self.bias, layers.dtype_of_call(x), self.activation)
+        return stores.product(x, self.weight, str(self.format), self.bias, routes.dtype_of_call(x), self.activation)
 
     def product(self, x: Tensor) -> Tensor | None:
         """The layers' results side by side, or their gated activation. It is None if each must be called by itself."""
@@ -137,7 +137,7 @@ class Joined:
                 return None if torch.compiler.is_compiling() else _WithInputGradient.apply(x, self)
         if self.format is not None:
             return self.quantized_product(x)
-        precision = layers.precision_of(x)
+        precision = routes.precision_of(x)
         if precision is None:
             return None
         return tw.linear(x, self.weight, self.bias, activation=self.activation, precision=precision)

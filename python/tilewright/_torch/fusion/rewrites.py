@@ -1,38 +1,25 @@
 """Rewriting a block's `forward`. A statement is replaced only if it is exactly one that is known, and the rest stay.
 
 So a model's attention, its cache and its signature remain those of the installed transformers, whatever they are.
-Patterns are matched against `ast.unparse`, which has one spelling and one line for each statement. The replacements
-call the methods of `blocks.Fused`.
+The replacements call the methods of `blocks.Fused`.
 """
 
 from __future__ import annotations
-import __future__
 
 import ast
 import functools
 import inspect
-import linecache
 import re
 import textwrap
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tilewright import reference
+from tilewright._torch.fusion.source import Rewritten, compiled, consecutive, definition_of
 
 RESIDUAL = "added_residual"  # the keyword through which a branch is given what to add to its result
-
-
-class Rewritten(NamedTuple):
-    forward: Callable[..., Any]
-    parts: tuple[str, ...]  # These name the rewrites that were made.
-
-
-def _lines(*statements: str) -> str:
-    """Matches these statements, one after another, outside any branch or loop."""
-    return "^" + "".join(f"    {statement}\n" for statement in statements)
 
 
 def _heads_of(result: str, letter: str) -> str:
@@ -44,7 +31,7 @@ def _join_qkv(source: str) -> str:
     # The results become views of one tensor, which could not be viewed in other shapes or changed in place.
     if re.search(r"(query|key|value)_states(\.|\[| [-+*/]=)(?!shape|dtype|to\(|transpose\(\d, \d\)[,)\n])", source):
         return source
-    if not re.search(_lines(r"hidden_shape = \(\*input_shape, -1, self\.head_dim\)"), source, re.M):
+    if not re.search(consecutive(r"hidden_shape = \(\*input_shape, -1, self\.head_dim\)"), source, re.M):
         return source
 
     def joined(found: re.Match[str]) -> str:
@@ -54,7 +41,7 @@ def _join_qkv(source: str) -> str:
                 lines.append(f"{name}_states = self.{inner}({name}_states.transpose(1, 2)).transpose(1, 2)")
         return "".join(f"    {line}\n" for line in lines)
 
-    pattern = _lines(_heads_of("query", "q"), _heads_of("key", "k"), _heads_of("value", "v"))
+    pattern = consecutive(_heads_of("query", "q"), _heads_of("key", "k"), _heads_of("value", "v"))
     return re.sub(pattern, joined, source, count=1, flags=re.M)
 
 
@@ -101,7 +88,7 @@ def _fuse_angles(source: str) -> str:
     call = r"self.cos_and_sin(x, position_ids, \g<frequencies>, \g<scaling>)"
     for first in (by_product, by_broadcasting):
         source = re.sub(
-            _lines(*first, *rest), rf"    if (pair := {call}):\n        return pair\n\g<0>", source, flags=re.M
+            consecutive(*first, *rest), rf"    if (pair := {call}):\n        return pair\n\g<0>", source, flags=re.M
         )
     return source
 
@@ -114,7 +101,7 @@ def _join_gate_up(source: str) -> str:
 def _fuse_router(source: str) -> str:
     """The weights stay in fp32, and are not rounded to the logits' type."""
     divide = r"router_top_value /= router_top_value\.sum\(dim=-1, keepdim=True\)"
-    pattern = _lines(
+    pattern = consecutive(
         r"router_logits = F\.linear\(hidden_states, self\.weight\)",
         r"router_probs = torch\.nn\.functional\.softmax\(router_logits(?:, dtype=torch\.float|\.float\(\)), dim=-1\)",
         r"router_top_value, router_indices = torch\.topk\(router_probs, self\.top_k, dim=-1\)",
@@ -136,11 +123,11 @@ def _add_to_result(source: str) -> str:
     experts = r"(?P<layer>self\.experts)\((?P<x>\w+, \w+, \w+)\)"
     reshape = r"\.reshape\(batch_size, sequence_length, hidden_dim\)"
     for method, pattern in (
-        ("project_onto", _lines(rf"(?P<y>\w+) = {product}", r"return (?:(?P=y)|\((?P=y), (?!(?P=y)\))\w+\))")),
-        ("project_onto", _lines(f"return {product}")),
-        ("mix_onto", _lines(rf"(?P<y>\w+) = {experts}", f"return (?P=y){reshape}")),
-        ("mix_onto", _lines(rf"(?P<y>\w+) = {experts}{reshape}", "return (?P=y)")),
-        ("mix_onto", _lines(rf"(?P<y>\w+) = {experts}", f"(?P=y) = (?P=y){reshape}", "return (?P=y)")),
+        ("project_onto", consecutive(rf"(?P<y>\w+) = {product}", r"return (?:(?P=y)|\((?P=y), (?!(?P=y)\))\w+\))")),
+        ("project_onto", consecutive(f"return {product}")),
+        ("mix_onto", consecutive(rf"(?P<y>\w+) = {experts}", f"return (?P=y){reshape}")),
+        ("mix_onto", consecutive(rf"(?P<y>\w+) = {experts}{reshape}", "return (?P=y)")),
+        ("mix_onto", consecutive(rf"(?P<y>\w+) = {experts}", f"(?P=y) = (?P=y){reshape}", "return (?P=y)")),
     ):
         if found := re.search(pattern, source, re.M):
             call = f"self.{method}({RESIDUAL}, {found['layer']}, {found['x']})"
@@ -150,7 +137,7 @@ def _add_to_result(source: str) -> str:
 
 def _add_to_branches(source: str) -> str:
     branch = r"(hidden_states(?:, _)?) = (self\.(?:self_attn|mlp))\(([^()\n]*)\)"
-    pattern = _lines(branch, r"hidden_states = residual \+ hidden_states")
+    pattern = consecutive(branch, r"hidden_states = residual \+ hidden_states")
     return re.sub(pattern, r"    \1 = self.add_branch(residual, \2, \3)\n", source, flags=re.M)
 
 
@@ -181,19 +168,6 @@ def _wrappers_of(function: Any) -> int:
     return 1 + _wrappers_of(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
 
 
-def _compiled(source: str, name: str, names: dict[str, Any], takes_residual: bool) -> Any:
-    """Defines the function among its own module's names. Tracebacks show its new source."""
-    definition: Any = ast.parse(source).body[0]
-    if takes_residual:
-        definition.args.kwonlyargs.append(ast.arg(RESIDUAL))
-        definition.args.kw_defaults.append(ast.Constant(None))
-    source, filename = ast.unparse(definition) + "\n", f"<{name}, fused by tilewright>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    defined: dict[str, Any] = {}
-    exec(compile(source, filename, "exec", __future__.annotations.compiler_flag), names, defined)
-    return defined[definition.name]
-
-
 def _is_wrapper(function: Any, package: str, name: str) -> bool:
     """A wrapper takes the names of what it wraps, so only its code and its globals tell whose it is."""
     if not inspect.isfunction(function) or not hasattr(function, "__wrapped__"):
@@ -220,17 +194,9 @@ def rewritten(forward: Any) -> Rewritten | None:
         inner = rewritten(forward.__wrapped__)
         return inner and inner._replace(forward=_around(inner.forward, forward))
     plain = inspect.unwrap(forward)
-    if not inspect.isfunction(plain) or plain.__closure__:
+    definition = definition_of(plain, "transformers.models.")
+    if definition is None or plain.__closure__:
         return None
-    module = plain.__globals__.get("__name__", "")
-    if not module.startswith("transformers.models."):
-        return None
-    try:
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(plain))).body[0]
-    except (OSError, SyntaxError):
-        return None
-    if ast.get_docstring(definition) is not None:
-        del definition.body[0]
     source, parts = ast.unparse(definition) + "\n", []
     for part, rewrite in _REWRITES.items():
         changed = rewrite(source)
@@ -239,6 +205,6 @@ def rewritten(forward: Any) -> Rewritten | None:
             parts.append(part)
     if not parts:
         return None
-    fused = _compiled(source, f"{module}.{plain.__qualname__}", plain.__globals__, "residual" in parts)
+    fused = compiled(source, plain, RESIDUAL if "residual" in parts else None)
     # A wrapper that the source does not show is another library's, and would be lost.
     return Rewritten(fused, tuple(parts)) if _wrappers_of(fused) == _wrappers_of(forward) else None

@@ -38,9 +38,9 @@ Walk walk_of(const GroupNormProblem& problem, int steps) {
   (walk.channels_last ? walk.vector_channels : walk.vector_pixels) = vector_elements(problem);
   walk.vectors = problem.pixels / walk.vector_pixels;
   walk.columns = problem.channels / walk.vector_channels;
-  walk.lanes = static_cast<int32_t>(lesser<int64_t>(ceil_div(walk.vectors, steps), kWarpLanes));
-  const int64_t span = int64_t{walk.lanes} * steps;
-  walk.runs = (walk.vectors / span * walk.lanes) + lesser<int64_t>(walk.vectors % span, walk.lanes);
+  while (walk.lanes() < lesser<int64_t>(ceil_div(walk.vectors, steps), kWarpLanes)) ++walk.lane_bits;
+  const int64_t span = int64_t{walk.lanes()} * steps;
+  walk.runs = (walk.vectors / span * walk.lanes()) + lesser<int64_t>(walk.vectors % span, walk.lanes());
   return walk;
 }
 
