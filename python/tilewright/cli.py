@@ -49,6 +49,12 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
 def _new_file(text: str) -> pathlib.Path:
     path = pathlib.Path(text)
     if path.is_dir() or not path.parent.is_dir():
@@ -68,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("suites", nargs="*", metavar="SUITE", help="by default all, or dense with --shape")
     bench.add_argument("--list", action="store_true", help="list the suites, and what --shape means in each")
     bench.add_argument("--shape", type=_shape, action="append", help="replaces the suites' shapes; may be repeated")
+    bench.add_argument(
+        "--cliffs", type=_count, nargs="?", const=1000, metavar="COUNT", help="time random problems, by default 1000"
+    )
+    bench.add_argument("--seed", type=int, help="which problems --cliffs draws; by default 0")
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="write the results")
     bench.add_argument("--plot", type=_new_file, metavar="FILE", help="draw the results, as .png, .svg or .pdf")
     return parser
@@ -107,7 +117,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
         return check(usable)
 
-    from tilewright._bench import report, suites
+    from tilewright._bench import cliffs, report, suites
 
     if args.list:
         for name, suite in suites.SUITES.items():
@@ -115,6 +125,12 @@ def _run(argv: Sequence[str] | None) -> int:
         return 0
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error(f"--plot is {args.plot} but must end in .png, .svg or .pdf")
+    if args.cliffs:
+        if args.suites or args.shape:
+            parser.error("--cliffs draws its own problems, so it takes no suite and no --shape")
+        return cliffs.find(args.cliffs, args.seed or 0, usable[0], args.json, args.plot)
+    if args.seed is not None:
+        parser.error("--seed needs --cliffs")
     try:
         work = suites.select(args.suites, args.shape, on_gpu=usable[0] != "cpu")
     except ValueError as error:

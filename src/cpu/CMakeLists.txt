@@ -2,6 +2,7 @@ target_sources(tilewright PRIVATE
   backend.cpp
   copy.cpp
   direct.cpp
+  group_norm.cpp
   loops.cpp
   pages.cpp
   simd_routes.cpp

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "kernels/group_norm/moments.hpp"
+#include "kernels/group_norm/params.hpp"
 #include "kernels/rows/params.hpp"
 
 namespace tilewright::cpu {
@@ -53,14 +53,29 @@ inline constexpr int kMaxDepthwiseTaps = 128;
 inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
 inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
 
-/// A part of one image for group_norm. Unless channels come last, it has one channel.
+/// Some pixels of some groups of one image.
 struct NormBlock {
-  int64_t image, pixel, channel;
-  int pixels, channels;
+  int64_t image, pixel, pixels, group, groups;
 };
-inline constexpr int kNormBlockChannels = 1024;
-inline constexpr int kNormBlockLines = 128;
-inline constexpr int kNormLinePixels = 128;  ///< Unless channels come last, a line of a block has this many.
+
+/// The distances of a group's elements from `origin`. In double, these lose nothing that matters.
+struct GroupSums {
+  double origin = 0, count = 0, sum = 0, squares = 0;
+
+  /// Adds sums of distances from another origin.
+  void add(const GroupSums& part) {
+    if (count == 0) origin = part.origin;
+    const double gap = part.origin - origin;
+    count += part.count;
+    sum += part.sum + (part.count * gap);
+    squares += part.squares + (gap * ((2 * part.sum) + (part.count * gap)));
+  }
+};
+
+/// A normalised element is (x - mean) * scale + offset. The offset makes up for the rounding of the mean.
+struct GroupTerms {
+  float mean, scale, offset;
+};
 
 /// The target's rows are the source's columns. Elements have 2 or 4 bytes, and each row spans at least a vector,
 /// and each column 16 bytes.
@@ -83,8 +98,8 @@ struct Kernels {
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);
   void (*quantize_row)(const QuantizeRowsProblem&, int64_t row, Scratch&);
   void (*rms_norm_rows)(const RmsNormProblem&, int64_t first, int64_t last, Scratch&);
-  void (*group_norm_moments)(const GroupNormProblem&, const NormBlock&, moments::Moments*, int64_t pitch, Scratch&);
-  void (*group_norm_apply)(const GroupNormProblem&, const NormBlock&, ChannelTerms, Scratch&);
+  void (*group_norm_sums)(const GroupNormProblem&, const NormBlock&, GroupSums* of_block, Scratch&);
+  void (*group_norm_apply)(const GroupNormProblem&, const NormBlock&, const GroupTerms* of_block, Scratch&);
   void (*transpose)(const Transposition&);
 };
 

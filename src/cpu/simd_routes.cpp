@@ -4,13 +4,13 @@
 #include <cmath>
 #include <memory>
 
+#include "cpu/group_norm.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/targets.hpp"
 #include "cpu/tasks.hpp"
 #include "cpu/tiling.hpp"
-#include "kernels/group_norm/host/statistics.hpp"
 
 namespace tilewright::cpu {
 namespace {
@@ -282,49 +282,15 @@ class NormLinesRoute final : public SimdRoute<RmsNormProblem> {
 };
 
 class GroupNormLinesRoute final : public SimdRoute<GroupNormProblem> {
-  struct Blocks {
-    int pixels, channels;
-    int64_t down, across;
-
-    explicit Blocks(const GroupNormProblem& problem)
-        : pixels(kNormBlockLines * (problem.is_channels_last() ? 1 : kNormLinePixels)),
-          channels(problem.is_channels_last() ? kNormBlockChannels : 1),
-          down(ceil_div(problem.pixels, pixels)),
-          across(ceil_div(problem.channels, channels)) {}
-
-    void for_each(const GroupNormProblem& problem, const std::function<void(const NormBlock&)>& task) const {
-      const int64_t size = lesser<int64_t>(pixels, problem.pixels) * lesser<int64_t>(channels, problem.channels);
-      run_ranges(problem.batch * across * down, static_cast<double>(size + 256), [&](int64_t first, int64_t last) {
-        for (int64_t index = first; index < last; ++index) {
-          const int64_t pixel = index % down * pixels;
-          const int64_t channel = index / down % across * channels;
-          task({index / down / across, pixel, channel,
-                static_cast<int>(lesser<int64_t>(pixels, problem.pixels - pixel)),
-                static_cast<int>(lesser<int64_t>(channels, problem.channels - channel))});
-        }
-      });
-    }
-  };
-
   [[nodiscard]] std::string_view name() const override { return "lines"; }
   [[nodiscard]] Features features() const override { return {}; }
 
   [[nodiscard]] size_t workspace_bytes(const GroupNormProblem& problem) const override {
-    return moments::Statistics(problem, problem.group_channels * Blocks(problem).down).workspace_bytes();
+    return NormBlocks(problem).workspace_bytes();
   }
 
   void run(const GroupNormProblem& problem, const Kernels& kernels, const LaunchContext& context) const override {
-    const Blocks blocks(problem);
-    const moments::Statistics statistics(problem, problem.group_channels * blocks.down);
-    blocks.for_each(problem, [&](const NormBlock& block) {
-      const int64_t part =
-          (((block.image * problem.channels) + block.channel) * blocks.down) + (block.pixel / blocks.pixels);
-      kernels.group_norm_moments(problem, block, statistics.parts(context) + part, blocks.down, scratch());
-    });
-    statistics.launch(context);
-    blocks.for_each(problem, [&](const NormBlock& block) {
-      kernels.group_norm_apply(problem, block, statistics.terms(context), scratch());
-    });
+    NormBlocks(problem).run(kernels, context.workspace, scratch);
   }
 };
 

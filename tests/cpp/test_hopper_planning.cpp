@@ -230,6 +230,39 @@ TEST(HopperPlanning, ChoicesLoseLittleOnProblemsThatTheFitNeverSaw) {
   EXPECT_GT(problems, 200);
 }
 
+TEST(HopperPlanning, TheQuickSearchLosesLittleToAWholeOne) {
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
+  constexpr int kTrials = 400;
+  double total = 0;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    ProblemKey key = random_key(random);
+    for (int64_t* extent : {&key.m, &key.n, &key.tap_k}) *extent *= 1 + (trial % 5);
+    const KernelConfig quick = best_config(key);
+    ASSERT_EQ(why_invalid(quick, key), "");
+    const KernelConfig whole = cheapest_of(candidates(key), key);
+    const double slowdown = estimate(completed(quick, key), key) / estimate(completed(whole, key), key);
+    EXPECT_LT(slowdown, 1.15) << name_of(quick) << " for " << name_of(whole) << " in trial " << trial;
+    total += slowdown;
+  }
+  EXPECT_LT(total / kTrials, 1.005);
+}
+
+TEST(HopperPlanning, LongLinesOfAnUpsampledOutputNeedNoCopy) {
+  const auto key_for = [](int64_t images, int64_t size) {
+    std::istringstream words(std::to_string(images) + " 256 " + std::to_string(size) + " 256 3 1");
+    GemmCall call = tuning::convolution(words);
+    const TensorView out = TensorView::dense(tuning::any_address(), DType::bf16, {1, images * 2 * size, 2 * size, 256});
+    call.operands[kOut] = Operand{sliced(sliced(out, 1, 0, images * size, 2), 2, 0, size, 2), 1, 3};
+    const GemmProblem problem = lower(call, useful_stagings(call).front());
+    EXPECT_TRUE(problem.batches_lines);
+    EXPECT_EQ(problem.staged_bytes, 0);
+    EXPECT_EQ(why_unsupported(problem, tuning::hopper_facts()), "");
+    return key_of(problem, tuning::hopper_facts());
+  };
+  for (const int64_t size : {128, 256, 512}) EXPECT_TRUE(lines_beat_a_copy(key_for(1, size))) << size;
+  EXPECT_FALSE(lines_beat_a_copy(key_for(64, 12)));
+}
+
 TEST(HopperPlanning, ConfigurationsThatCannotRunAreRefusedWithTheReason) {
   const auto why = [](const char* name, const ProblemKey& key) { return why_invalid(parse_config(name), key); };
   const ProblemKey halves = on_h100("bf16 512 512 512");

@@ -11,6 +11,7 @@ from small_models import by_weights, is_ours, language_model, logits, mlp
 
 import tilewright as tw
 from tilewright import _frameworks, _native, cli
+from tilewright._bench import timing
 from tilewright._torch import mps, routes
 
 
@@ -68,8 +69,8 @@ def test_check_passes_with_every_route(capsys, monkeypatch):
 
 @pytest.mark.parametrize("suite", ["decode", "int4", "w4a16", "w8a16"])
 def test_bench_checks_and_times(suite, capsys, monkeypatch):
-    monkeypatch.setattr("tilewright._bench.timing._MOST_COPIES", 2)
-    monkeypatch.setattr("tilewright._bench.timing._MOST_ROUNDS", 3)
+    monkeypatch.setattr(timing, "THOROUGH", timing.THOROUGH._replace(most_copies=2))
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 3)
     assert cli.main(["bench", suite, "--shape", "1,16,128"]) == 0, capsys.readouterr().out
     printed = capsys.readouterr().out
     assert printed.startswith("Model;")

@@ -10,6 +10,7 @@ import torch
 import tilewright as tw
 from tilewright import _native
 from tilewright._bench import report, suites, timing
+from tilewright._bench.problems import draw_problems
 from tilewright._frameworks import DryRun
 from tilewright.cli import main
 
@@ -18,6 +19,9 @@ TINY = {
     "B,C,SIZE,FILTERS,TAPS,STRIDE": "1,8,9,8,3,2",
     "CHANNELS,TOKENS,SEQUENCES": "16,40,3",
     "B,CHANNELS": "2,16",
+    "C,SIZE": "16,9",
+    "C,FRAMES,H,W,FILTERS": "8,2,5,6,16",
+    "B,C,SIZE": "2,64,5",
 }
 
 
@@ -68,6 +72,27 @@ def test_bench_runs_every_suite_on_a_given_shape(device, fields, tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_cliff_finder_prints_the_worst_first_and_then_a_histogram(device, tmp_path, capsys):
+    files = ["--json", str(tmp_path / "results.json"), "--plot", str(tmp_path / "results.png")]
+    assert main(["bench", "--cliffs", "12", "--seed", "5", "--device", device, *files]) == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["problems"]
+    assert {row["shape"] for row in rows} == {each.label for each in draw_problems(12, 5, device != "cpu")}
+    lines = capsys.readouterr().out.splitlines()
+    assert [float(line.split()[0]) for line in lines[2:14]] == sorted(round(row["ratio"], 2) for row in rows)
+    assert sum(int(line[12:18]) for line in lines[-12:-1]) == 12
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_kind_of_random_problem_is_right_and_a_wrong_one_fails(monkeypatch, capsys):
+    smallest = sorted(draw_problems(1500, 0, on_gpu=False), key=lambda each: -each.elements - each.flops / 100)
+    for problem in {each.kind: each for each in smallest}.values():
+        case = problem.build()
+        assert timing._matches(case.ours(), case.expected(), case), problem.kind
+    monkeypatch.setattr(timing, "_matches", lambda *arguments: False)
+    assert main(["bench", "--cliffs", "1", "--device", "cpu"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
 def test_small_rates_are_printed_whole():
     row = {"shape": "8,8,8", "seconds": {"ours": 1e-4}, "flops": 8448, "bytes": 1, "correct": True}
     assert "8.448e-05" in report._line("dense", row).split()
@@ -103,6 +128,9 @@ def test_a_refused_shape_does_not_end_the_run(capsys):
         ("bench nothing", "no suite 'nothing'"),
         ("bench --shape 1,2", "must be M,N,K"),
         ("bench --shape 1,0,2", "positive integers"),
+        ("bench --cliffs 0", "not a positive integer"),
+        ("bench dense --cliffs", "takes no suite"),
+        ("bench --seed 3", "--seed needs --cliffs"),
         ("bench --json missing/results.json", "existing folder"),
         ("bench --plot results.txt", "must end in .png"),
         ("check --device cuda:99", "no device 'cuda:99'"),
@@ -124,4 +152,4 @@ def test_bench_allows_for_rounded_inputs_and_no_more(noise, correct):
         y = (y + noise * y.std() * torch.randn_like(y)).bfloat16()
         return case._replace(expected=lambda: x.double() @ w.double().T, ours=lambda: y, peers={})
 
-    assert timing.measure(build, "cpu")["correct"] == correct
+    assert timing.measure(build, "cpu", timing.QUICK)["correct"] == correct

@@ -62,6 +62,27 @@ def test_whole_models_are_timed(device, capsys, monkeypatch):
     assert all(float(line.split()[-1]) < 0.3 for line in lines)
 
 
+def test_decoders_are_timed(device, capsys, monkeypatch):
+    pytest.importorskip("diffusers")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    arguments = f"--device={device} --tiny --dtype=float32 --sizes 16 32 --frames 5 --video-size 16 24".split()
+    lines = run_here("examples/time_decoders.py", *arguments, capsys=capsys, monkeypatch=monkeypatch)
+    assert [line.split()[0] for line in lines] == ["pixels", "16x16", "32x32", "5x16x24"]
+    assert all(float(line.split()[-1]) < 1e-3 for line in lines[1:])
+
+
+def test_an_image_is_decoded_and_its_time_drawn(device, tmp_path, capsys, monkeypatch):
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    pytest.importorskip("diffusers").AutoencoderKL(block_out_channels=(32, 32), **blocks).save_pretrained(tmp_path)
+    plot = tmp_path / "time.png"
+    arguments = f"--model={tmp_path}", "--size=32", f"--device={device}", f"--plot={plot}"
+    for image in ((), (str(plot),)):
+        lines = run_here("examples/decode_image.py", *image, *arguments, capsys=capsys, monkeypatch=monkeypatch)
+        assert [line.split()[0] for line in lines] == ["PyTorch", "Tilewright", "relative"]
+        assert float(lines[-1].split()[-1]) < (1e-4 if device == "cpu" else 0.05)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
 def test_experts_are_timed(device, capsys, monkeypatch):
     arguments = f"--device={device} --weights=int4 --tokens 64 128 --layer 8 2 64 32".split()
     lines = run_here("examples/time_experts.py", *arguments, capsys=capsys, monkeypatch=monkeypatch)

@@ -22,6 +22,7 @@ class Case(NamedTuple):
     peers: dict[str, Call]
     rounds_input: bool = False  # `ours` may round x to E4M3, which `expected` does not.
     products: int = 1  # So many follow one another, and each may round.
+    uses_tf32: bool = False
 
 
 Builder = Callable[..., Case]

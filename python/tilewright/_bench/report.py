@@ -7,6 +7,8 @@ import json
 import pathlib
 import statistics
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from tilewright import _native
 from tilewright._bench import suites, timing
 
 Results = dict[str, Any]
+Writer = Callable[[Results, pathlib.Path], None]
 
 _COLUMNS = "{:14} {:30} {:>10} {:>10} {:>7}  {:10} {:>10} {:>8}  {}"
 _HEADING = _COLUMNS.format("suite", "case", "time, us", "TFLOP/s", "GB/s", "peer", "time, us", "speed-up", "result")
@@ -62,16 +65,20 @@ def plot(results: Results, path: pathlib.Path) -> None:
     figure.savefig(path, dpi=130)
 
 
+def row_of(label: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return {"shape": label, **measure()}
+    except (RuntimeError, TypeError, ValueError) as error:  # one shape must not cost the whole run
+        return {"shape": label, "correct": False, "error": str(error).partition("\n")[0]}
+
+
 def _run(work: suites.Work, kind: str, results: Results) -> None:
     total = sum(map(len, work.values()))
     with tqdm(total=total, unit="case", leave=False, disable=None) as progress:
         for name, builders in work.items():
             rows = results["suites"].setdefault(name, {"rows": []})["rows"]
             for label, build in builders.items():
-                try:
-                    rows.append({"shape": label, **timing.measure(build, kind)})
-                except (RuntimeError, TypeError, ValueError) as error:  # one shape must not cost the whole run
-                    rows.append({"shape": label, "correct": False, "error": str(error).partition("\n")[0]})
+                rows.append(row_of(label, partial(timing.measure, build, kind, timing.THOROUGH)))
                 progress.write(_line(name, rows[-1]))
                 progress.update()
 
@@ -85,32 +92,49 @@ def _name_of(device: str, kind: str) -> str:
     return name if kind == "mps" else f"{name}, {torch.get_num_threads()} threads"
 
 
-def bench(work: suites.Work, device: str, json_path: pathlib.Path | None, plot_path: pathlib.Path | None) -> int:
+def heading(device: str) -> Results:
+    """Prints what is measured, and returns that."""
+    name = _name_of(device, torch.device(device).type)
+    print(f"{name}; Tilewright {_native.version}, PyTorch {torch.__version__}", flush=True)
+    return {"device": name, "tilewright": _native.version, "torch": torch.__version__}
+
+
+def on_device(device: str, run: Callable[[str], None], tunes_cudnn: bool) -> int:
+    """Gives `run` the type of the device, which is then PyTorch's default. It returns 130 if that was interrupted."""
     kind = torch.device(device).type
-    name = _name_of(device, kind)
-    results: Results = {"device": name, "tilewright": _native.version, "torch": torch.__version__, "suites": {}}
-    print(f"{name}; Tilewright {_native.version}, PyTorch {torch.__version__}\n{_HEADING}", flush=True)
     torch.manual_seed(0)
-    status = 0
     with contextlib.ExitStack() as settings:
         settings.enter_context(torch.device(device))
         if kind == "cuda":
             settings.enter_context(torch.cuda.device(device))
-            settings.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+            settings.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=tunes_cudnn))
             settings.enter_context(torch._dynamo.config.patch(cache_size_limit=256))
         try:
-            _run(work, kind, results)
+            run(kind)
         except KeyboardInterrupt:  # what was measured is still written
-            status = 130
+            return 130
+    return 0
+
+
+def write(results: Results, json_path: pathlib.Path | None, plot_path: pathlib.Path | None, draw: Writer) -> int:
+    status = 0
+    for option, path, writer in (("--json", json_path, _write_json), ("--plot", plot_path, draw)):
+        try:
+            if path is not None:
+                writer(results, path)
+        except OSError as error:
+            print(f"tilewright: {option} {path} cannot be written: {error.strerror or error}", file=sys.stderr)
+            status = 2
+    return status
+
+
+def bench(work: suites.Work, device: str, json_path: pathlib.Path | None, plot_path: pathlib.Path | None) -> int:
+    results: Results = heading(device) | {"suites": {}}
+    print(_HEADING, flush=True)
+    status = on_device(device, lambda kind: _run(work, kind, results), tunes_cudnn=True)
     for suite_name, suite in results["suites"].items():
         if found := _ratios(suite):
             suite |= {"geomean": statistics.geometric_mean(found), "worst": min(found)}
             print(f"{suite_name}: speed-up {suite['geomean']:.2f} by geometric mean, {suite['worst']:.2f} at worst")
-    for option, path, write in (("--json", json_path, _write_json), ("--plot", plot_path, plot)):
-        try:
-            if path is not None:
-                write(results, path)
-        except OSError as error:
-            print(f"tilewright: {option} {path} cannot be written: {error.strerror or error}", file=sys.stderr)
-            status = 2
+    status = write(results, json_path, plot_path, plot) or status
     return status or int(not all(row["correct"] for suite in results["suites"].values() for row in suite["rows"]))

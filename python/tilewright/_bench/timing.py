@@ -8,7 +8,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,20 @@ from tilewright._torch import mps
 
 Timer = Callable[[], float]
 
-# A model reads this much before it returns to a weight. A few times the L2 cache is not enough: kernels that
-# stream their weights would then be timed faster than they run in a model.
-_COLD_BYTES = 1.2e9
-_MOST_COPIES = 48
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 25, 2.0
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 25
+
+
+class Effort(NamedTuple):
+    cold_bytes: float  # A GPU cycles through copies of the inputs that take this much.
+    most_copies: int
+    graph_seconds: float  # A replay takes about this long at the card's peak rates.
+    seconds: float  # No further round starts after this.
+
+
+# A model reads 1.2 GB before it returns to a weight. A few times the L2 cache is not enough: kernels that stream their
+# weights are then timed some percent faster than they run in a model. That matters little to a search for cliffs.
+THOROUGH = Effort(1.2e9, 48, 4e-3, 2.0)
+QUICK = Effort(2e8, 8, 1e-4, 0.02)
 
 
 def gpu_timer(calls: list[Call], launches: int) -> Timer:
@@ -68,9 +77,10 @@ def _cpu_timer(calls: list[Call]) -> Timer:
     return seconds
 
 
-def _matches(actual: Tensor, expected: Tensor, rounds_input: bool = False, products: int = 1) -> bool:
+def _matches(actual: Tensor, expected: Tensor, case: Case) -> bool:
     """Close as a whole, and in every element. Rounding to bf16 alone costs 1.7e-3, and rounding x to E4M3 2.7e-2."""
-    tolerance = products * (4e-2 if rounds_input else 1e-5 if actual.dtype == torch.float32 else 4e-3)
+    is_exact = actual.dtype == torch.float32 and not case.uses_tf32
+    tolerance = case.products * (4e-2 if case.rounds_input else 1e-5 if is_exact else 4e-3)
     error, size = (actual.double() - expected).abs(), expected.abs()
     return bool(error.norm() <= tolerance * size.norm() and (error <= 8 * tolerance * (size + size.mean())).all())
 
@@ -83,18 +93,18 @@ def _accepts(peer: Call) -> bool:
     return True
 
 
-def measure(build: Callable[[], Case], kind: str) -> dict[str, Any]:
+def measure(build: Callable[[], Case], kind: str, effort: Effort) -> dict[str, Any]:
     """`kind` is the type of PyTorch's default device, on which `build` makes its tensors."""
     first = build()
     with mps.Float64OnCpu() if kind == "mps" else contextlib.nullcontext():
         expected = first.expected()
     actual = mps.on_cpu(first.ours()) if kind == "mps" else first.ours()
-    correct = _matches(actual, expected, first.rounds_input, first.products)
+    correct = _matches(actual, expected, first)
     row: dict[str, Any] = {"flops": first.flops, "bytes": first.bytes, "correct": correct}
-    copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / first.bytes)) if kind != "cpu" else 2
+    copies = min(effort.most_copies, math.ceil(effort.cold_bytes / first.bytes)) if kind != "cpu" else 2
     every = [first, *(build() for _ in range(copies - 1))]
     estimate = max(first.flops / 700e12, first.bytes / 3e12, 2e-6)
-    launches = copies * max(1, min(400 // copies, round(4e-3 / estimate / copies)))
+    launches = copies * max(1, min(400 // copies, round(effort.graph_seconds / estimate / copies)))
 
     def timer(calls: list[Call]) -> Timer:
         for call in calls:
@@ -106,10 +116,11 @@ def measure(build: Callable[[], Case], kind: str) -> dict[str, Any]:
     peers = {name: timer([case.peers[name] for case in every]) for name, peer in first.peers.items() if _accepts(peer)}
     timers = {"ours": timer([case.ours for case in every])}
     if peers:  # chosen on samples of its own, since the lower of two noisy medians would flatter it
-        row["peer"] = min(peers, key=lambda name: statistics.median(peers[name]() for _ in range(3)))
+        trials = range(3 if len(peers) > 1 else 0)
+        row["peer"] = min(peers, key=lambda name: sorted(peers[name]() for _ in trials)[1:2])
         timers[row["peer"]] = peers[row["peer"]]
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    deadline = time.perf_counter() + _SECONDS
+    deadline = time.perf_counter() + effort.seconds
     for turn in range(_MOST_ROUNDS):
         if turn >= _LEAST_ROUNDS and time.perf_counter() > deadline:
             break

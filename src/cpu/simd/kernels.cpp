@@ -22,7 +22,7 @@ extern constinit const InstructionSet instruction_set{
                 .conv1d_states = conv1d_states,
                 .quantize_row = quantize_row,
                 .rms_norm_rows = rms_norm_rows,
-                .group_norm_moments = group_norm_moments,
+                .group_norm_sums = group_norm_sums,
                 .group_norm_apply = group_norm_apply,
                 .transpose = transpose},
     .blocked_int8_dot = blocked_with<Int8DotOp>,

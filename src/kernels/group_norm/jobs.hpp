@@ -83,6 +83,18 @@ struct SumRuns {
 
   [[nodiscard]] TW_FN int64_t count() const { return problem.batch * walk.runs * walk.columns; }
 
+  /// The nearer the shift is to the run's mean, the fewer bits its squares lose.
+  static TW_FN Array<float, kCount> mean_of(Array<typename Vector::Raw, kInFlight> loaded) {
+    Array<float, kCount> means{};
+    TW_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const Array<float, kCount> values = Vector::widen(loaded[i]);
+      TW_UNROLL
+      for (int j = 0; j < kCount; ++j) means[j] = fused_multiply_add(values[j], 1.0F / kInFlight, means[j]);
+    }
+    return means;
+  }
+
   TW_FN void operator()(int64_t index) const {
     const Run run = walk.run_of(index);
     const int64_t start = offset_of(problem.x, run.image, run.pixel, run.channel);
@@ -92,19 +104,19 @@ struct SumRuns {
     Array<float, kCount> squares{};
     TW_NO_UNROLL
     for (int first = 0; first < run.length; first += kInFlight) {
-      // Steps past the run's end read its first vector, whose distances are zero.
+      // Steps past the run's end read its first vector again, so that no load waits for a branch.
       Array<typename Vector::Raw, kInFlight> loaded;
       TW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         loaded[i] = Vector::load(problem.x, start + ((first + i < run.length ? first + i : 0) * step));
       }
-      if (first == 0) shifts = Vector::widen(loaded[0]);
+      if (first == 0) shifts = mean_of(loaded);
       TW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const Array<float, kCount> values = Vector::widen(loaded[i]);
         TW_UNROLL
         for (int j = 0; j < kCount; ++j) {
-          const float distance = values[j] - shifts[j];
+          const float distance = first + i < run.length ? values[j] - shifts[j] : 0.0F;
           sums[j] += distance;
           squares[j] = fused_multiply_add(distance, distance, squares[j]);
         }
@@ -120,7 +132,7 @@ struct SumRuns {
       if ((j & (per_part - 1)) == 0) part = {own.mean, 0, 0, 0};
       part.add(own);
       if (((j + 1) & (per_part - 1)) != 0) continue;
-      parts[place] = part.moments();
+      store_moments(parts + place, part.moments());
       place += walk.runs;
     }
   }

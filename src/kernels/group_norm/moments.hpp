@@ -1,5 +1,5 @@
-// Means and variances that do not cancel. Each sum is of distances from its first term, so a large mean drops out. No
-// sum is long, so a first term that is an outlier loses only a few bits.
+// Means and variances that do not cancel. Each sum is of distances from its first terms, so a large mean drops out. No
+// sum is long, so an outlier among those terms costs only a few bits.
 #pragma once
 
 #include "kernels/common/arithmetic.hpp"
@@ -15,6 +15,10 @@ struct alignas(kChunkBytes) Moments {
   float mean, mean_low;  ///< The second is what rounding took from the first.
   float squares;         ///< This is the sum of squared distances from the mean.
 };
+
+/// Metal cannot assign a struct between address spaces, so these move its words.
+TW_FN Moments load_moments(const TW_GLOBAL Moments* source) { return bit_cast<Moments>(load_words<4>(source)); }
+TW_FN void store_moments(TW_GLOBAL Moments* target, Moments value) { store_words(target, bit_cast<Chunk>(value)); }
 
 struct ShiftedSums {
   float shift, count, sum, squares;
@@ -41,7 +45,7 @@ TW_FN Moments merge(const TW_GLOBAL Moments* parts, int64_t step, int count) {
   for (int first = 0; first < count; first += kInFlight) {
     Array<Moments, kInFlight> loaded;
     TW_UNROLL
-    for (int i = 0; i < kInFlight; ++i) loaded[i] = parts[lesser(first + i, count - 1) * step];
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = load_moments(parts + (lesser(first + i, count - 1) * step));
     if (first == 0) sums.shift = loaded[0].mean;
     TW_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
@@ -50,6 +54,18 @@ TW_FN Moments merge(const TW_GLOBAL Moments* parts, int64_t step, int count) {
   }
   return sums.moments();
 }
+
+/// A channel's result is activation((x - mean) * scale + bias). For each image, the workspace has these three rows.
+struct ChannelTerms {
+  TW_STATIC int kMean = 0, kScale = 1, kBias = 2, kRows = 3;
+
+  TW_GLOBAL float* data;
+  int64_t channels;
+
+  [[nodiscard]] TW_FN TW_GLOBAL float* at(int64_t image, int term, int64_t channel) const {
+    return data + (((image * kRows) + term) * channels) + channel;
+  }
+};
 
 /// Each group has `parts` moments, which become `merged`.
 struct MergeParts {
@@ -64,8 +80,8 @@ struct MergeParts {
 
   TW_FN void operator()(int64_t index) const {
     const int64_t first = index % merged;
-    target[index] =
-        merge(source + (index / merged * parts) + first, merged, static_cast<int>(ceil_div(parts - first, merged)));
+    const auto taken = static_cast<int>(ceil_div(parts - first, merged));
+    store_moments(target + index, merge(source + (index / merged * parts) + first, merged, taken));
   }
 };
 

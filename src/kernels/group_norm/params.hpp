@@ -21,16 +21,4 @@ struct GroupNormProblem {
   }
 };
 
-/// A channel's result is activation((x - mean) * scale + bias). For each image, the workspace has these three rows.
-struct ChannelTerms {
-  TW_STATIC int kMean = 0, kScale = 1, kBias = 2, kRows = 3;
-
-  TW_GLOBAL float* data;
-  int64_t channels;
-
-  [[nodiscard]] TW_FN TW_GLOBAL float* at(int64_t image, int term, int64_t channel) const {
-    return data + (((image * kRows) + term) * channels) + channel;
-  }
-};
-
 }  // namespace tilewright

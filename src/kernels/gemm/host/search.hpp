@@ -41,15 +41,26 @@ Config cheapest(const std::vector<Config>& candidates, Cost cost) {
   return *best;
 }
 
-/// Returns `Search(key)`, which must be a pure function. A model calls few shapes many times, and each thread keeps its
-/// own answers, so that it takes no lock.
+/// Gives `Search(key)`, which must be a pure function, and keeps the answers.
+template <auto Search, class Key>
+class Memo {
+ public:
+  auto operator()(const Key& key) {
+    if (const auto found = known_.find(key); found != known_.end()) return found->second;
+    if (known_.size() == kMostKept) known_.clear();
+    return known_.emplace(key, Search(key)).first->second;
+  }
+
+ private:
+  static constexpr size_t kMostKept = 1 << 14;
+  std::unordered_map<Key, std::invoke_result_t<decltype(Search), Key>, typename Key::Hash> known_;
+};
+
+/// A model calls few shapes many times, and each thread keeps its own answers, so that it takes no lock.
 template <auto Search, class Key>
 auto memoized(const Key& key) {
-  constexpr size_t kMostKept = 1 << 14;
-  thread_local std::unordered_map<Key, decltype(Search(key)), typename Key::Hash> known;
-  if (const auto found = known.find(key); found != known.end()) return found->second;
-  if (known.size() == kMostKept) known.clear();
-  return known.emplace(key, Search(key)).first->second;
+  thread_local Memo<Search, Key> memo;
+  return memo(key);
 }
 
 }  // namespace tilewright

@@ -1,4 +1,4 @@
-// The middle of group_norm, which all its routes share: from the moments of parts of x to each channel's terms.
+// The step between the two passes: from the moments of parts of x to each channel's terms.
 #pragma once
 
 #include "core/backend.hpp"

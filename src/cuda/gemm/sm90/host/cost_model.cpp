@@ -24,7 +24,10 @@ class Model {
         tile_(sizes_.tile),
         rows_(std::min<double>(tile_.m, real(round_up(sizes_.m, tile_.m / tile_.warpgroups_per_tile())))),
         ctas_(real(sizes_.cluster_tiles * config.cluster_size())),
-        k_tiles_(real(ceil_div(sizes_.k_tiles, config.cluster_k * config.splits))) {}
+        k_tiles_(real(ceil_div(sizes_.k_tiles, config.cluster_k * config.splits))),
+        room_(count_room()),
+        rounds_(count_rounds()),
+        epilogue_(epilogue()) {}
 
   [[nodiscard]] double total() const {
     double time = (can_overlap() && config_.evict_first == 1 ? 0 : c_.cold_start_ns) +
@@ -32,7 +35,7 @@ class Model {
     if (config_.cluster_size() > 2) time += c_.large_cluster_ns * std::min(ctas_ / key_.processors, 1.0);
     time += soft_maximum(
         {busiest_processor(), dram(), sm_dram(), ctas_ * k_tiles_ * requests() / 8 * c_.l2_kib_ns, power()});
-    time += epilogue();
+    time += epilogue_;
     if (tile_.swap_ab() || sizes_.tile_n * key_.out_bytes % kSwizzleBytes != 0)
       time += (tile_.swap_ab() ? c_.narrow_store_ns : c_.straddling_store_ns) *
               (tile_.pingpong() ? c_.narrow_store_exposed : 1) * outputs() / kKib / key_.processors;
@@ -58,24 +61,24 @@ class Model {
   [[nodiscard]] double tile_outputs() const { return rows_ * sizes_.tile_n / kKib; }
 
   /// The busiest multiprocessor takes this many tiles.
-  [[nodiscard]] double rounds() const {
+  [[nodiscard]] double count_rounds() const {
     const double even = std::ceil(ctas_ / resident_ctas(key_, config_.cluster_size(), 1));
-    if (config_.cluster_size() <= 2 || room() == 1) return even;
-    return std::max(even, ((waves() - 1) * room()) + 1);
+    if (config_.cluster_size() <= 2 || room_ == 1) return even;
+    return std::max(even, ((waves() - 1) * room_) + 1);
   }
 
-  [[nodiscard]] double waves() const { return std::ceil(ctas_ / resident_ctas(key_, config_.cluster_size(), room())); }
+  [[nodiscard]] double waves() const { return std::ceil(ctas_ / resident_ctas(key_, config_.cluster_size(), room_)); }
 
   /// This many CTAs fit a multiprocessor.
-  [[nodiscard]] int room() const {
+  [[nodiscard]] int count_room() const {
     int room = tile_.ctas_per_sm;
     while (room > 1 && config_.stages > sizes_.most_stages(key_, room)) --room;
     return room;
   }
 
-  [[nodiscard]] int ctas_per_sm() const { return static_cast<int>(std::min<double>(rounds(), room())); }
+  [[nodiscard]] int ctas_per_sm() const { return static_cast<int>(std::min<double>(rounds_, room_)); }
 
-  [[nodiscard]] bool can_overlap() const { return room() > ctas_per_sm(); }
+  [[nodiscard]] bool can_overlap() const { return room_ > ctas_per_sm(); }
 
   /// A has this share of both operands' rows.
   [[nodiscard]] double a_share() const { return real(sizes_.m) / real(sizes_.m + sizes_.n); }
@@ -147,8 +150,8 @@ class Model {
     const double loop = k_tiles_ * k_tile * tile_slowdown();
     const bool overlaps = tile_.pingpong() || ctas_per_sm() > 1;
     const double between =
-        overlaps ? (std::max(epilogue() - loop, 0.0) / 2) + (c_.epilogue_exposed * epilogue()) : epilogue();
-    return (rounds() * loop) + ((rounds() - 1) * between);
+        overlaps ? (std::max(epilogue_ - loop, 0.0) / 2) + (c_.epilogue_exposed * epilogue_) : epilogue_;
+    return (rounds_ * loop) + ((rounds_ - 1) * between);
   }
 
   [[nodiscard]] double dram() const {
@@ -171,7 +174,7 @@ class Model {
         real(key_.weight_count() * sizes_.k_tiles) *
         (tile_.swap_ab() ? real(sizes_.m) / tile_.m * sizes_.a_bytes : real(sizes_.n) * kSwizzleBytes);
     const double activation_bytes = real(key_.batch * key_.m * key_.tap_k * size_of(key_.type));
-    const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ * rounds();
+    const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ * rounds_;
     return share / kKib * c_.sm_dram_kib_ns * (config_.cluster_size() > 4 ? c_.large_cluster_dram : 1);
   }
 
@@ -191,6 +194,8 @@ class Model {
   Tile tile_;
   double rows_;  ///< These are the tile's, without those of a consumer that is past the edge.
   double ctas_, k_tiles_;
+  int room_;
+  double rounds_, epilogue_;
 };
 
 }  // namespace

@@ -47,13 +47,6 @@ KernelConfig parse_tile(std::string_view name) {
   throw std::invalid_argument("there is no such tile");
 }
 
-bool suits_operands(const Tile& tile, const ProblemKey& key) {
-  if (tile.grouped() != key.grouped()) return false;
-  if (tile.packed()) return key.packed;
-  if (key.packed && !key.may_round_input) return false;
-  return tile.promotes() == (key.promotes || key.packed) && tile.block_scaled() == key.block_scaled;
-}
-
 std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& key) {
   const Tile& tile = kTiles[config.tile];
   if (!suits_operands(tile, key)) return "the tile is for other types";
@@ -156,6 +149,13 @@ int DerivedSizes::fewest_stages(const KernelConfig& config) const {
 
 int resident_ctas(const ProblemKey& key, int cluster_size, int ctas_per_sm) {
   return key.clusters.at(cluster_size) * cluster_size * ctas_per_sm;
+}
+
+bool suits_operands(const Tile& tile, const ProblemKey& key) {
+  if (tile.grouped() != key.grouped()) return false;
+  if (tile.packed()) return key.packed;
+  if (key.packed && !key.may_round_input) return false;
+  return tile.promotes() == (key.promotes || key.packed) && tile.block_scaled() == key.block_scaled;
 }
 
 std::string_view why_invalid(const KernelConfig& config, const ProblemKey& key) {

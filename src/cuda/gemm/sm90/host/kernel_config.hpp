@@ -60,6 +60,8 @@ struct DerivedSizes {
 /// How many CTAs can run at once. Clusters of more than two leave some multiprocessors unused.
 int resident_ctas(const ProblemKey& key, int cluster_size, int ctas_per_sm);
 
+bool suits_operands(const Tile& tile, const ProblemKey& key);
+
 /// Why the configuration cannot run the problem. It is empty if it can, and open settings pass.
 std::string_view why_invalid(const KernelConfig& config, const ProblemKey& key);
 

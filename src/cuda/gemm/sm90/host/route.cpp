@@ -1,6 +1,5 @@
 // The route "hopper".
 #include <stdexcept>
-#include <utility>
 
 #include "cuda/gemm/sm90/host/can_implement.hpp"
 #include "cuda/gemm/sm90/host/cost_model.hpp"
@@ -34,19 +33,7 @@ KernelConfig forced_config(std::string_view variant, const ProblemKey& key) {
 /// Once the tensor cores are the limit, cp.async slows them by more than a copy of the rows costs.
 constexpr int64_t kMostGatheredRows = 160;
 
-double least_time(const ProblemKey& key) { return estimate(completed(best_config(key), key), key); }
 double least_stream_time(const gpu::StreamKey& key) { return gpu::estimate(gpu::best_config(key), key); }
-
-/// Tiles end with each line, which wastes part of them. The other way is a dense output and a copy of it.
-bool lines_beat_a_copy(const ProblemKey& key) {
-  constexpr double kLaunchNs = 2000;
-  ProblemKey dense = key;
-  dense.m *= std::exchange(dense.batch, 1);
-  dense.shares_weight = false;
-  const double copied_bytes = static_cast<double>(dense.m * dense.n * key.out_bytes) * (key.adds_residual ? 4 : 2);
-  return memoized<least_time>(key) <
-         memoized<least_time>(dense) + kLaunchNs + (1e9 * copied_bytes / key.memory_bandwidth);
-}
 
 class HopperRoute final : public GemmRoute {
  public:

@@ -1,6 +1,11 @@
 #include "cuda/gemm/sm90/host/search.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <limits>
+#include <mutex>
+#include <span>
+#include <tuple>
 #include <utility>
 
 #include "cuda/gemm/sm90/host/cost_model.hpp"
@@ -22,6 +27,16 @@ constexpr int kPdlDistance = 8;
 
 /// A raster group of this many rows, and the tiles in flight across it, fit L2 together.
 constexpr int kRasterRows = 2048;
+
+/// A tile that is this much slower than the best at the powers of two around m is not tried at m.
+constexpr double kShortlistedSlowdown = 1.5;
+
+/// This many of the best tiles at m are tried with every cluster and split.
+/// Operands that have few widths leave time for more.
+size_t refined_tiles(const ProblemKey& key) { return key.packed || n_step(key.type) == 0 ? 5 : 2; }
+
+/// Loading A and finishing a tile cost about as much as this many more rows of B.
+constexpr int kOverheadColumns = 32;
 
 void add_if_valid(std::vector<KernelConfig>& configs, const KernelConfig& config, const ProblemKey& key) {
   if (why_invalid(config, key).empty()) configs.push_back(config);
@@ -72,13 +87,85 @@ int ctas_per_sm_for(const KernelConfig& config, const ProblemKey& key, const Der
   return ctas_per_sm;
 }
 
-KernelConfig search(const ProblemKey& key) { return cheapest_of(candidates(key), key); }
+double estimate_of(const KernelConfig& config, const ProblemKey& key) { return estimate(completed(config, key), key); }
+
+/// Each has its estimate, and the least comes first.
+std::vector<std::pair<double, KernelConfig>> ranked(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
+  std::vector<std::pair<double, KernelConfig>> entries;
+  entries.reserve(configs.size());
+  for (const KernelConfig& config : configs) entries.emplace_back(estimate_of(config, key), config);
+  std::ranges::stable_sort(entries, {}, [](const auto& entry) { return entry.first; });
+  return entries;
+}
+
+/// The best configuration of each good tile, the best of all first.
+std::vector<KernelConfig> shortlist(const ProblemKey& key) {
+  const auto entries = ranked(candidates(key), key);
+  std::vector<KernelConfig> kept;
+  for (const auto& [time, config] : entries) {
+    if (time > kShortlistedSlowdown * entries.front().first) break;
+    if (std::ranges::count(kept, config.tile, &KernelConfig::tile) == 0) kept.push_back(config);
+  }
+  return kept;
+}
+
+/// All threads share these, since each takes a whole search.
+std::vector<KernelConfig> shortlist_at(ProblemKey key, uint64_t m) {
+  static std::mutex mutex;
+  static Memo<shortlist, ProblemKey> memo;
+  key.m = static_cast<int64_t>(m);
+  const std::scoped_lock lock(mutex);
+  return memo(key);
+}
+
+/// Gives the tile the width that leaves the least work to the busiest multiprocessor.
+KernelConfig with_evenest_width(KernelConfig config, const ProblemKey& key) {
+  const DerivedSizes sizes(key, config);
+  const Tile& tile = sizes.tile;
+  const int64_t down = sizes.cluster_tiles / sizes.cluster_tiles_n;
+  const int step = tile.packed() ? kPackedNStep : greater(n_step(key.type), 8);
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int tile_n = round_up(tile.min_n(), step); tile_n <= tile.n; tile_n += step) {
+    const int64_t rounds =
+        ceil_div(down * ceil_div(sizes.n, tile_n * config.cluster_n), key.clusters.at(config.cluster_size()));
+    if (rounds * (tile_n + kOverheadColumns) >= least) continue;
+    least = rounds * (tile_n + kOverheadColumns);
+    config.tile_n = tile_n;
+  }
+  if (!why_invalid(config, key).empty()) config.tile_n = tile.n;
+  return config;
+}
+
+/// A server meets a new m on most steps. So only powers of two are searched whole, and any other m starts from what is
+/// good at the two around it.
+KernelConfig search(const ProblemKey& key) {
+  if (key.conv || key.grouped()) return cheapest_of(candidates(key), key);
+  const auto m = static_cast<uint64_t>(key.m);
+  std::vector<KernelConfig> good = shortlist_at(key, std::bit_floor(m));
+  if (std::has_single_bit(m)) return good.front();
+  const auto shape = [](const KernelConfig& of) {
+    return std::tuple(of.tile, of.cluster_m, of.cluster_n, of.cluster_k, of.splits);
+  };
+  for (const KernelConfig& config : shortlist_at(key, std::bit_ceil(m))) {
+    if (std::ranges::count(good, shape(config), shape) == 0) good.push_back(config);
+  }
+  std::vector<KernelConfig> configs;
+  for (const KernelConfig& config : good) add_if_valid(configs, with_evenest_width(config, key), key);
+  const auto entries = ranked(configs, key);
+  configs = {entries.at(0).second};
+  for (const auto& [time, config] : std::span(entries).first(lesser(entries.size(), refined_tiles(key)))) {
+    const KernelConfig alone{.tile = config.tile, .tile_n = config.tile_n};
+    add_clusters(configs, alone, DerivedSizes(key, alone), key);
+  }
+  return cheapest_of(configs, key);
+}
 
 }  // namespace
 
 std::vector<KernelConfig> candidates(const ProblemKey& key) {
   std::vector<KernelConfig> configs;
   for (int tile = 0; tile < static_cast<int>(kTiles.size()); ++tile) {
+    if (!suits_operands(kTiles[tile], key)) continue;
     // Of the widths that need equally many tiles, only the least is any use.
     int64_t tiles = 0;
     for (int tile_n = kTiles[tile].min_n(); tile_n <= kTiles[tile].n; tile_n += 8) {
@@ -122,9 +209,21 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
 }
 
 KernelConfig cheapest_of(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
-  return cheapest(configs, [&](const KernelConfig& config) { return estimate(completed(config, key), key); });
+  return cheapest(configs, [&](const KernelConfig& config) { return estimate_of(config, key); });
 }
 
 KernelConfig best_config(const ProblemKey& key) { return memoized<search>(key); }
+
+double least_time(const ProblemKey& key) { return estimate_of(best_config(key), key); }
+
+bool lines_beat_a_copy(const ProblemKey& key) {
+  constexpr double kLaunchNs = 2000;
+  ProblemKey dense = key;
+  dense.m *= std::exchange(dense.batch, 1);
+  dense.shares_weight = false;
+  const double copied_bytes = static_cast<double>(dense.m * dense.n * key.out_bytes) * (key.adds_residual ? 4 : 2);
+  return memoized<least_time>(key) <
+         memoized<least_time>(dense) + kLaunchNs + (1e9 * copied_bytes / key.memory_bandwidth);
+}
 
 }  // namespace tilewright::cuda::sm90

@@ -16,7 +16,13 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key);
 /// Returns the one that the cost model likes best.
 KernelConfig cheapest_of(const std::vector<KernelConfig>& configs, const ProblemKey& key);
 
-/// Returns the cheapest of all candidates, and remembers it.
+/// Returns the cheapest of all candidates, or one that is nearly as cheap, and remembers it.
 KernelConfig best_config(const ProblemKey& key);
+
+/// The estimate for the best configuration, in nanoseconds.
+double least_time(const ProblemKey& key);
+
+/// Tiles that end with each line of a convolution's output waste some rows. The other way is a dense output and a copy.
+bool lines_beat_a_copy(const ProblemKey& key);
 
 }  // namespace tilewright::cuda::sm90
