@@ -49,7 +49,7 @@ def measure(model, latents):
 
 @torch.no_grad()
 def compare(stock, shapes):
-    stock = stock.eval().to(args.device, getattr(torch, args.dtype))
+    stock = stock.eval().to(args.device).type(getattr(torch, args.dtype))
     ours = tw.accelerate(copy.deepcopy(stock), verbose=False, fuse=True)
     for shape in shapes:
         latents = torch.randn(1, 16, *shape).to(args.device, stock.dtype)

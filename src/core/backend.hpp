@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/buffer_stream.hpp"
+#include "core/convolution.hpp"
 #include "core/jobs.hpp"
 #include "core/route.hpp"
 #include "core/row_problems.hpp"
@@ -62,7 +63,7 @@ class RouteTable {
 
   std::tuple<List<GemmProblem>, List<QuantizeRowsProblem>, List<Conv1dParams>, List<SortByExpertProblem>,
              List<CombineSlotsProblem>, List<MoeProblem>, List<RmsNormProblem>, List<GroupNormProblem>,
-             List<RotaryProblem>, List<TopKProblem>>
+             List<RotaryProblem>, List<TopKProblem>, List<Convolution>>
       lists_{{},
              {{&simple_quantize_rows_route()}},
              {{&simple_conv1d_route()}},
@@ -72,7 +73,8 @@ class RouteTable {
              {{&simple_rms_norm_route()}},
              {{&two_pass_group_norm_route()}},
              {{&simple_rotary_route()}},
-             {{&simple_top_k_route()}}};
+             {{&simple_top_k_route()}},
+             {}};
 };
 
 class Backend {

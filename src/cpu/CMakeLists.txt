@@ -5,6 +5,7 @@ target_sources(tilewright PRIVATE
   group_norm.cpp
   loops.cpp
   pages.cpp
+  planar.cpp
   simd_routes.cpp
   targets.cpp
   tasks.cpp

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cpu/planar.hpp"
 #include "kernels/group_norm/params.hpp"
 #include "kernels/rows/params.hpp"
 
@@ -94,6 +95,7 @@ struct Kernels {
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
   void (*depthwise)(const GemmProblem&, int64_t first_output, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  void (*planar)(const PlanarConv&, int64_t first_tile, int64_t last_tile, Scratch&);
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);
   void (*quantize_row)(const QuantizeRowsProblem&, int64_t row, Scratch&);
@@ -106,7 +108,7 @@ struct Kernels {
 /// Kernels for every processor that has an instruction set, and replacements for those that have dot products too.
 struct InstructionSet {
   Kernels kernels;
-  decltype(Kernels::blocked) blocked_int8_dot, blocked_bf16_dot;
+  decltype(Kernels::blocked) blocked_int8_dot, blocked_int8_matrix, blocked_bf16_dot;
 };
 
 // Only those of the build's architecture exist.

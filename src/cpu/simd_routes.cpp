@@ -220,6 +220,37 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   }
 };
 
+class PlanarRoute final : public SimdRoute<Convolution> {
+  [[nodiscard]] std::string_view name() const override { return "planar"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs} | kUngatedEpilogue;
+  }
+
+  [[nodiscard]] std::string_view why_unsupported(const Convolution& conv,
+                                                 const DeviceFacts& /*device*/) const override {
+    return PlanarConv::why_unsupported(conv);
+  }
+
+  /// The other routes transpose the image and the output. That costs less than this kernel loses on short rows, or
+  /// where each element is in many products.
+  [[nodiscard]] bool is_preferred(const Convolution& conv, const DeviceFacts& /*device*/) const override {
+    constexpr int64_t kMostProductsPerElement = 200;
+    const int last = conv.out.rank - 1;
+    const int64_t depth = conv.weight.elements() / conv.weight.shape[0];
+    const int64_t row = conv.out.shape[last] * (depth == conv.weight.shape[1] ? conv.out.shape[last - 1] : 1);
+    return conv.image.strides[last] == 1 && conv.out.strides[last] == 1 && row > targets().front().kernels.lanes + 4 &&
+           depth * conv.problem.n <= kMostProductsPerElement * (conv.weight.shape[1] + conv.problem.n);
+  }
+
+  void run(const Convolution& conv, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    const PlanarConv plan(conv);
+    const auto products =
+        static_cast<double>(conv.problem.n * (std::ssize(plan.offsets) + 8) * plan.y.tile * plan.pitch());
+    run_ranges(plan.tiles(), products / kernels.lanes,
+               [&](int64_t first, int64_t last) { kernels.planar(plan, first, last, scratch()); });
+  }
+};
+
 class Conv1dLinesRoute final : public SimdRoute<Conv1dParams> {
   [[nodiscard]] std::string_view name() const override { return "lines"; }
   [[nodiscard]] Features features() const override {
@@ -299,6 +330,7 @@ class GroupNormLinesRoute final : public SimdRoute<GroupNormProblem> {
 void add_simd_routes(RouteTable& table) {
   if (targets().empty()) return;
   static const DepthwiseRoute depthwise;
+  static const PlanarRoute planar;
   static const StreamRoute stream;
   static const BlockedRoute blocked;
   static const GroupedRoute grouped;
@@ -306,7 +338,7 @@ void add_simd_routes(RouteTable& table) {
   static const QuantizeLinesRoute quantize_rows;
   static const NormLinesRoute rms_norm;
   static const GroupNormLinesRoute group_norm;
-  table.add(depthwise, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
+  table.add(depthwise, planar, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
 }
 
 }  // namespace tilewright::cpu

@@ -51,16 +51,23 @@ std::vector<Target> find_targets() {
 std::vector<Target> find_targets() {
 #if defined(__linux__)
   const bool has_int8 = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  const bool has_matrix = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
   const bool has_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
-#elif defined(__ARM_FEATURE_DOTPROD)
+#else
+#if defined(__ARM_FEATURE_DOTPROD)
   const bool has_int8 = true;
-  const bool has_bf16 = false;
 #else
   const bool has_int8 = false;
+#endif
+  const bool has_matrix = false;
   const bool has_bf16 = false;
 #endif
   const InstructionSet& set = neon::instruction_set;
   std::vector<Target> found;
+  if (has_matrix) {
+    found.push_back({"neon_i8mm", set.kernels, DType::i8});
+    found.back().kernels.blocked = set.blocked_int8_matrix;
+  }
   if (has_int8) found.push_back(with_dot_product("neon_dot", set, DType::i8));
   if (has_bf16) found.push_back(with_dot_product("neon_bf16", set, DType::bf16));
   found.push_back({"neon", set.kernels});

@@ -1,9 +1,10 @@
 // Validation of conv2d and conv3d, and their statement as a matrix product.
 #include "ops/conv.hpp"
 
+#include <algorithm>
 #include <utility>
 
-#include "core/work.hpp"
+#include "ops/gemm_work.hpp"
 
 namespace tilewright {
 namespace {
@@ -101,6 +102,44 @@ bool is_pointwise(const Convolution& conv) {
   return true;
 }
 
+/// A back end may have routes that take a convolution as it lies. Otherwise it runs as a matrix product.
+class ConvWork final : public Work {
+ public:
+  ConvWork(const Convolution& conv, std::string_view algo) : Work(Target::of(conv.image.device)), conv_(conv) {
+    const Planner<Convolution> planner = planner_for(conv_, *target().facts);
+    const auto is_chosen = [&](const Route<Convolution>* route) {
+      return algo.empty() ? planner.first_form(*route, true).has_value()
+                          : algo.substr(0, algo.find(':')) == route->name();
+    };
+    if (std::ranges::any_of(planner.routes, is_chosen)) {
+      selection_ = planner.choose(algo);
+    } else {
+      product_.emplace(product_of(conv), target(), algo);
+    }
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const override {
+    return product_ ? product_->workspace_bytes() : selection_.plan.workspace_bytes();
+  }
+
+  [[nodiscard]] Explanation explain() const override {
+    Explanation explanation = product_ ? product_->explain() : GemmWork(product_of(conv_), target(), {}).explain();
+    if (!product_) explanation = {selection_.algo(), explanation.algos, {}, workspace_bytes()};
+    const std::vector<std::string> own = planner_for(conv_, *target().facts).algos();
+    explanation.algos.insert(explanation.algos.begin(), own.begin(), own.end());
+    return explanation;
+  }
+
+  void launch(const LaunchContext& context) const override {
+    product_ ? product_->launch(context) : selection_.route->launch(conv_, selection_.plan, context);
+  }
+
+ private:
+  Convolution conv_;
+  std::optional<GemmWork> product_;
+  Selection<Convolution> selection_;
+};
+
 /// The caller's tensors have `axes` spatial axes, and perhaps none for the batch.
 struct Ranks {
   int axes;
@@ -163,8 +202,7 @@ Call plan_convolution(int axes, bool upsamples, const TensorView& x, const Tenso
   bind_options(conv.problem, "weight", options);
   if (layout.elements() == 0) return empty_call(x.device);
   if (upsamples && x.elements() > 0) return plan_upsampled(conv, options.algo);
-  GemmCall call = product_of(conv);
-  return plan_gemm(call, x.device, options);
+  return Call(std::make_shared<ConvWork>(conv, options.algo));
 }
 
 Conv3dGeometry with_depth(const Conv2dGeometry& flat) {

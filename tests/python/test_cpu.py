@@ -135,6 +135,7 @@ def test_conv1d_keeps_a_nan_whose_bits_would_carry(term, channel_last):
         ("avx512_bf16", "avx512_bf16", BF16),
         ("neon", "asimd", F32),
         ("neon_dot", "asimddp", I8),
+        ("neon_i8mm", "i8mm", I8),
         ("neon_bf16", "bf16", BF16),
     ],
     ids=str,

@@ -80,6 +80,7 @@ class BlockedTile {
           transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width) + i, width * 4);
         }
       }
+      if constexpr (requires { Op::arrange_panel; }) Op::arrange_panel(panel, width, words);
       if constexpr (Op::kCorrected) {
         for (int i = 0; i < width; i += kLanes) {
           store(Op::lane_corrections(panel + i, width, words), scratch_.corrections + (chunk * width_) + line + i);

@@ -5,6 +5,7 @@
 #include "cpu/simd/conv1d.hpp"
 #include "cpu/simd/depthwise.hpp"
 #include "cpu/simd/group_norm.hpp"
+#include "cpu/simd/planar.hpp"
 #include "cpu/simd/quantize.hpp"
 #include "cpu/simd/rms_norm.hpp"
 #include "cpu/simd/stream.hpp"
@@ -18,6 +19,7 @@ extern constinit const InstructionSet instruction_set{
                 .blocked = blocked,
                 .stream = stream,
                 .depthwise = depthwise,
+                .planar = planar,
                 .conv1d = conv1d_tile,
                 .conv1d_states = conv1d_states,
                 .quantize_row = quantize_row,
@@ -26,6 +28,9 @@ extern constinit const InstructionSet instruction_set{
                 .group_norm_apply = group_norm_apply,
                 .transpose = transpose},
     .blocked_int8_dot = blocked_with<Int8DotOp>,
+#ifdef TW_HAS_INT8_MATRIX
+    .blocked_int8_matrix = blocked_with<Int8MatrixOp>,
+#endif
 #ifdef TW_HAS_BF16_DOT
     .blocked_bf16_dot = blocked_with<Bf16DotOp>,
 #endif

@@ -122,6 +122,63 @@ struct Int8DotOp : OuterProduct<accumulate_int8> {
   }
 };
 
+#ifdef TW_HAS_INT8_MATRIX
+/// Exact int8 on Arm's matrix instruction, which takes two words of two lines from each side. While they are summed,
+/// acc[i + half][v] is the 2 x 2 block of broadcast lines i and i + 1 with that half of vector v's packed lines.
+struct Int8MatrixOp {
+  static constexpr int kStrip = 6;
+  static constexpr int kPerWord = 4;
+  static constexpr int kWordsPerStep = 2;
+  static constexpr bool kAsStored = true;
+  static constexpr bool kCorrected = false;
+
+  static TW_SIMD_INLINE Floats add(Floats a, Floats b) { return IntegerOp::add(a, b); }
+
+  /// Puts each packed line's two words of a step side by side.
+  static TW_SIMD_INLINE void arrange_panel(float* panel, int width, int words) {
+    for (float* even = panel; even < panel + (int64_t{words} * width); even += int64_t{2} * width) {
+      for (int i = 0; i < width; i += kLanes) interleave<Floats>(even + i, even + width + i);
+    }
+  }
+
+  template <int Vectors>
+  static TW_SIMD_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
+                                  Floats (&acc)[kStrip][Vectors]) {
+    Floats pairs[kStrip / 2];
+    TW_UNROLL_ALL
+    for (int i = 0; i < kStrip; i += 2) {
+      pairs[i / 2] = as<Floats>(PairBlock{load<uint64_t>(lines[i] + word), load<uint64_t>(lines[i + 1] + word)});
+    }
+    TW_UNROLL_ALL
+    for (int index = 0; index < 2 * Vectors; ++index) {
+      const Floats packed = load(panel + (index * kLanes));
+      TW_UNROLL_ALL
+      for (int i = 0; i < kStrip; i += 2) {
+        accumulate_int8_matrix(pairs[i / 2], packed, acc[i + (index / Vectors)][index % Vectors]);
+      }
+    }
+  }
+
+  template <int Vectors>
+  static TW_SIMD_INLINE void restore_rows(Floats (&acc)[kStrip][Vectors]) {
+    TW_UNROLL_ALL
+    for (int i = 0; i < kStrip; i += 2) {
+      TW_UNROLL_ALL
+      for (int v = 0; v < Vectors; ++v) interleave<PairBlock>(&acc[i][v], &acc[i + 1][v]);
+    }
+  }
+
+ private:
+  template <class Vector>
+  static TW_SIMD_INLINE void interleave(void* first, void* second) {
+    const auto a = load<Vector>(first);
+    const auto b = load<Vector>(second);
+    store(shuffle<interleaved<0>>(a, b), first);
+    store(shuffle<interleaved<1>>(a, b), second);
+  }
+};
+#endif
+
 #ifdef TW_HAS_BF16_DOT
 struct Bf16DotOp : OuterProduct<accumulate_bf16> {
   static constexpr int kPerWord = 2;
@@ -180,6 +237,7 @@ TW_NOINLINE void multiply(const Product& product) {
       panel += 4 * Vectors * kLanes;
     } while (lines[0] < pause);
   }
+  if constexpr (requires { Op::restore_rows(acc); }) Op::restore_rows(acc);
   float* const target = product.acc;
   const int64_t pitch = product.pitch;
   const bool first = product.first;

@@ -32,6 +32,13 @@ TW_SIMD_INLINE void accumulate_int8(Floats a, Floats b, Floats& sum) {
   asm(TW_ALLOW_DOT_PRODUCTS "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
 }
 
+#define TW_HAS_INT8_MATRIX
+
+/// Each operand is two rows of eight int8. It adds their four inner products, row by row of `a`, to int32 sums.
+TW_SIMD_INLINE void accumulate_int8_matrix(Floats a, Floats b, Floats& sums) {
+  asm(TW_ALLOW_DOT_PRODUCTS "smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+}
+
 #define TW_HAS_BF16_DOT
 TW_SIMD_INLINE void accumulate_bf16(Floats a, Floats b, Floats& sum) {
   asm(TW_ALLOW_DOT_PRODUCTS "bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
