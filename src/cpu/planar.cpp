@@ -27,7 +27,7 @@ PlanarConv::Axis axis_of(const Convolution& conv, int axis) {
 }
 
 int64_t patch_words(const Convolution& conv, const PlanarConv::Axis& y, const PlanarConv::Axis& x) {
-  return extent_of(conv.weight, 1, kHeight) * y.phases * x.phases * (y.tile + y.halo) * (x.tile + x.halo);
+  return extent_of(conv.weight, 1, kHeight) * y.phases * x.phases * PlanarConv::plane_words(y, x);
 }
 
 /// A pointwise filter sees an image whose rows touch as one long row.
@@ -82,7 +82,7 @@ PlanarConv::PlanarConv(const Convolution& convolution)
       for (int64_t s = 0; s < conv.weight.shape[kWidth]; ++s) {
         const int64_t down = r * conv.axes[1].dilation;
         const int64_t right = s * conv.axes[2].dilation;
-        const int64_t index = (((channel * x.phases) + (right % x.stride)) * y.phases) + (down % y.stride);
+        const int64_t index = (((channel * y.phases) + (down % y.stride)) * x.phases) + (right % x.stride);
         offsets.push_back(static_cast<int>((index * plane()) + (down / y.stride * pitch()) + (right / x.stride)));
       }
     }

@@ -32,10 +32,16 @@ struct PlanarConv {
   /// It is empty if the kernel can run the convolution.
   static std::string_view why_unsupported(const Convolution& conv);
 
+  /// An odd number of cache lines keeps the planes in different sets.
+  static int plane_words(const Axis& y, const Axis& x) {
+    constexpr int kLineWords = 16;
+    return (ceil_div((y.tile + y.halo) * (x.tile + x.halo), kLineWords) | 1) * kLineWords;
+  }
+
   explicit PlanarConv(const Convolution& convolution);
 
   [[nodiscard]] int pitch() const { return x.tile + x.halo; }
-  [[nodiscard]] int plane() const { return (y.tile + y.halo) * pitch(); }
+  [[nodiscard]] int plane() const { return plane_words(y, x); }
 
   /// They are numbered across a plane, then down it, and then by frame, group and image.
   [[nodiscard]] int64_t tiles() const;

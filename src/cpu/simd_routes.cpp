@@ -238,7 +238,7 @@ class PlanarRoute final : public SimdRoute<Convolution> {
     const int last = conv.out.rank - 1;
     const int64_t depth = conv.weight.elements() / conv.weight.shape[0];
     const int64_t row = conv.out.shape[last] * (depth == conv.weight.shape[1] ? conv.out.shape[last - 1] : 1);
-    return conv.image.strides[last] == 1 && conv.out.strides[last] == 1 && row > targets().front().kernels.lanes + 4 &&
+    return conv.image.strides[last] == 1 && conv.out.strides[last] == 1 && row > targets().front().kernels.lanes &&
            depth * conv.problem.n <= kMostProductsPerElement * (conv.weight.shape[1] + conv.problem.n);
   }
 

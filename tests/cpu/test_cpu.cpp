@@ -140,6 +140,34 @@ TEST_F(Simd, SmallGroupsMatchTheReferenceInChannelsFirstOrder) {
   }
 }
 
+TEST_F(Simd, PlanarAgreesWithPlainLoops) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    model::Random random(seed);
+    const int64_t reach = seed % 3;
+    const Conv2dGeometry geometry{.stride = {random.between(1, 2), random.between(1, 2)},
+                                  .padding = {reach, reach / 2, reach, reach},
+                                  .groups = random.between(1, 2)};
+    const model::Shape image{1, 2 * geometry.groups, random.between(2, 5), seed < 6 ? 19 : 300};
+    const DType dtype = random.float_type();
+    const model::Tensor x = model::Tensor({}, dtype, image).fill(random, 3);
+    const model::Tensor weight =
+        model::Tensor({}, dtype, {(seed + 1) * geometry.groups, 2, reach + 1, reach + 1}).fill(random, 3);
+    model::Result result{.dtype = dtype, .layout = model::Layout::dense};
+    std::vector<float> sums;
+    const auto allocate = [&](TensorView layout) {
+      result.shape.assign(layout.shape.begin(), layout.shape.begin() + layout.rank);
+      sums.resize(layout.elements());
+      return TensorView::dense(sums.data(), DType::f32, {1, layout.shape[1], layout.shape[2], layout.shape[3]});
+    };
+    model::execute(conv2d(x.view(), weight.view(), allocate, geometry, {}, {.out_dtype = DType::f32, .algo = "loops"}));
+    result.expected.assign(sums.begin(), sums.end());
+    const auto plan = [&](const TensorView& out, const Options& options) {
+      return conv2d(x.view(), weight.view(), out, geometry, {}, options);
+    };
+    EXPECT_GT(model::check(subject("planar:"), result, plan), 0);
+  }
+}
+
 void expect_tiles_to_fit(const GemmProblem& problem, const Kernels& kernels, int threads) {
   const Tiling tiling = blocked_tiling(problem, kernels, threads);
   const int weight_lines = tiling.cols * (problem.gated() ? 2 : 1);

@@ -72,6 +72,32 @@ def test_convolutions_cross_every_cache_block(channels, filters, groups, dtype):
     check_targets(route, tw.conv2d, x, w, integers((filters,), dtype, "cpu"), 1, 5, 1, groups)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_channels_first_convolutions_at_any_geometry(seed):
+    draw = random.Random(seed)
+    axes, dtype, groups = draw.choice([2, 2, 3]), draw.choice([BF16, F16, F32]), draw.choice([1, 1, 3])
+    taps = [1] * axes if seed % 5 == 0 else [draw.randint(1, 4) for _ in range(axes)]
+    channels, filters = draw.choice([1, 3, 30]), draw.choice([1, 2, 3, 8, 17])
+    stride, dilation = ([draw.choice([1, 1, 2]) for _ in taps] for _ in range(2))
+    extents = draw.choice([(3, 1, 1), (2, 7, 21), (1, 90, 70), (2, 5, 600)])[-axes:]
+    size = [(count - 1) * apart + extent for count, apart, extent in zip(taps, dilation, extents, strict=True)]
+    padding = [0 if seed % 10 == 0 else draw.choice([0, 1, 2, 19]) for _ in range(2 * axes)]
+    padding[:-4] = [side % 3 for side in padding[:-4]]
+    x = integers((2, groups * channels, *size), dtype, "cpu")
+    w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), F32, "cpu")
+    op, arguments = tw.conv2d if axes == 2 else tw.conv3d, (x, w, bias, stride, padding, dilation, groups)
+    extras = {"activation": "relu", "residual": integers(op(*arguments).shape, F32, "cpu")} if seed % 3 == 0 else {}
+    check_targets("planar", op, *arguments, **extras)
+
+
+def test_a_thin_channels_first_convolution_is_not_transposed():
+    x, w = integers((2, 3, 40, 40), F32, "cpu"), integers((8, 3, 3, 3), F32, "cpu")
+    check_targets("planar", tw.conv2d, x, w)
+    plan = tw.explain(tw.conv2d, x, w)
+    assert (plan.algo.partition(":")[0], plan.staged, plan.workspace_bytes) == ("planar", [], 0)
+    assert "blocked" in plan.algos
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_small_groups_at_any_geometry(seed):
     draw = random.Random(seed)

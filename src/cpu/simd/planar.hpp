@@ -52,9 +52,11 @@ class PlanarTile {
   static constexpr int kWeightsPitch = PlanarConv::kMostTaps + kMaxLanes;  ///< The rows fall in different cache sets.
   static_assert(kMostFilters * (kSumsPitch + kWeightsPitch) <= kPackedWords);
 
-  /// Writes whole vectors.
+  /// Writes whole vectors. Most runs are one, for which a call of memset would be slow.
   static TW_SIMD_INLINE void clear(float* to, int64_t count) {
-    for (int64_t i = 0; i < count; i += kLanes) store(splat(0.0F), to + i);
+    Floats zeros = splat(0.0F);
+    pin(zeros);
+    for (int64_t i = 0; i < count; i += kLanes) store(zeros, to + i);
   }
 
   /// Rows and planes are filled in order, so each overwrites what the one before it wrote past its end.
@@ -71,30 +73,33 @@ class PlanarTile {
     const int64_t channels = conv_.weight.shape[1];
     const int64_t frames = conv_.weight.shape[Convolution::kDepth];
     const Convolution::Axis& depth = conv_.axes[0];
-    float* to = scratch_.acc;
-    for (int64_t plane = 0; plane < channels * frames * x.phases * y.phases; ++plane) {
-      const int64_t source = plane / (int64_t{x.phases} * y.phases);
+    const int rows = y.tile + y.halo;
+    float* plane = scratch_.acc;
+    for (int64_t index = 0; index < channels * frames * y.phases; ++index) {
+      const int64_t source = index / y.phases;
       const int64_t frame = (frame_ * depth.stride) - depth.before + (source % frames * depth.dilation);
       const bool is_present = frame >= 0 && frame < image.shape[Convolution::kDepth] && last > first;
       const int64_t start = (image_ * image.strides[0]) +
                             (((group_ * channels) + (source / frames)) * image.strides[1]) +
                             (frame * image.strides[2]) + ((left + first) * image.strides[4]);
-      const bool takes_odd_cols = plane / y.phases % x.phases == 1;
-      int64_t row = (row_ * y.stride) - y.before + (plane % y.phases);
-      for (int count = y.tile + y.halo; count > 0; --count, row += y.stride, to += pitch) {
+      // Columns are parted only once all the rows are in, or each load would wait for the stores just before it.
+      float* const lines = x.stride == 1 ? plane : scratch_.packed;
+      int64_t row = (row_ * y.stride) - y.before + (index % y.phases);
+      for (float* line = lines; line < lines + (int64_t{rows} * span); line += span, row += y.stride) {
         if (!is_present || row < 0 || row >= y.extent) {
-          clear(to, pitch);
+          clear(line, span);
           continue;
         }
-        float* const line = x.stride == 1 ? to : scratch_.strip;
         clear(line, first);
         widen_as<Type>(address(image.data, Type, start + (row * image.strides[3])), image.strides[4], last - first,
                        line + first);
         clear(line + last, span - last);
-        if (x.stride == 2) takes_odd_cols ? take_every_other<1>(line, pitch, to) : take_every_other<0>(line, pitch, to);
       }
+      if (x.stride == 2) take_every_other<0>(lines, rows * pitch, plane);
+      if (x.phases == 2) take_every_other<1>(lines, rows * pitch, plane + plan_.plane());
+      plane += int64_t{x.phases} * plan_.plane();
     }
-    clear(to, PlanarConv::kOverrun);
+    clear(plane, PlanarConv::kOverrun);
   }
 
   template <int Parity>
@@ -134,8 +139,8 @@ class PlanarTile {
         TW_UNROLL_ALL
         for (int v = 0; v < Vectors; ++v) acc[i][v] = splat(biases[i]);
       }
-      const float* const patch = scratch_.acc + pixel;
-#pragma GCC unroll 2
+      const float* patch = scratch_.acc + pixel;
+      asm("" : "+r"(patch));  // Otherwise GCC adds the pixel to each offset anew.
       for (int64_t k = 0; k < taps; ++k) {
         const float* const inputs = patch + offsets[k];
         Floats values[Vectors];
