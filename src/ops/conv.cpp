@@ -93,7 +93,19 @@ ConvGeometry describe(const Convolution& conv, const TensorView& image) {
           .dilation_d = narrow(depth.dilation)};
 }
 
+/// Drops the filter's first and last frames where they meet only padding, as in a causal layer's first step.
+void trim_depth(Convolution& conv) {
+  auto& [stride, before, dilation] = conv.axes[0];
+  const int64_t first = greater<int64_t>(before - ((conv.out.shape[kDepth] - 1) * stride), 0) / dilation;
+  const int64_t end = lesser(ceil_div(before + conv.image.shape[kDepth], dilation), conv.weight.shape[kDepth]);
+  if (first >= end) return;
+  conv.weight = sliced(conv.weight, kDepth, first, end - first);
+  before -= first * dilation;
+}
+
+/// A depthwise filter stays a convolution, because as a product it would be a batch of single elements.
 bool is_pointwise(const Convolution& conv) {
+  if (conv.problem.batch > 1 && conv.problem.n * conv.weight.shape[1] == 1) return false;
   for (int axis = kDepth; axis < 5; ++axis) {
     const Convolution::Axis& along = conv.axes[axis - kDepth];
     const bool keeps_extent = conv.out.shape[axis] == conv.image.shape[axis];
@@ -214,7 +226,8 @@ Conv3dGeometry with_depth(const Conv2dGeometry& flat) {
 
 }  // namespace
 
-GemmCall product_of(const Convolution& conv) {
+GemmCall product_of(Convolution conv) {
+  trim_depth(conv);
   GemmCall call{.problem = conv.problem};
   GemmProblem& problem = call.problem;
   const int64_t groups = problem.batch;

@@ -7,7 +7,7 @@
 namespace tilewright {
 
 /// The matrix product with one batch entry for each group.
-GemmCall product_of(const Convolution& conv);
+GemmCall product_of(Convolution conv);
 
 /// Plans a convolution whose output and axes are those of its image with each pixel doubled. The output is not empty.
 Call plan_upsampled(const Convolution& conv, std::string_view algo);

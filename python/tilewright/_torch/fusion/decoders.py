@@ -128,11 +128,8 @@ class Fused(nn.Module):
             index[0] += 1
 
         left, right, top, bottom, front, _ = conv._padding
-        weight, front = conv.weight, front - past
-        if past + new == 1 and conv.kernel_size[0] == front + 1:  # Only the last tap meets a frame.
-            weight, front = weight[:, :, front:], 0
-        geometry = (conv.stride, (front, 0, top, bottom, left, right), conv.dilation, conv.groups)
-        return tw.conv3d(frames, weight, conv.bias, *geometry, residual=residual, precision=precision)
+        geometry = (conv.stride, (front - past, 0, top, bottom, left, right), conv.dilation, conv.groups)
+        return tw.conv3d(frames, conv.weight, conv.bias, *geometry, residual=residual, precision=precision)
 
 
 def _is_named(module: nn.Module, names: tuple[str, ...]) -> bool:
