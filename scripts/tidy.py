@@ -15,12 +15,13 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 def flags_of(entry: dict[str, str]) -> list[str]:
     """Keeps only include paths and macros, because clang does not know nvcc's other options."""
     words = shlex.split(entry["command"])
-    flags = ["-std=c++20", f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}", "-Wno-unknown-pragmas"]
+    flags = ["-std=c++20", "-Wno-unknown-pragmas"]
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word.startswith(("-I", "-D")):
             flags.append(word)
         elif word.startswith("-isystem"):
             flags += ["-isystem", word.removeprefix("-isystem").lstrip("=") or following]
+    flags += [f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}"]  # A test's stand-ins for headers must come first.
     if entry["file"].endswith(".cu"):
         toolkit = pathlib.Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent
         flags += ["-x", "cuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]

@@ -31,6 +31,7 @@ TW_FN Anchor anchor_of(const TW_THREAD ConvGeometry& conv, int64_t row) {
 }
 
 TW_FN Tap tap_of(const TW_THREAD ConvGeometry& conv, int64_t k) {
+  if (k < conv.channels) return {0, 0, 0, static_cast<int32_t>(k)};
   if (conv.channels == 0) return {conv.filter_depth, 0, 0, 0};
   const auto position = static_cast<int32_t>(k / conv.channels);
   const int32_t filter_row = position / conv.filter_width;

@@ -89,22 +89,23 @@ int ctas_per_sm_for(const KernelConfig& config, const ProblemKey& key, const Der
 
 double estimate_of(const KernelConfig& config, const ProblemKey& key) { return estimate(completed(config, key), key); }
 
-/// Each has its estimate, and the least comes first.
-std::vector<std::pair<double, KernelConfig>> ranked(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
-  std::vector<std::pair<double, KernelConfig>> entries;
+/// Gives each one's estimate and index, the least first.
+std::vector<std::pair<double, size_t>> ranked(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
+  std::vector<std::pair<double, size_t>> entries;
   entries.reserve(configs.size());
-  for (const KernelConfig& config : configs) entries.emplace_back(estimate_of(config, key), config);
-  std::ranges::stable_sort(entries, {}, [](const auto& entry) { return entry.first; });
+  for (const KernelConfig& config : configs) entries.emplace_back(estimate_of(config, key), entries.size());
+  std::ranges::sort(entries);
   return entries;
 }
 
 /// The best configuration of each good tile, the best of all first.
 std::vector<KernelConfig> shortlist(const ProblemKey& key) {
-  const auto entries = ranked(candidates(key), key);
+  const std::vector<KernelConfig> configs = candidates(key);
+  const auto entries = ranked(configs, key);
   std::vector<KernelConfig> kept;
-  for (const auto& [time, config] : entries) {
+  for (const auto& [time, index] : entries) {
     if (time > kShortlistedSlowdown * entries.front().first) break;
-    if (std::ranges::count(kept, config.tile, &KernelConfig::tile) == 0) kept.push_back(config);
+    if (std::ranges::count(kept, configs[index].tile, &KernelConfig::tile) == 0) kept.push_back(configs[index]);
   }
   return kept;
 }
@@ -152,12 +153,12 @@ KernelConfig search(const ProblemKey& key) {
   std::vector<KernelConfig> configs;
   for (const KernelConfig& config : good) add_if_valid(configs, with_evenest_width(config, key), key);
   const auto entries = ranked(configs, key);
-  configs = {entries.at(0).second};
-  for (const auto& [time, config] : std::span(entries).first(lesser(entries.size(), refined_tiles(key)))) {
-    const KernelConfig alone{.tile = config.tile, .tile_n = config.tile_n};
-    add_clusters(configs, alone, DerivedSizes(key, alone), key);
+  std::vector<KernelConfig> finalists{configs[entries.at(0).second]};
+  for (const auto& [time, index] : std::span(entries).first(lesser(entries.size(), refined_tiles(key)))) {
+    const KernelConfig alone{.tile = configs[index].tile, .tile_n = configs[index].tile_n};
+    add_clusters(finalists, alone, DerivedSizes(key, alone), key);
   }
-  return cheapest_of(configs, key);
+  return cheapest_of(finalists, key);
 }
 
 }  // namespace
