@@ -138,9 +138,9 @@ KernelConfig with_evenest_width(KernelConfig config, const ProblemKey& key) {
 }
 
 /// A server meets a new m on most steps. So only powers of two are searched whole, and any other m starts from what is
-/// good at the two around it.
+/// good at the two around it. Groups and promoted FP8 have few candidates, and convolutions few shapes.
 KernelConfig search(const ProblemKey& key) {
-  if (key.conv || key.grouped()) return cheapest_of(candidates(key), key);
+  if (key.conv || key.grouped() || key.promotes) return cheapest_of(candidates(key), key);
   const auto m = static_cast<uint64_t>(key.m);
   std::vector<KernelConfig> good = shortlist_at(key, std::bit_floor(m));
   if (std::has_single_bit(m)) return good.front();
