@@ -17,7 +17,7 @@ from tilewright import reference
 from tilewright._bench.cases import Case
 from tilewright._bench.suites import SUITES
 from tilewright._torch import routes
-from tilewright.ops._conv import exactly
+from tilewright.ops._conv import channels_last, exactly
 from tilewright.ops._inputs import normal
 
 
@@ -57,8 +57,8 @@ def _matrix(layout: str, *shape: int, **options: Any) -> Tensor:
 
 
 def _image(memory_format: str, *shape: int, **options: Any) -> Tensor:
-    x = normal(*shape, **options)
-    return x.movedim(1, -1).contiguous().movedim(-1, 1) if memory_format == "channels-last" else x
+    make = partial(normal, **options)
+    return channels_last(make, *shape) if memory_format == "channels-last" else make(*shape)
 
 
 def _text(*shapes: Any) -> str:

@@ -93,6 +93,13 @@ def _accepts(peer: Call) -> bool:
     return True
 
 
+def _fastest(peers: dict[str, Timer]) -> str:
+    """It is chosen on samples of its own, since the lower of two noisy medians would flatter it."""
+    if len(peers) == 1:
+        return next(iter(peers))
+    return min(peers, key=lambda name: statistics.median(peers[name]() for _ in range(3)))
+
+
 def measure(build: Callable[[], Case], kind: str, effort: Effort) -> dict[str, Any]:
     """`kind` is the type of PyTorch's default device, on which `build` makes its tensors."""
     first = build()
@@ -115,9 +122,8 @@ def measure(build: Callable[[], Case], kind: str, effort: Effort) -> dict[str, A
 
     peers = {name: timer([case.peers[name] for case in every]) for name, peer in first.peers.items() if _accepts(peer)}
     timers = {"ours": timer([case.ours for case in every])}
-    if peers:  # chosen on samples of its own, since the lower of two noisy medians would flatter it
-        trials = range(3 if len(peers) > 1 else 0)
-        row["peer"] = min(peers, key=lambda name: sorted(peers[name]() for _ in trials)[1:2])
+    if peers:
+        row["peer"] = _fastest(peers)
         timers[row["peer"]] = peers[row["peer"]]
     samples: dict[str, list[float]] = {name: [] for name in timers}
     deadline = time.perf_counter() + effort.seconds

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright._formats import FORMATS
-from tilewright._torch import layers, offloading, routes, stores
+from tilewright._torch import classes, layers, offloading, routes, stores
 from tilewright._torch.experts_interface import activation_of, stack_names
 from tilewright._torch.parameter import QuantizedWeight, wrap
 from tilewright._torch.quantized_moe import quantized_moe, run_quantized_moe
@@ -200,10 +200,7 @@ def _adapt_offloading(module: nn.Module) -> None:
 
 @functools.cache
 def _class_for(base: type) -> type:
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return new_experts, (base,), module.__dict__
-
-    return type(base.__name__, (Experts, base), {"__reduce_ex__": reduce, "__module__": __name__})
+    return classes.derived(base, (Experts, base), new_experts)
 
 
 def new_experts(base: type) -> Any:
@@ -213,15 +210,13 @@ def new_experts(base: type) -> Any:
 def replace(module: Any) -> None:
     """Gives a recognised module our class. It and its parameters keep their identities."""
     if not isinstance(module, Experts):
-        holder = offloading.own_forward(module)
         module.activation, module.stacks = activation_of(module), stack_names(module)
         for name, parameter in module.named_parameters(recurse=False):
             if module.is_transposed and not isinstance(parameter, QuantizedWeight):
                 parameter.data = _rearranged(module, name, parameter.data)
         base: type = type(module)
-        module.__class__, module.is_concatenated = _class_for(base), True
-        if holder is not None:
-            setattr(module, holder, type(module).forward.__get__(module))
+        classes.change(module, _class_for(base))
+        module.is_concatenated = True
         _adapt_offloading(module)
     for name in module.stacks:
         if module.has_bias and isinstance(getattr(module, name), QuantizedWeight):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from tilewright._torch import offloading
+from tilewright._torch import classes
 from tilewright._torch.parameter import QuantizedWeight
 from tilewright._torch.routes import FLOATS
 
@@ -67,7 +67,7 @@ def why_left(module: Any) -> str | None:
     """Why a stock module is not understood for certain."""
     if not _is_decorated(type(module)):
         return "experts with a forward of their own"
-    if "forward" in vars(module) and not offloading.own_forward(module):
+    if classes.is_wrapped(module):
         return "wrapped by another library"
     if activation_of(module) is None:
         return "experts whose activation or layout is not known"

@@ -75,8 +75,8 @@ def _checks() -> Iterator[Check]:
 
 
 def _case(with_bias: bool, images: int, channels: int, size: int, filters: int, taps: int, stride: int) -> Case:
-    x = normal(images, size, size, channels).permute(0, 3, 1, 2)
-    w = normal(filters, taps, taps, channels, scale=(channels * taps * taps) ** -0.5).permute(0, 3, 1, 2)
+    x = channels_last(normal, images, channels, size, size)
+    w = channels_last(partial(normal, scale=(channels * taps * taps) ** -0.5), filters, channels, taps, taps)
     bias, padding = normal(filters) if with_bias else None, taps // 2
     pixels = images * ((size + 2 * padding - taps) // stride + 1) ** 2
     return Case(

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from tilewright._torch.fusion.source import Rewritten, compiled, consecutive, definition_of
+from tilewright._torch.fusion.source import Rewritten, apply_rewrites, compiled, consecutive, definition_of
 
 CACHED_FRAMES = 2
 _PACKAGE = "diffusers.models."
@@ -162,18 +162,14 @@ def rewritten(forward: Any, is_outermost: bool) -> Rewritten | None:
     if definition is None or forward.__closure__ or hasattr(forward, "__wrapped__"):
         return None
     _move_activations_into_branches(definition)
-    source, parts = ast.unparse(definition) + "\n", []
-    for part, rewrite in _REWRITES.items():
-        changed = rewrite(source)
-        if changed != source and (part != "frame cache" or forward.__globals__.get("CACHE_T") == CACHED_FRAMES):
-            source = changed
-            parts.append(part)
+    cached = forward.__globals__.get("CACHE_T")
+    source, parts = apply_rewrites(definition, _REWRITES, lambda part: part != "frame cache" or cached == CACHED_FRAMES)
     if is_outermost:
         # Callers view the result, so it must leave in the stock order.
         source, exits = re.subn(r"^    return (\w+)\n\Z", r"    return \1.contiguous()\n", source, flags=re.M)
         if exits != len(re.findall(r"^ +return\b", source, re.M)):
             return None
-    return Rewritten(compiled(source, forward), tuple(parts)) if parts else None
+    return Rewritten(compiled(source, forward), parts) if parts else None
 
 
 @functools.cache

@@ -6,7 +6,6 @@ The replacements call the methods of `blocks.Fused`.
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 import re
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 
 from tilewright import reference
-from tilewright._torch.fusion.source import Rewritten, compiled, consecutive, definition_of
+from tilewright._torch.fusion.source import Rewritten, apply_rewrites, compiled, consecutive, definition_of
 
 RESIDUAL = "added_residual"  # the keyword through which a branch is given what to add to its result
 
@@ -197,14 +196,10 @@ def rewritten(forward: Any) -> Rewritten | None:
     definition = definition_of(plain, "transformers.models.")
     if definition is None or plain.__closure__:
         return None
-    source, parts = ast.unparse(definition) + "\n", []
-    for part, rewrite in _REWRITES.items():
-        changed = rewrite(source)
-        if changed != source and (part != "rotary" or _rotates_halves(plain.__globals__.get("apply_rotary_pos_emb"))):
-            source = changed
-            parts.append(part)
+    rotate = plain.__globals__.get("apply_rotary_pos_emb")
+    source, parts = apply_rewrites(definition, _REWRITES, lambda part: part != "rotary" or _rotates_halves(rotate))
     if not parts:
         return None
     fused = compiled(source, plain, RESIDUAL if "residual" in parts else None)
     # A wrapper that the source does not show is another library's, and would be lost.
-    return Rewritten(fused, tuple(parts)) if _wrappers_of(fused) == _wrappers_of(forward) else None
+    return Rewritten(fused, parts) if _wrappers_of(fused) == _wrappers_of(forward) else None

@@ -7,7 +7,7 @@ import ast
 import inspect
 import linecache
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
@@ -32,6 +32,19 @@ def definition_of(function: Any, package: str) -> Any:
     if ast.get_docstring(definition) is not None:
         del definition.body[0]
     return definition
+
+
+def apply_rewrites(
+    definition: Any, rewrites: Mapping[str, Callable[[str], str]], holds: Callable[[str], bool]
+) -> tuple[str, tuple[str, ...]]:
+    """The source after each rewrite in turn, and the names of those made. `holds` is asked about each that matches."""
+    source, parts = ast.unparse(definition) + "\n", []
+    for part, rewrite in rewrites.items():
+        changed = rewrite(source)
+        if changed != source and holds(part):
+            source = changed
+            parts.append(part)
+    return source, tuple(parts)
 
 
 def compiled(source: str, original: Any, new_keyword: str | None = None) -> Any:
