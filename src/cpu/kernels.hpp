@@ -16,13 +16,15 @@ struct Tile {
 
 /// Cache blocks, in 32-bit words. The blocked kernel packs one operand's lines across the lanes of vectors, and
 /// broadcasts the other's. The packed block stays in L2, and a strip of broadcast lines in L1.
-/// Each such chunk of k is summed from zero, so no tiling changes a result's bits.
+/// The chunks of k are the same in every tiling, so none changes a result's bits.
 inline constexpr int kChunk = 256;
 inline constexpr int kMaxPackedLines = 256;
-inline constexpr int kPackedWords = kMaxPackedLines * kChunk;
+inline constexpr int kPackedWords =
+    2 * kMaxPackedLines * kChunk;  ///< Only AMX, whose L2 is large, packs more than half.
 inline constexpr int kMaxLines = 2048;
 inline constexpr int kAccumulatorWords = 288 * 1024;
-inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every strip's height.
+inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every vector op's strip.
+inline constexpr int kAmxSide = 16;        ///< A tile register has this many rows, of this many words.
 inline constexpr int kMaxStreamRows = 12;
 
 inline constexpr int kMaxLanes = 16;
@@ -33,8 +35,8 @@ inline constexpr int kSlack = 4 * kMaxLanes;
 /// A thread's working memory, the same for every problem.
 struct alignas(64) Scratch {
   float packed[kPackedWords];
-  float acc[kAccumulatorWords + kSlack];
-  float strip[kMaxLanes * kChunk];
+  float acc[kAccumulatorWords + (kMaxLanes * kMaxPackedLines)];  ///< Lines are transposed a vector's worth at a time.
+  float strip[2 * kAmxSide * kChunk];
   float corrections[kMaxPackedLines];
   float col_scales[kMaxLines + kSlack];
   float biases[kMaxLines + kSlack];
@@ -89,6 +91,14 @@ struct Transposition {
   int element_bytes;
 };
 
+/// What the cost models need to know of the blocked kernel's MMA op.
+struct MmaFacts {
+  int strip_lines = kMaxStripLines;  ///< A tile's broadcast lines are best a multiple of this.
+  int per_word = 1;                  ///< It takes this many elements in the time of one float.
+  double vectors_per_cycle = 2;      ///< It multiplies this many vectors of words by a word.
+  bool is_amx = false;
+};
+
 struct Kernels {
   int lanes;          ///< A vector holds this many floats.
   int panel_vectors;  ///< The microkernel is this many vectors wide.
@@ -103,12 +113,13 @@ struct Kernels {
   void (*group_norm_sums)(const GroupNormProblem&, const NormBlock&, GroupSums* of_block, Scratch&);
   void (*group_norm_apply)(const GroupNormProblem&, const NormBlock&, const GroupTerms* of_block, Scratch&);
   void (*transpose)(const Transposition&);
+  MmaFacts mma;
 };
 
 /// Kernels for every processor that has an instruction set, and replacements for those that have dot products too.
 struct InstructionSet {
   Kernels kernels;
-  decltype(Kernels::blocked) blocked_int8_dot, blocked_int8_matrix, blocked_bf16_dot;
+  decltype(Kernels::blocked) blocked_int8_dot, blocked_int8_matrix, blocked_bf16_dot, blocked_bf16_matrix;
 };
 
 // Only those of the build's architecture exist.

@@ -62,8 +62,9 @@ class SimdRoute : public Route<Problem> {
 
 /// Few rows take as long as reading the weights does.
 double cycles_of(const GemmProblem& problem, const Kernels& kernels) {
+  const double rows_per_cycle = kernels.mma.vectors_per_cycle * kernels.mma.per_word;
   return static_cast<double>(problem.batch * problem.n) * static_cast<double>(problem.k + 16) *
-         static_cast<double>(problem.m + 4) / (2.0 * kernels.lanes);
+         ((static_cast<double>(problem.m) / rows_per_cycle) + 2) / kernels.lanes;
 }
 
 int threads_for_product(const GemmProblem& problem, const Kernels& kernels) {
@@ -80,17 +81,31 @@ bool can_stream(const GemmProblem& problem) {
 bool prefers_stream(const GemmProblem& problem, const Kernels& kernels) {
   constexpr int kAlways = 4;
   const bool has_float_rows = problem.is_packed || (problem.w.col_stride == 1 && problem.a.dtype != DType::i8);
-  const int most = has_float_rows ? std::clamp(kernels.lanes - 1, kAlways, kMaxStreamRows) : kAlways;
+  const bool loads_tiles = kernels.mma.is_amx && !problem.is_packed;  // They take weights with no widening.
+  const int most = has_float_rows && !loads_tiles ? std::clamp(kernels.lanes - 1, kAlways, kMaxStreamRows) : kAlways;
   return problem.m <= most && !problem.batch_invariant;
 }
 
-/// A route that runs the blocked kernel, for which some targets have a dot product of one type.
+/// AMX is so much faster than fp32 that it repays any loader, but patches are gathered as whole pairs of channels.
+bool suits_amx(const GemmProblem& problem) {
+  const ConvGeometry& conv = problem.conv;
+  return !problem.is_conv ||
+         (conv.channels | conv.pixel_stride | conv.row_stride | conv.frame_stride | conv.image_stride) % 2 == 0;
+}
+
+/// Whether the target's blocked kernel takes the problem. Some have a dot product of one type.
+bool multiplies(const Target& target, const GemmProblem& problem) {
+  if (!target.dot_type) return true;
+  if (problem.a.dtype != target.dot_type) return false;
+  if (target.kernels.mma.is_amx) return suits_amx(problem);
+  // Floats from a (K, N) weight already lie as a panel needs them, and pairs of them do not.
+  const bool rows_suit = problem.a.dtype == DType::i8 || problem.w.col_stride == 1;
+  return !problem.is_packed && !problem.is_conv && rows_suit;
+}
+
 class DotProductRoute : public SimdRoute<GemmProblem> {
   [[nodiscard]] bool takes(const Target& target, const GemmProblem& problem) const final {
-    if (!target.dot_type) return true;
-    // Floats from a (K, N) weight already lie as a panel needs them, and pairs of them do not.
-    const bool rows_suit = problem.a.dtype == DType::i8 || problem.w.col_stride == 1;
-    return problem.a.dtype == target.dot_type && !problem.is_packed && !problem.is_conv && rows_suit;
+    return multiplies(target, problem);
   }
 };
 
@@ -125,7 +140,9 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return prefers_stream(problem, targets().front().kernels) && problem.staged_bytes == 0;
+    const auto blocked =
+        std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); });
+    return prefers_stream(problem, blocked->kernels) && problem.staged_bytes == 0;
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {

@@ -5,7 +5,7 @@
 namespace tilewright::cpu {
 namespace {
 
-/// One side of the output, and the cycles that it takes to fetch an element of its operand.
+/// One side of the output, and the cycles that it takes to fetch a word of its operand.
 struct Side {
   int64_t extent;
   int lines_each;  ///< This is 2 where an output column has a gate row and an up row.
@@ -25,22 +25,23 @@ struct Cut {
 Cut best_cut(const GemmProblem& problem, Side packed, Side broadcast, const Kernels& kernels, int threads,
              double cycles_per_sum) {
   const int panel = kernels.lanes * kernels.panel_vectors;
-  const auto depth = static_cast<double>(problem.k);
+  const MmaFacts& mma = kernels.mma;
+  const double depth = static_cast<double>(problem.k) / mma.per_word;
   Cut best;
   for (int most = kMaxPackedLines; most >= panel; most /= 2) {
     const int64_t even = ceil_div(packed.extent, ceil_div(packed.extent * packed.lines_each, most));
     const int64_t width = lesser(packed.extent, round_up(even, panel / packed.lines_each));
     const int64_t lanes = round_up(width * packed.lines_each, kernels.lanes);
     const int64_t across = problem.batch * ceil_div(packed.extent, width);
-    const int64_t tallest = lesser<int64_t>(kMaxLines, kAccumulatorWords / lanes) / kMaxStripLines * kMaxStripLines;
+    const int64_t tallest = lesser<int64_t>(kMaxLines, kAccumulatorWords / lanes) / mma.strip_lines * mma.strip_lines;
     const int64_t fewest = ceil_div(broadcast.extent * broadcast.lines_each, tallest);
     for (int64_t down = fewest; down <= fewest + (4 * (threads - 1)); ++down) {
       const int64_t height =
-          lesser(broadcast.extent, round_up(ceil_div(broadcast.extent, down), kMaxStripLines / broadcast.lines_each));
-      const auto lines = static_cast<double>(round_up(height * broadcast.lines_each, kMaxStripLines / 2));
+          lesser(broadcast.extent, round_up(ceil_div(broadcast.extent, down), mma.strip_lines / broadcast.lines_each));
+      const auto lines = static_cast<double>(round_up(height * broadcast.lines_each, mma.strip_lines / 2));
       const auto wide = static_cast<double>(lanes);
-      // Two multiply-adds a cycle, which a panel of one vector has too few sums to reach.
-      const double multiply = lines * greater(wide / kernels.lanes, 1.6) / 2;
+      // A panel of one vector has too few sums to reach the full rate.
+      const double multiply = lines * greater(wide / kernels.lanes, 1.6) / mma.vectors_per_cycle;
       const double task = (depth * (multiply + (wide * packed.to_pack) + (lines * broadcast.to_broadcast))) +
                           (lines * wide * cycles_per_sum);
       // Threads never run quite level, so part of a task is spent waiting for the last.
@@ -74,7 +75,7 @@ Tiling blocked_tiling(const GemmProblem& problem, const Kernels& kernels, int th
   const Side a = side_of(problem.m, 1, problem.a, problem.is_conv);
   const Side w = side_of(problem.out_cols(), problem.gated() ? 2 : 1, problem.w, problem.is_packed);
   const Cut plain = best_cut(problem, w, a, kernels, threads, 0.5);
-  const Cut swapped = best_cut(problem, a, w, kernels, threads, 2.0);  // Its accumulators must be transposed.
+  const Cut swapped = best_cut(problem, a, w, kernels, threads, 1.0);  // Its accumulators must be transposed.
   if (swapped.cycles < plain.cycles) return {.rows = swapped.packed, .cols = swapped.broadcast, .packs_weights = false};
   return {.rows = plain.broadcast, .cols = plain.packed, .packs_weights = true};
 }

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "core/backend.hpp"
+#include "cpu/targets.hpp"
 #include "cpu/tiling.hpp"
 #include "model/checkpoint.hpp"
 #include "model/operations.hpp"
@@ -172,7 +173,7 @@ void expect_tiles_to_fit(const GemmProblem& problem, const Kernels& kernels, int
   const Tiling tiling = blocked_tiling(problem, kernels, threads);
   const int weight_lines = tiling.cols * (problem.gated() ? 2 : 1);
   const int packed = round_up(tiling.packs_weights ? weight_lines : tiling.rows, kernels.lanes);
-  const int broadcast = round_up(tiling.packs_weights ? tiling.rows : weight_lines, kMaxStripLines);
+  const int broadcast = round_up(tiling.packs_weights ? tiling.rows : weight_lines, kernels.mma.strip_lines);
   ASSERT_LE(packed, kMaxPackedLines);
   ASSERT_LE(broadcast, kMaxLines);
   ASSERT_LE(packed * broadcast, kAccumulatorWords);
@@ -182,7 +183,8 @@ void expect_tiles_to_fit(const GemmProblem& problem, const Kernels& kernels, int
 }
 
 TEST(Tiling, FitsTheScratchMemoryAtAnySize) {
-  for (const Kernels& kernels : {Kernels{4, 4}, Kernels{8, 2}, Kernels{16, 4}}) {
+  for (const Kernels& kernels :
+       {Kernels{4, 4}, Kernels{8, 2}, Kernels{16, 4}, amx_target("", {}, DType::i8, nullptr).kernels}) {
     for (int64_t m = 1; m < 10'000'000; m += m + 1) {
       for (int64_t n = 2; n < 10'000'000; n += n + 2) {
         for (const Activation activation : {Activation::none, Activation::swiglu}) {

@@ -1,5 +1,6 @@
 """The CPU back end's cache blocks and threads."""
 
+import ctypes
 import os
 import pathlib
 import random
@@ -15,6 +16,15 @@ from tilewright import reference
 
 CHANNELS_LAST = torch.channels_last
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def has_flag(flag):
+    return flag in pathlib.Path("/proc/cpuinfo").read_text().split()
+
+
+def may_use_amx():
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return has_flag("amx_tile") and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def check_targets(routes, op, *args, expected=None, slack=0.0, **kwargs):
@@ -159,6 +169,8 @@ def test_conv1d_keeps_a_nan_whose_bits_would_carry(term, channel_last):
         ("avx512_vnni", "avx512_vnni", I8),
         ("avx_vnni", "avx_vnni", I8),
         ("avx512_bf16", "avx512_bf16", BF16),
+        ("amx_bf16", "amx_bf16", BF16),
+        ("amx_int8", "amx_int8", I8),
         ("neon", "asimd", F32),
         ("neon_dot", "asimddp", I8),
         ("neon_i8mm", "i8mm", I8),
@@ -170,7 +182,7 @@ def test_the_targets_are_those_that_linux_reports(target, flag, dtype):
     x = torch.ones(32, 32, dtype=dtype)
     call = (tw.scaled_linear, x, x, torch.ones(()), torch.ones(())) if dtype == I8 else (tw.linear, x, x)
     is_offered = f"blocked:{target}" in tw.explain(*call).algos
-    assert is_offered == (flag in pathlib.Path("/proc/cpuinfo").read_text().split())
+    assert is_offered == (has_flag(flag) and (not flag.startswith("amx") or may_use_amx()))
 
 
 def output_of(script, **variables):
@@ -199,6 +211,45 @@ def test_the_thread_count_is_obeyed_and_changes_no_bit():
 def test_one_allowed_processor_starts_no_thread():
     pinned = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert output_of(pinned + WITH_NUMPY, TILEWRIGHT_NUM_THREADS="")[1] == "0"
+
+
+# Linux denies AMX to a process that has a signal stack too small for the tiles' 8 KiB.
+WITH_A_SMALL_SIGNAL_STACK = """
+import ctypes, struct
+stack = ctypes.create_string_buffer(8192)
+assert ctypes.CDLL(None).sigaltstack(struct.pack("PiN", ctypes.addressof(stack), 0, len(stack)), None) == 0
+import numpy as np, tilewright as tw
+a, one = np.random.default_rng(0).integers(-128, 128, (70, 200), dtype=np.int8), np.ones((), np.float32)
+print(np.array_equal(tw.scaled_linear(a, a, one, one, out_dtype=np.float32), a.astype(int) @ a.astype(int).T))
+print(tw.explain(tw.scaled_linear, a, a, one, one, out_dtype=np.float32).algo)
+"""
+
+
+@linux_only
+def test_a_process_that_is_denied_amx_takes_the_next_target():
+    if not may_use_amx():
+        pytest.skip("no AMX")
+    assert output_of(WITH_A_SMALL_SIGNAL_STACK) == ["True", "blocked:avx512_vnni"]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_no_target_lets_other_rows_or_threads_change_a_bit(dtype, transposed):
+    x, w = normal((300, 2500), dtype, "cpu"), normal((290, 2500), dtype, "cpu")
+    w = w.T.contiguous().T if transposed else w
+    algos = [algo for algo in tw.explain(tw.linear, x, w).algos if algo.startswith("blocked:")]
+    if not algos:
+        pytest.skip("no SIMD target")
+    threads = torch.get_num_threads()
+    try:
+        for algo in algos:
+            options = {"out_dtype": F32, "batch_invariant": True, "algo": algo}
+            whole = tw.linear(x, w, **options)
+            for rows, count in [(1, 1), (17, 3), (40, 1), (300, 5)]:
+                torch.set_num_threads(count)
+                assert torch.equal(tw.linear(x[-rows:], w, **options), whole[-rows:])
+    finally:
+        torch.set_num_threads(threads)
 
 
 WITH_TORCH = """

@@ -1,12 +1,16 @@
 // The cache-blocked matrix product. Either operand may be the packed one, and the sums' bits are the same.
 #pragma once
 
+#include "cpu/simd/amx.hpp"
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/multiply.hpp"
 #include "cpu/simd/transpose.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
+
+template <class Op>
+concept OnTiles = requires { typename Op::Unit; };
 
 template <class Op>
 class BlockedTile {
@@ -17,7 +21,7 @@ class BlockedTile {
         packs_weights_(packs_weights),
         packed_(problem, tile, packs_weights, Op::kAsStored),
         broadcast_(problem, tile, !packs_weights, Op::kAsStored),
-        width_(round_up(packed_.count(), kLanes)),
+        width_(round_up(packed_.count(), kLineUnit)),
         epilogue_(problem, tile, scratch),
         scratch_(scratch) {}
 
@@ -29,7 +33,8 @@ class BlockedTile {
       for (int chunk = 0; chunk < chunks; ++chunk) pack(chunk, begin + (chunk * depth_));
       for (int line = 0; line < broadcast_.count(); line += Op::kStrip) {
         float* acc = scratch_.acc + (packs_weights_ && k_ <= block ? 0 : line * width_);
-        for (int i = 0; packs_weights_ && end == k_ && i < Op::kStrip; ++i) epilogue_.prepare(line + i);
+        const int lines = lesser(Op::kStrip, broadcast_.count() - line);
+        for (int i = 0; packs_weights_ && end == k_ && i < lines; ++i) epilogue_.prepare(line + i);
         for (int chunk = 0; chunk < chunks; ++chunk) {
           const int64_t k = begin + (chunk * depth_);
           multiply_strip(
@@ -37,26 +42,29 @@ class BlockedTile {
               chunk + 1 < chunks ? broadcast_.ahead(line, k + depth_) : broadcast_.ahead(line + Op::kStrip, begin));
         }
         if (!packs_weights_ || end < k_) continue;
-        for (int i = 0; i < lesser(Op::kStrip, broadcast_.count() - line); ++i) {
-          epilogue_.finish(line + i, acc + (i * width_));
-        }
+        for (int i = 0; i < lines; ++i) epilogue_.finish(line + i, acc + (i * width_));
       }
     }
     if (!packs_weights_) finish_transposed();
   }
 
  private:
+  static constexpr int kLineUnit = OnTiles<Op> ? kAmxSide : kLanes;
+  static constexpr int kWordUnit = OnTiles<Op> ? kAmxSide : 4;
+  static constexpr int kPanelLines = OnTiles<Op> ? 2 * kAmxSide : kPanel;
+  static constexpr int kBlockLines = OnTiles<Op> ? kPackedWords / kChunk : kMaxPackedLines;
+
   /// A convolution's chunks divide a row of the filter if they can, so that each lies in one run of the image.
   static int chunk_depth(const GemmProblem& problem) {
     const int64_t run = problem.is_conv ? int64_t{problem.conv.filter_width} * problem.conv.channels : 0;
-    if (run < kChunk / 2 || run % (4 * ceil_div(run, kChunk)) != 0) return kChunk * Op::kPerWord;
+    if (OnTiles<Op> || run < kChunk / 2 || run % (4 * ceil_div(run, kChunk)) != 0) return kChunk * Op::kPerWord;
     return static_cast<int>(run / ceil_div(run, kChunk));
   }
 
   /// A narrow block is deeper, so that the broadcast operand is read in longer runs.
-  [[nodiscard]] int64_t block_depth() const { return kMaxPackedLines / width_ * depth_; }
+  [[nodiscard]] int64_t block_depth() const { return kBlockLines / width_ * depth_; }
   [[nodiscard]] int depth_at(int64_t k) const { return static_cast<int>(lesser<int64_t>(depth_, k_ - k)); }
-  [[nodiscard]] int words_at(int64_t k) const { return round_up(ceil_div(depth_at(k), Op::kPerWord), 4); }
+  [[nodiscard]] int words_at(int64_t k) const { return round_up(ceil_div(depth_at(k), Op::kPerWord), kWordUnit); }
   [[nodiscard]] float* panel_at(int chunk, int line) const {
     return scratch_.packed + (((chunk * width_) + line) * kChunk);
   }
@@ -70,11 +78,12 @@ class BlockedTile {
 
   void pack(int chunk, int64_t k) {
     const int words = words_at(k);
-    if (packed_.side_by_side()) return pack_across(chunk, k, words);
-    for (int line = 0; line < width_; line += kPanel) {
-      const int width = lesser(kPanel, width_ - line);
+    const bool across = packed_.side_by_side();
+    if (across) pack_across(chunk, k, words);
+    for (int line = 0; line < width_; line += kPanelLines) {
+      const int width = lesser(kPanelLines, width_ - line);
       float* panel = panel_at(chunk, line);
-      for (int i = 0; i < width; i += kLanes) {
+      for (int i = 0; i < width && !across; i += kLanes) {
         const Strip strip = strip_of(packed_, line + i, kLanes, k);
         for (int word = 0; word < words; word += 4) {
           transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width) + i, width * 4);
@@ -91,16 +100,49 @@ class BlockedTile {
 
   void pack_across(int chunk, int64_t k, int words) {
     for (int word = 0; word < words; ++word) {
-      packed_.load_across(0, width_, k + word, scratch_.strip);
+      packed_.load_across(width_, k + (word * Op::kPerWord), scratch_.strip);
       for (int lane = 0; lane < width_; lane += kLanes) {
-        const int line = lane / kPanel * kPanel;
+        const int line = lane / kPanelLines * kPanelLines;
         store(load(scratch_.strip + lane),
-              panel_at(chunk, line) + (word * lesser(kPanel, width_ - line)) + lane - line);
+              panel_at(chunk, line) + (word * lesser(kPanelLines, width_ - line)) + lane - line);
       }
     }
   }
 
-  void multiply_strip(int line, int chunk, int64_t k, float* acc, const Ahead& ahead) {
+  /// A tile product is too short to prefetch a strip by itself, so the panels share that. The strips likewise share the
+  /// lines that will be packed next.
+  void multiply_strip(int line, int chunk, int64_t k, float* acc, const Ahead& ahead)
+    requires OnTiles<Op>
+  {
+    const int lines = round_up(lesser(Op::kStrip, broadcast_.count() - line), kAmxSide);
+    const int panels = ceil_div(width_, kPanelLines);
+    const int strips = ceil_div(broadcast_.count(), Op::kStrip);
+    const int64_t next = k + block_depth();
+    const int of_strip = ceil_div(Op::kStrip, panels);
+    const int of_panel = next < k_ ? ceil_div(kPanelLines, strips) : 0;
+    // A copy is aligned and fills L1's sets evenly, which pays if several panels read it.
+    Strip strip = panels == 1 ? broadcast_.tiles_in_place(line, lines, k, depth_at(k)) : Strip{};
+    if (strip.words == nullptr) strip = strip_of(broadcast_, line, lines, k);
+    TileProduct product{.strip = strip,
+                        .words = words_at(k),
+                        .pitch = width_,
+                        .first = k == 0,
+                        .next_strip = {.ahead = ahead},
+                        .next_block = {.ahead = of_panel > 0 ? packed_.ahead(0, next) : Ahead{}}};
+    for (int lane = 0; lane < width_; lane += kPanelLines) {
+      product.panel = panel_at(chunk, lane);
+      product.acc = acc + lane;
+      product.next_strip.first = lane / kPanelLines * of_strip;
+      product.next_strip.lines = lesser(of_strip, Op::kStrip - product.next_strip.first);
+      product.next_block.first = lane + (line / Op::kStrip * of_panel);
+      product.next_block.lines = lesser(of_panel, lane + kPanelLines - product.next_block.first);
+      Op::multiply(product, lines, width_ - lane);
+    }
+  }
+
+  void multiply_strip(int line, int chunk, int64_t k, float* acc, const Ahead& ahead)
+    requires(!OnTiles<Op>)
+  {
     const int words = words_at(k);
     const Strip strip = strip_of(broadcast_, line, Op::kStrip, k);
     float corrections[Op::kStrip] = {};
@@ -135,8 +177,8 @@ class BlockedTile {
   void finish_transposed() {
     constexpr int kPitch = kMaxLines + kSlack;
     for (int row = 0; row < packed_.count(); row += 4) {
-      for (int line = 0; line < broadcast_.count(); line += 4) {
-        transpose_four(scratch_.acc + (line * width_) + row, width_, 4, scratch_.turned + line, kPitch);
+      for (int line = 0; line < broadcast_.count(); line += kLanes) {
+        transpose_blocks<Floats>(scratch_.acc + (line * width_) + row, width_ * 4, scratch_.turned + line, kPitch * 4);
       }
       for (int i = 0; i < lesser(4, packed_.count() - row); ++i) {
         epilogue_.finish(row + i, scratch_.turned + (i * kPitch));
@@ -155,7 +197,13 @@ class BlockedTile {
 
 template <class Op>
 void blocked_with(const GemmProblem& problem, const Tile& tile, bool packs_weights, Scratch& scratch) {
-  BlockedTile<Op>(problem, tile, packs_weights, scratch).run();
+  BlockedTile<Op> blocked(problem, tile, packs_weights, scratch);
+  if constexpr (OnTiles<Op>) {
+    const typename Op::Unit configured;
+    blocked.run();
+  } else {
+    blocked.run();
+  }
 }
 
 inline void blocked(const GemmProblem& problem, const Tile& tile, bool packs_weights, Scratch& scratch) {

@@ -11,6 +11,10 @@
 #include "cpu/simd/stream.hpp"
 #include "cpu/simd/transpose.hpp"
 
+#ifdef TW_HAS_AMX
+#include "cpu/simd/isa/amx.hpp"
+#endif
+
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 extern constinit const InstructionSet instruction_set{
@@ -30,9 +34,14 @@ extern constinit const InstructionSet instruction_set{
     .blocked_int8_dot = blocked_with<Int8DotOp>,
 #ifdef TW_HAS_INT8_MATRIX
     .blocked_int8_matrix = blocked_with<Int8MatrixOp>,
+#elif defined(TW_HAS_AMX)
+    .blocked_int8_matrix = blocked_with<AmxOp<TileUnit, DType::i8>>,
 #endif
 #ifdef TW_HAS_BF16_DOT
     .blocked_bf16_dot = blocked_with<Bf16DotOp>,
+#endif
+#ifdef TW_HAS_AMX
+    .blocked_bf16_matrix = blocked_with<AmxOp<TileUnit, DType::bf16>>,
 #endif
 };
 

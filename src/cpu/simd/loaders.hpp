@@ -33,6 +33,24 @@ void copy_elements(const uint8_t* from, int64_t stride, int count, float* to) {
   for (int i = 0; i < bytes; i += sizeof(Element)) store(load<Element>(from + (i * stride)), target + i);
 }
 
+/// Makes a word for each of `count` lines that lie side by side, from the first `depth` of its elements, which are
+/// `stride` apart. Zeros fill the rest of the word.
+template <class Element>
+void interleave_elements(const uint8_t* from, int64_t stride, int depth, int count, float* to) {
+  constexpr int kSize = sizeof(Element);
+  int i = 0;
+  for (; depth * kSize == 4 && i + kLanes <= count; i += kLanes) {
+    Words words{};
+    TW_UNROLL_ALL
+    for (int l = 0; l < 4 / kSize; ++l) {
+      const uint8_t* const line = from + (((l * stride) + i) * kSize);
+      words |= (kSize == 1 ? load_int8_as_words(line) & 0xFFU : load_uint16_as_words(line)) << (8 * kSize * l);
+    }
+    store(words, to + i);
+  }
+  for (; i < count; ++i) copy_elements<Element>(from + (i * kSize), stride, depth, to + i);
+}
+
 TW_SIMD_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
   return weight.codes + (((row * row_pitch(weight.k, format)) + k) * format.bits / 8);
 }
@@ -136,10 +154,9 @@ TW_SIMD_INLINE void widen_lines(const uint8_t* from, int64_t spacing, int lines,
 
 /// Part of a few rows of the im2col matrix, straight from the image. Taps that touch in memory are copied as one run.
 template <DType Type>
-void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int rows, int64_t k, int count, float* to,
-                    int pitch) {
-  const ConvGeometry conv = problem.conv;
-  im2col::Anchor anchors[kMaxLanes];
+void gather_patches(const ConvGeometry conv, const uint8_t* image, int64_t row, int rows, int64_t k, int count,
+                    float* to, int pitch) {
+  im2col::Anchor anchors[2 * kAmxSide];
   const int32_t last_x = last_anchor_x(conv);
   for (int i = 0; i < rows; ++i) {
     anchors[i] = i == 0 || anchors[i - 1].x == last_x
@@ -148,7 +165,6 @@ void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int 
                                       anchors[i - 1].y, anchors[i - 1].x + conv.stride_w};
   }
   const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_x;
-  const uint8_t* image = address(problem.a.data, Type, group * problem.a.batch_stride);
   const bool touching = taps_touch(conv);
   im2col::Tap tap = im2col::tap_of(conv, k);
   for (int done = 0; done < count;) {
@@ -184,6 +200,13 @@ void gather_patches(const GemmProblem& problem, int64_t group, int64_t row, int 
     tap.c = 0;
     if (touching || ++tap.s == conv.filter_width) tap = im2col::next_filter_row(conv, tap);
   }
+}
+
+/// The geometry of a bf16 image whose pairs of channels are taken as single words. All that it halves must be even.
+inline ConvGeometry in_pairs(ConvGeometry conv) {
+  conv.channels /= 2;
+  for (int64_t* stride : {&conv.image_stride, &conv.frame_stride, &conv.row_stride, &conv.pixel_stride}) *stride /= 2;
+  return conv;
 }
 
 /// Evenly spaced lines of words.
@@ -224,18 +247,13 @@ class Lines {
   void load(int line, int lines, int64_t k, int depth, int words, float* to, int pitch = kChunk) const {
     const int present = greater(0, lesser(lines, count_ - line));
     const bool integers = !packed_ && matrix_.dtype == DType::i8;
-    if (patches_ && present > 0) {
-      const auto gather = matrix_.dtype == DType::f32    ? gather_patches<DType::f32>
-                          : matrix_.dtype == DType::bf16 ? gather_patches<DType::bf16>
-                                                         : gather_patches<DType::f16>;
-      gather(problem_, batch_, first_ + line, present, k, depth, to, pitch);
-    }
+    if (patches_ && present > 0) load_patches(line, present, k, depth, to, pitch);
     for (int i = 0; i < present && !patches_ && depth > 0; ++i) {
       const int64_t offset = offset_of(matrix_, batch_, row_of(line + i), k);
-      if (packed_) {
-        visit(problem_.packed.format, [&](auto format) {
-          decode_weights(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
-        });
+      if (packed_ && as_stored_) {
+        decode_to_bf16(row_of(line + i), k, depth, to + (i * pitch));
+      } else if (packed_) {
+        decode(row_of(line + i), k, depth, to + (i * pitch));
       } else if (as_stored_) {
         (integers ? copy_elements<uint8_t> : copy_elements<uint16_t>)(address(matrix_.data, matrix_.dtype, offset),
                                                                       matrix_.col_stride, depth, to + (i * pitch));
@@ -277,15 +295,38 @@ class Lines {
     return strip.pitch % kCacheWayWords != 0 ? strip : Strip{};
   }
 
-  /// Whether memory holds one float of each line side by side, as a packed panel does.
-  [[nodiscard]] bool side_by_side() const {
-    return !packed_ && !patches_ && !as_stored_ && count_ == half_ && matrix_.row_stride == 1 &&
-           matrix_.col_stride != 1 && matrix_.dtype != DType::i8 && block_scales_.data == nullptr;
+  /// The same for whole tile registers of stored elements, if each of their rows is one cache line.
+  [[nodiscard]] Strip tiles_in_place(int line, int lines, int64_t k, int depth) const {
+    constexpr int kRowBytes = 4 * kAmxSide;
+    if (packed_ || patches_ || matrix_.col_stride != 1 || depth == 0 || line + lines > half_) return {};
+    const int size = size_of(matrix_.dtype);
+    const uint8_t* const start = address(matrix_.data, matrix_.dtype, offset_of(matrix_, batch_, first_ + line, k));
+    const int64_t pitch = matrix_.row_stride * size;
+    if (reinterpret_cast<uintptr_t>(start) % kRowBytes != 0 || pitch % kRowBytes != 0 || depth * size % kRowBytes != 0)
+      return {};
+    return {reinterpret_cast<const float*>(start), pitch / 4};
   }
 
-  void load_across(int line, int lines, int64_t k, float* to) const {
-    const int present = k < problem_.k ? lesser(lines, count_ - line) : 0;
-    if (present > 0) widen(matrix_.data, matrix_.dtype, offset_of(matrix_, batch_, first_ + line, k), 1, present, to);
+  /// Whether memory holds one element of each line side by side, as a packed panel holds words.
+  [[nodiscard]] bool side_by_side() const {
+    return !packed_ && !patches_ && count_ == half_ && matrix_.row_stride == 1 && matrix_.col_stride != 1 &&
+           (as_stored_ || matrix_.dtype != DType::i8) && block_scales_.data == nullptr;
+  }
+
+  /// The word that starts at k, from each of the first `lines` lines.
+  void load_across(int lines, int64_t k, float* to) const {
+    const int present = k < problem_.k ? count_ : 0;
+    if (present > 0) {
+      const int64_t offset = offset_of(matrix_, batch_, first_, k);
+      if (as_stored_) {
+        const auto depth = static_cast<int>(lesser<int64_t>(per_word(), problem_.k - k));
+        (matrix_.dtype == DType::i8 ? interleave_elements<uint8_t>
+                                    : interleave_elements<uint16_t>)(address(matrix_.data, matrix_.dtype, offset),
+                                                                     matrix_.col_stride, depth, present, to);
+      } else {
+        widen(matrix_.data, matrix_.dtype, offset, 1, present, to);
+      }
+    }
     if (present < lines) fill(to + present, lines - present, 0.0F);
   }
 
@@ -295,7 +336,7 @@ class Lines {
       const FormatInfo format = info_of(problem_.packed.format);
       const int64_t pitch = row_pitch(problem_.k, format);
       return {reinterpret_cast<uintptr_t>(problem_.packed.codes) + (((row_of(line) * pitch) + k) * format.bits / 8),
-              pitch * format.bits / 8, 2 * format.bits};
+              pitch * format.bits / 8, 2 * format.bits * per_word()};
     }
     if (patches_) return patches_ahead(line, k);
     if (matrix_.col_stride != 1) return {reinterpret_cast<uintptr_t>(this), 0, 0};
@@ -306,8 +347,34 @@ class Lines {
 
  private:
   [[nodiscard]] int per_word() const {
-    if (as_stored_) return matrix_.dtype == DType::i8 ? 4 : 2;
+    if (as_stored_) return !packed_ && matrix_.dtype == DType::i8 ? 4 : 2;
     return !packed_ && matrix_.dtype == DType::i8 ? 2 : 1;
+  }
+
+  void load_patches(int line, int lines, int64_t k, int depth, float* to, int pitch) const {
+    const uint8_t* const image = address(matrix_.data, matrix_.dtype, batch_ * matrix_.batch_stride);
+    if (as_stored_) {
+      return gather_patches<DType::f32>(in_pairs(problem_.conv), image, first_ + line, lines, k / 2, depth / 2, to,
+                                        pitch);
+    }
+    const auto gather = matrix_.dtype == DType::f32    ? gather_patches<DType::f32>
+                        : matrix_.dtype == DType::bf16 ? gather_patches<DType::bf16>
+                                                       : gather_patches<DType::f16>;
+    gather(problem_.conv, image, first_ + line, lines, k, depth, to, pitch);
+  }
+
+  void decode(int64_t row, int64_t k, int depth, float* to) const {
+    visit(problem_.packed.format, [&](auto format) { decode_weights(format, problem_.packed, row, k, depth, to); });
+  }
+
+  void decode_to_bf16(int64_t row, int64_t k, int depth, float* to) const {
+    alignas(64) float values[kChunk];
+    to[(depth - 1) / 2] = 0.0F;
+    for (int done = 0; done < depth; done += kChunk) {
+      const int count = lesser(kChunk, depth - done);
+      decode(row, k + done, count, values);
+      narrow(values, count, to, DType::bf16, done, 1);
+    }
   }
 
   /// k is a multiple of the lanes, so no vector crosses a block. The last one may reach into the line's padding.
@@ -325,7 +392,7 @@ class Lines {
     const int64_t offset = (batch_ * matrix_.batch_stride) + im2col::anchor_of(conv, first_ + line).offset +
                            im2col::offset_of(conv, im2col::tap_of(conv, k));
     return {reinterpret_cast<uintptr_t>(matrix_.data) + (offset * size), conv.stride_w * conv.pixel_stride * size,
-            16 * size};
+            16 * size * per_word()};
   }
 
   const GemmProblem& problem_;

@@ -75,6 +75,8 @@ TW_SIMD_INLINE void widen_as(const uint8_t* from, int64_t stride, int count, flo
   for (int i = 0; i < count; ++i) {
     if constexpr (Type == DType::i8) {
       to[i] = static_cast<int8_t>(from[i * stride]);
+    } else if constexpr (Type == DType::f32) {
+      store(load<uint32_t>(from + (i * stride * kSize)), to + i);  // It may be a pair of bf16, which is less aligned.
     } else {
       to[i] = Type == DType::e4m3 ? from_e4m3(from[i * stride]) : load_float(from, Type, i * stride);
     }

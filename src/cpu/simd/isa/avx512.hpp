@@ -35,6 +35,7 @@ TW_SIMD_INLINE void accumulate_int8(Floats a, Floats b, Floats& sum) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+#define TW_HAS_AMX
 #define TW_HAS_BF16_DOT
 
 /// Adds each lane's two products of bf16 to its float. Subnormal inputs and sums count as zero. AVX2 lacks this.
