@@ -16,10 +16,23 @@ struct ClampOffsets {
   [[nodiscard]] TW_FN int32_t span() const { return ceil_div(entries, kMostScanSpans); }
   [[nodiscard]] TW_FN int64_t count() const { return ceil_div(entries, span()); }
 
+  /// Many loads are in flight at once, since one after another they would take longer than a small product.
+  template <class Index>
+  [[nodiscard]] TW_FN int64_t largest_before(int32_t end) const {
+    constexpr int kInFlight = 32;
+    const TW_GLOBAL Index* const values = static_cast<const TW_GLOBAL Index*>(given.data);
+    Index largest = 0;
+    TW_NO_UNROLL
+    for (int32_t first = 0; first < end; first += kInFlight) {
+      TW_UNROLL
+      for (int i = 0; i < kInFlight; ++i) largest = greater(largest, values[lesser(first + i, end - 1) * given.stride]);
+    }
+    return largest;
+  }
+
   TW_FN void operator()(int64_t index) const {
     const int32_t first = static_cast<int32_t>(index) * span();
-    int64_t largest = 0;
-    for (int32_t at = 0; at < first; ++at) largest = greater(largest, index_or(given, at, 0));
+    int64_t largest = given.dtype == DType::i32 ? largest_before<int32_t>(first) : largest_before<int64_t>(first);
     for (int32_t at = first; at < lesser(first + span(), entries); ++at) {
       largest = greater(largest, index_or(given, at, 0));
       offsets[at] = static_cast<int32_t>(lesser<int64_t>(largest, rows));
