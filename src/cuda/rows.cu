@@ -20,12 +20,13 @@ TW_DEVICE void prefetch(const VectorRef& weight, int cols) {
   }
 }
 
-template <DType Type>
-__global__ void __launch_bounds__(rows::kThreads, 3)
+/// Threads that hold fewer chunks leave room for one more block, and so keep as many bytes in flight.
+template <DType Type, int Held>
+__global__ void __launch_bounds__(rows::kThreads, Held == rows::kHeld ? 3 : 4)
     rms_norm_one_pass(const __grid_constant__ rows::NormParams params) {
   __shared__ rows::Sums sums;
   prefetch(params.weight, params.cols);
-  rows::rms_norm<Gpu, Type>(params, Gpu::thread_id(), &sums);
+  rows::rms_norm<Gpu, Type, Held>(params, Gpu::thread_id(), &sums);
 }
 
 template <DType Type>
@@ -48,7 +49,13 @@ void launch_teams(void (*kernel)(Params), const Params& params, const LaunchCont
 }
 
 void launch_rms_norm(const rows::NormParams& params, const LaunchContext& context) {
-  const auto pick = [](auto type) { return &rms_norm_one_pass<decltype(type)::value>; };
+  constexpr int kFewer = rows::kHeld - 1;
+  const bool holds_fewer = params.in_chunks && params.cols <= (kFewer * kChunkBytes / size_of(params.x.dtype))
+                                                                  << params.teams.thread_bits;
+  const auto pick = [&](auto type) {
+    constexpr DType kType = decltype(type)::value;
+    return holds_fewer ? rms_norm_one_pass<kType, kFewer> : rms_norm_one_pass<kType, rows::kHeld>;
+  };
   launch_teams(visit_float_type(params.x.dtype, pick), params, context);
 }
 

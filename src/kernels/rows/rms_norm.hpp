@@ -1,6 +1,7 @@
 // The `one_pass` kernel of rms_norm, for every GPU. A team keeps its row in registers while the squares are summed.
 #pragma once
 
+#include "kernels/epilogue/stock.hpp"
 #include "kernels/rows/teams.hpp"
 
 namespace tilewright::rows {
@@ -16,7 +17,8 @@ struct NormParams {
   int32_t cols;
   float eps, weight_offset;
   Activation activation;
-  bool in_chunks;  ///< Rows are whole aligned chunks of x's type. So is the weight, unless it is aligned fp32.
+  bool in_chunks;         ///< Rows are whole aligned chunks of x's type. So is the weight, unless it is aligned fp32.
+  bool interleaves_rows;  ///< Neighbours in memory belong to different rows, and so do neighbouring threads.
 };
 
 template <DType Type>
@@ -72,25 +74,25 @@ struct NormChunks {
   }
 };
 
-template <class Gpu, DType Type>
+template <class Gpu, int Held, DType Type>
 TW_DEVICE void normalize_chunks(const TW_THREAD NormParams& params, NormChunks<Type> row, Member member, ThreadId id,
                                 TW_SHARED Sums* sums) {
   const int chunks = member.has_row ? params.cols / NormChunks<Type>::kCount : 0;
-  const int beyond = member.place + (kHeld * member.threads);
-  Array<typename NormChunks<Type>::Loaded, kHeld> held{};
+  const int beyond = member.place + (Held * member.threads);
+  Array<typename NormChunks<Type>::Loaded, Held> held{};
   TW_UNROLL
-  for (int i = 0; i < kHeld; ++i) {
+  for (int i = 0; i < Held; ++i) {
     if (member.place + (i * member.threads) < chunks) held[i] = row.load(member.place + (i * member.threads));
   }
   float squares = 0;
   TW_NO_UNROLL
   for (int chunk = beyond; chunk < chunks; chunk += member.threads) squares += row.squares(row.load(chunk));
   TW_UNROLL
-  for (int i = 0; i < kHeld; ++i) squares += row.squares(held[i]);
+  for (int i = 0; i < Held; ++i) squares += row.squares(held[i]);
   squares = sum_of_team<Gpu>(squares, id, member.threads, sums);
   const float factor = inverse_rms(squares, static_cast<float>(params.cols), params.eps);
   TW_UNROLL
-  for (int i = 0; i < kHeld; ++i) {
+  for (int i = 0; i < Held; ++i) {
     const int chunk = member.place + (i * member.threads);
     if (chunk < chunks) row.store(params, chunk, held[i], factor);
   }
@@ -98,24 +100,78 @@ TW_DEVICE void normalize_chunks(const TW_THREAD NormParams& params, NormChunks<T
   for (int chunk = beyond; chunk < chunks; chunk += member.threads) row.store(params, chunk, row.load(chunk), factor);
 }
 
-template <class Gpu, DType Type>
+/// A thread's elements of a row that may have any type and stride. Several are in flight at once.
+struct NormElements {
+  TW_STATIC int kCount = 8;
+  using Floats = Array<float, kCount>;
+
+  int first, step, count;
+
+  /// An absent row holds zeros.
+  [[nodiscard]] TW_DEVICE Floats load(RowRef row) const {
+    if (row.data == nullptr) return {};
+    return load_vec<kCount>(row.data, row.dtype, row.start + (first * row.stride), step * row.stride, count);
+  }
+
+  [[nodiscard]] TW_DEVICE Floats sums(const TW_THREAD NormRows& rows) const {
+    Floats h = load(rows.x);
+    const Floats residual = load(rows.residual);
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i) h[i] += residual[i];
+    return h;
+  }
+
+  TW_DEVICE void store(RowRef row, Floats values) const {
+    store_vec(MatrixRef{row.data, 0, 0, step * row.stride, row.dtype}, row.start + (first * row.stride), count, values);
+  }
+};
+
+template <class Gpu>
+TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, const TW_THREAD NormRows& rows, Member member,
+                                  ThreadId id, TW_SHARED Sums* sums) {
+  constexpr int kCount = NormElements::kCount;
+  const int own = member.has_row ? ceil_div(params.cols - member.place, member.threads) : 0;
+  float squares = 0;
+  TW_NO_UNROLL
+  for (int done = 0; done < own; done += kCount) {
+    const NormElements elements{member.place + (done * member.threads), member.threads, lesser(own - done, kCount)};
+    const NormElements::Floats h = elements.sums(rows);
+    float run = 0;
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i) run = fused_multiply_add(h[i], h[i], run);
+    squares += run;
+  }
+  const float factor =
+      inverse_rms(sum_of_team<Gpu>(squares, id, member.threads, sums), static_cast<float>(params.cols), params.eps);
+  TW_NO_UNROLL
+  for (int done = 0; done < own; done += kCount) {
+    const NormElements elements{member.place + (done * member.threads), member.threads, lesser(own - done, kCount)};
+    NormElements::Floats values = elements.sums(rows);
+    if (rows.sum.data != nullptr) elements.store(rows.sum, values);
+    const NormElements::Floats weight = elements.load(rows.weight);
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = values[i] * factor * (params.weight_offset + weight[i]);
+    visit(params.activation, ActivateAll<kCount, false>{values.items});
+    elements.store(rows.out, values);
+  }
+}
+
+/// With fewer than kHeld, the rows must be in chunks.
+template <class Gpu, DType Type, int Held = kHeld>
 TW_DEVICE void rms_norm(const TW_THREAD NormParams& params, ThreadId id, TW_SHARED Sums* sums) {
+  if (params.interleaves_rows) {
+    const auto teams = static_cast<uint32_t>(kThreads >> params.teams.thread_bits);
+    id.local = ((id.local % teams) << params.teams.thread_bits) + (id.local / teams);
+  }
   const Member member = member_of(params.teams, id);
   int batch = member.row;
   const int row = params.rows_per_batch.divmod(batch);
   const NormRows own{row_of(params.x, batch, row), row_of(params.residual, batch, row), row_of(params.out, batch, row),
                      row_of(params.sum, batch, row), row_of(params.weight)};
   Gpu::pdl_wait();
-  if (params.in_chunks) return normalize_chunks<Gpu>(params, NormChunks<Type>{own}, member, id, sums);
-
-  const int cols = member.has_row ? params.cols : 0;
-  const float squares = sum_of_squares(own.x, own.residual, member.place, member.threads, cols);
-  const float factor =
-      inverse_rms(sum_of_team<Gpu>(squares, id, member.threads, sums), static_cast<float>(params.cols), params.eps);
-  TW_NO_UNROLL
-  for (int col = member.place; col < cols; col += member.threads) {
-    normalize(own, col, factor, params.weight_offset, params.activation);
-  }
+  if (Held < kHeld || params.in_chunks)
+    return normalize_chunks<Gpu, Held>(params, NormChunks<Type>{own}, member, id, sums);
+  normalize_elements<Gpu>(params, own, member, id, sums);
 }
 
 }  // namespace tilewright::rows

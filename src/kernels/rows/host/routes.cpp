@@ -67,13 +67,12 @@ class NormRoute final : public KernelRoute<CountedRoute<RmsNormProblem>, rows::N
     return greater(problem.rows, problem.cols) > kMostIndices ? "its indices are 32-bit" : "";
   }
 
-  /// Where neighbours in memory belong to different rows, a thread for each row reads them together.
-  [[nodiscard]] bool is_preferred(const RmsNormProblem& problem, const DeviceFacts& /*device*/) const override {
-    return problem.x.strides[0] != 1 || problem.rows < kEnoughThreads / 8;
-  }
-
   void launch(const RmsNormProblem& problem, const Plan& plan, const LaunchContext& context) const override {
-    const int64_t threads = ceil_div(chunks_in(problem.cols, problem.x.dtype), plan.settings<int>());
+    const bool interleaves_rows = problem.x.strides[0] == 1 && problem.cols > 1 && problem.x.col_stride != 1;
+    int64_t threads = ceil_div(chunks_in(problem.cols, problem.x.dtype), plan.settings<int>());
+    // A block takes as many of such rows as leaves enough blocks, up to one for each lane of a warp.
+    if (interleaves_rows)
+      threads = lesser(threads, greater<int64_t>(kEnoughThreads / 2 / problem.rows, rows::kThreads / 32));
     run({.x = as_matrix(problem.x),
          .residual = as_matrix(problem.residual),
          .out = as_matrix(problem.out),
@@ -85,7 +84,8 @@ class NormRoute final : public KernelRoute<CountedRoute<RmsNormProblem>, rows::N
          .eps = problem.eps,
          .weight_offset = problem.weight_offset,
          .activation = problem.activation,
-         .in_chunks = in_chunks(problem)},
+         .in_chunks = in_chunks(problem),
+         .interleaves_rows = interleaves_rows},
         context);
   }
 
