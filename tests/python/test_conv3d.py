@@ -29,6 +29,8 @@ LAYERS = [
     (1, 16, (1, 9, 8), 72, (3, 3, 3), 1, CAUSAL, 1, 1),
     (2, 64, (5, 3, 4), 128, (3, 1, 1), (2, 1, 1), 0, 1, 1),
     (2, 32, (3, 6, 7), 3, (1, 3, 3), 1, (0, 0, 1, 1, 1, 1), 1, 1),
+    (2, 40, (5, 9, 35), 3, (3, 3, 3), 1, CAUSAL, 1, 1),
+    (2, 136, (7, 6, 7), 5, (2, 3, 3), (2, 1, 2), (1, 2, 1, 1, 0, 1), (3, 1, 1), 1),
     (2, 24, (2, 5, 5), 16, (1, 1, 1), 1, 0, 1, 1),
     (3, 3, (4, 28, 14), 48, (2, 14, 14), (2, 14, 14), 0, 1, 1),
     (1, 128, (6, 7, 8), 16, (2, 3, 2), (2, 1, 3), (1, 3, 0, 2, 2, 1), (3, 2, 1), 2),
@@ -38,6 +40,7 @@ LAYERS = [
 GPU_LAYERS = [
     (1, 96, (4, 48, 104), 96, (3, 3, 3), 1, CAUSAL, 1, 1),
     (2, 192, (4, 30, 52), 192, (3, 3, 3), 1, (0, 0, 1, 1, 1, 1), 1, 1),
+    (1, 96, (4, 120, 208), 3, (3, 3, 3), 1, CAUSAL, 1, 1),
     (1, 384, (1, 30, 52), 384, (3, 3, 3), 1, CAUSAL, 1, 1),
     (3, 64, (9, 31, 33), 136, (3, 3, 3), 2, 1, 1, 1),
 ]
@@ -53,7 +56,7 @@ def operands(layer, dtype, device):
 @pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=pytest.mark.sanitize), F16, F32], ids=name_of)
 @pytest.mark.parametrize("layer", LAYERS, ids=name_of)
 def test_integers_are_exact(device, layer, dtype):
-    options = {"precision": "fast"}  # TF32 holds these integers, and Hopper's kernel then takes fp32 too.
+    options = {"precision": "fast"}  # TF32 holds these integers.
     check(tw.conv3d, *operands(layer, dtype, device), order=CHANNELS_LAST, options=options)
 
 

@@ -264,8 +264,11 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
   }
 
   /// From half a GEMM step of channels and a whole tile of filters, a GEMM body wastes too little to beat.
-  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return problem.conv.channels < kMostChannels || problem.n < 128 || problem.batch > 1;
+  /// Hopper's also wins where large filters leave room for few of these blocks.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
+    if (problem.batch > 1) return true;
+    if (device.architecture == 90 && problem.conv.channels > 16 && problem.k > 500 && problem.n > 32) return false;
+    return problem.conv.channels < kMostChannels || problem.n < 128;
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {

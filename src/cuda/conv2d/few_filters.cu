@@ -1,5 +1,6 @@
 // The route "few_filters". Each pixel of a patch goes once, straight from memory, against every tap of every filter.
-// The products meet in shared memory, where each output adds up those of its neighbours.
+// The products meet in shared memory, where each output adds up those of its neighbours. A filter's frames count as
+// further channels.
 #include "cuda/conv2d/thin.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
@@ -16,12 +17,12 @@ struct FewFilters {
   Layer layer;
   Tiling tiling;
   int patch_height;
-  int steps;  ///< Each step takes 32 channels.
+  int steps;  ///< A frame has this many, and each takes 32 channels.
   int tiles;
 
   // Shared memory holds the filters, in the order that lanes read them, and then each column's products.
   [[nodiscard]] TW_FN int columns() const { return layer.taps() * layer.filters; }
-  [[nodiscard]] TW_FN int filter_chunks() const { return steps * tiles * 32; }
+  [[nodiscard]] TW_FN int filter_chunks() const { return layer.conv.filter_depth * steps * tiles * 32; }
   [[nodiscard]] TW_FN int column_pitch() const { return (patch_height * kPatchWidth) + 4; }
   [[nodiscard]] int shared_bytes() const { return (filter_chunks() * kChunkBytes) + (columns() * column_pitch() * 4); }
 };
@@ -31,10 +32,11 @@ TW_DEVICE void load_filters(const FewFilters& params, Chunk* filters) {
   const Layer& layer = params.layer;
   for (int i = static_cast<int>(threadIdx.x); i < params.filter_chunks(); i += kThreads) {
     const int column = (i / 32 % Tiles * 8) + (i % 32 / 4);
-    const int channel = (i / 32 / Tiles * 32) + (i % 4 * 8);
+    const int step = i / 32 / Tiles;
+    const int channel = (step % params.steps * 32) + (i % 4 * 8);
+    const int tap = (step / params.steps * layer.taps()) + (column % layer.taps());
     const auto* const source = static_cast<const uint16_t*>(layer.w.data) +
-                               (column / layer.taps() * layer.w.row_stride) +
-                               (column % layer.taps() * layer.conv.channels) + channel;
+                               (column / layer.taps() * layer.w.row_stride) + (tap * layer.conv.channels) + channel;
     const bool real = column < params.columns() && channel < layer.conv.channels;
     ptx::cp_async_16(static_cast<uint32_t>(__cvta_generic_to_shared(filters + i)), source, real ? kChunkBytes : 0);
   }
@@ -42,19 +44,12 @@ TW_DEVICE void load_filters(const FewFilters& params, Chunk* filters) {
   ptx::cp_async_wait_group<0>();
 }
 
-/// One warp's 16 pixels, from the patch's pixel `first`. A thread's 8 channels are its share of k in two MMAs.
+/// A thread has two pixels of one frame. Its 8 channels of each are its share of k in two MMAs.
 template <DType Type, int Tiles>
-TW_DEVICE void multiply(const FewFilters& params, Tiling::Corner corner, int first, const Chunk* filters,
-                        float* products) {
+TW_DEVICE void multiply_frame(const FewFilters& params, const uint16_t* const (&sources)[2], const int (&channels)[2],
+                              const Chunk* filters, float (&acc)[Tiles][4]) {
   constexpr int kInFlight = 4;
-  const Layer& layer = params.layer;
   const int lane = static_cast<int>(threadIdx.x % 32);
-  const int y = (corner.y * layer.conv.stride_h) - layer.conv.pad_top + (first / kPatchWidth);
-  const int x = (corner.x * layer.conv.stride_w) - layer.conv.pad_left + (first % kPatchWidth) + (lane / 4);
-  const uint16_t* const sources[2] = {layer.pixel<2>(corner.image, y, x), layer.pixel<2>(corner.image, y, x + 8)};
-  const int channels[2] = {layer.holds(y, x) ? layer.conv.channels : 0,
-                           layer.holds(y, x + 8) ? layer.conv.channels : 0};
-  float acc[Tiles][4] = {};
   for (int step = 0; step < params.steps; step += kInFlight) {
     Chunk pixels[kInFlight][2];
     TW_UNROLL
@@ -75,6 +70,27 @@ TW_DEVICE void multiply(const FewFilters& params, Tiling::Corner corner, int fir
                                 {filter.word[k], filter.word[k + 1]});
       }
     }
+  }
+}
+
+/// One warp's 16 pixels, from the patch's pixel `first`.
+template <DType Type, int Tiles>
+TW_DEVICE void multiply(const FewFilters& params, Tiling::Corner corner, int first, const Chunk* filters,
+                        float* products) {
+  const Layer& layer = params.layer;
+  const ConvGeometry& conv = layer.conv;
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int y = (corner.y * conv.stride_h) - conv.pad_top + (first / kPatchWidth);
+  const int x = (corner.x * conv.stride_w) - conv.pad_left + (first % kPatchWidth) + (lane / 4);
+  const uint16_t* const in_first_frame = layer.pixel<2>(corner.image / conv.out_depth, y, x);
+  int frame = (corner.image % conv.out_depth * conv.stride_d) - conv.pad_front;
+  float acc[Tiles][4] = {};
+  TW_NO_UNROLL
+  for (int tap = 0; tap < conv.filter_depth; ++tap, frame += conv.dilation_d, filters += params.steps * Tiles * 32) {
+    const uint16_t* const near = in_first_frame + (frame * conv.frame_stride);
+    const int channels = frame >= 0 && frame < conv.depth ? conv.channels : 0;
+    multiply_frame<Type>(params, {near, near + (8 * conv.pixel_stride)},
+                         {layer.holds(y, x) ? channels : 0, layer.holds(y, x + 8) ? channels : 0}, filters, acc);
   }
   TW_UNROLL
   for (int i = 0; i < 4 * Tiles; ++i) {
@@ -111,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, Tiles == kFewTiles ? 3 : 2)
     conv2d_few_filters(const __grid_constant__ FewFilters params) {
   extern __shared__ Chunk memory[];
   auto* const products = reinterpret_cast<float*>(memory + params.filter_chunks());
-  const Tiling::Corner corner = params.tiling.corner(blockIdx.x);
+  const Tiling::Corner corner = params.tiling.corner_by_frames(blockIdx.x, params.layer.conv.out_depth);
   const bool gated = is_gated(params.layer.epilogue.activation);
   __builtin_assume(!gated);
   ptx::pdl_wait();
@@ -144,13 +160,14 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "few_filters"; }
   [[nodiscard]] Features features() const override {
-    return Features{Feature::half_inputs, Feature::convolution, Feature::dense_weight} | kUngatedEpilogue;
+    return Features{Feature::half_inputs, Feature::convolution, Feature::convolution_3d, Feature::dense_weight} |
+           kUngatedEpilogue;
   }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
     const ConvGeometry& conv = problem.conv;
-    if (problem.k / conv.channels * problem.n > 8 * kMostTiles) {
-      return "it takes filters that have at most 80 taps in all";
+    if (problem.n * conv.filter_height * conv.filter_width > 8 * kMostTiles) {
+      return "it takes filters that have at most 80 taps in all, for each frame";
     }
     if (!has_small_indices(problem)) return "its indices are 32-bit";
     if (!has_vector_pixels(problem) || !has_vector_rows(problem.w, 1, problem.n))
@@ -159,6 +176,14 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
                       reach(1, 1, conv.filter_width, conv.dilation_w) <= kShortPatch &&
                       describe(problem, kShortPatch).shared_bytes() <= device.shared_bytes;
     return fits ? "" : "the filters and a patch do not fit in shared memory";
+  }
+
+  /// Every pixel of a patch is multiplied, whatever the stride. On Hopper, a small image is better served by split-K.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
+    const ConvGeometry& conv = problem.conv;
+    if (problem.n > 8) return false;
+    const int64_t pixels = problem.batch_invariant ? INT32_MAX : problem.m;
+    return device.architecture != 90 || (conv.stride_h * conv.stride_w == 1 && pixels >= 256 * conv.channels);
   }
 
   /// A tall patch reads fewer pixels twice, but needs room for two blocks and enough tiles to fill the device.

@@ -82,7 +82,7 @@ TW_DEVICE void finish_runs(const Layer& layer, int group, int filter, Array<floa
   }
 }
 
-/// Cuts each image's output into tiles, and numbers them.
+/// Cuts each image's output into tiles, and numbers them. Each frame of the output counts as an image.
 struct Tiling {
   int height, width;
   int down, across;
@@ -91,7 +91,9 @@ struct Tiling {
     return {height, width, ceil_div(conv.out_height, height), ceil_div(conv.out_width, width)};
   }
 
-  [[nodiscard]] TW_FN int64_t count(const ConvGeometry& conv) const { return int64_t{conv.images} * down * across; }
+  [[nodiscard]] TW_FN int64_t count(const ConvGeometry& conv) const {
+    return int64_t{conv.images} * conv.out_depth * down * across;
+  }
 
   struct Corner {
     int image, y, x;
@@ -99,6 +101,13 @@ struct Tiling {
   [[nodiscard]] TW_DEVICE Corner corner(unsigned tile) const {
     return {static_cast<int>(tile / across / down), static_cast<int>(tile / across % down) * height,
             static_cast<int>(tile % across) * width};
+  }
+
+  /// Frames come fastest here, so that the tiles which read the same input frames find them in L2.
+  [[nodiscard]] TW_DEVICE Corner corner_by_frames(unsigned tile, unsigned frames) const {
+    Corner found = corner(tile / frames);
+    found.image = static_cast<int>((found.image * frames) + (tile % frames));
+    return found;
   }
 };
 
