@@ -1,6 +1,6 @@
 // Turns a line of problems.txt into what the Hopper planner sees, by the library's own staging and key_of.
 //
-// A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, int8, fp8 or
+// A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, fp32, int8, fp8 or
 // fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu, swiglu,
 // residual, rounded (quantize_input), or g32 (int4 in groups of 32, not 128). After those, "experts=E" deals
 // the M rows out to E experts at random. Operands are contiguous, and images
@@ -85,8 +85,9 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   problem.may_quantize_input = extra == "rounded";
   if (kind == "fp8_scaled") problem.a_block_scales = problem.w_block_scales = {.data = any_address()};
   const bool e4m3 = kind == "fp8" || kind == "fp8_scaled";
-  require(problem.is_packed || e4m3 || kind == "bf16" || kind == "int8", "there is no kind ", kind);
-  const DType dtype = kind == "int8" ? DType::i8 : (e4m3 ? DType::e4m3 : DType::bf16);
+  require(problem.is_packed || e4m3 || kind == "bf16" || kind == "int8" || kind == "fp32", "there is no kind ", kind);
+  const DType out_type = kind == "fp32" ? DType::f32 : DType::bf16;
+  const DType dtype = kind == "int8" ? DType::i8 : (e4m3 ? DType::e4m3 : out_type);
   call.operands[kA] = matrix(dtype, problem.m, problem.k);
   if (!problem.is_packed) call.operands[kWeight] = matrix(dtype, problem.n, problem.k);
   if (!problem.is_packed && problem.is_grouped()) {
@@ -95,7 +96,7 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
                 .first_row = 1,
                 .first_col = 2};
   }
-  call.operands[kOut] = matrix(DType::bf16, problem.m, problem.out_cols());
+  call.operands[kOut] = matrix(out_type, problem.m, problem.out_cols());
   if (extra == "residual") call.operands[kResidual] = call.operands[kOut];
   return call;
 }

@@ -32,14 +32,15 @@ class Pool:
         self.memory = {BF16: torch.randn(count, dtype=BF16, device="cuda")}
         self.memory[FP8] = (self.memory[BF16] * 40).to(FP8)
         self.memory[torch.int8] = (self.memory[BF16] * 40).clamp_(-127, 127).to(torch.int8)
-        self.outputs = torch.empty(count, dtype=BF16, device="cuda")
+        self.memory[torch.float32] = torch.randn(count, device="cuda")
+        self.outputs = {dtype: torch.empty(count, dtype=dtype, device="cuda") for dtype in (BF16, torch.float32)}
         self.used = 0
 
     def take(self, *shape: int, dtype: torch.dtype = BF16, output: bool = False) -> torch.Tensor:
         size = math.prod(shape)
-        first = self.used if self.used + size <= len(self.outputs) else 0
+        first = self.used if self.used + size <= len(self.memory[dtype]) else 0
         self.used = first + -(-size // 512) * 512
-        return (self.outputs if output else self.memory[dtype])[first : first + size].view(shape)
+        return (self.outputs if output else self.memory)[dtype][first : first + size].view(shape)
 
 
 def clone(weight: tw.PackedWeight) -> tw.PackedWeight:
@@ -73,7 +74,8 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
     m, n, k = map(int, words[:3])
     activation = {"gelu": "gelu_tanh", "swiglu": "swiglu"}.get(words[-1])
     cols = n // 2 if activation == "swiglu" else n
-    dtype = {"int8": torch.int8, "fp8": FP8, "fp8_scaled": FP8}.get(kind, BF16)
+    dtype = {"int8": torch.int8, "fp8": FP8, "fp8_scaled": FP8, "fp32": torch.float32}.get(kind, BF16)
+    out_type = BF16 if dtype.itemsize == 1 else dtype
     format, _, scaling = kind.partition("_")
     packed, gated = None, activation == "swiglu"
     blocks = torch.rand(*stack, -(-n // 128), -(-k // 128), device="cuda") + 0.5
@@ -82,7 +84,7 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
         packed = tw.quantize_weight(pool.take(*stack, n, k), format, gated=gated, group_size=group_size)
     elif scaling == "blocks":
         packed = tw.pack_weight(pool.take(*stack, n, k, dtype=FP8), blocks, format, gated=gated)
-    scales = [torch.rand(rows, device="cuda") / 40 for rows in (m, n)] if dtype != BF16 else []
+    scales = [torch.rand(rows, device="cuda") / 40 for rows in (m, n)] if dtype != out_type else []
     if scaling == "scaled":
         scales = [torch.rand(blocks.shape[1], m, device="cuda").T / 40, blocks]
     options = {"quantize_input": "fp8"} if words[-1] == "rounded" else {}
@@ -100,14 +102,14 @@ def copier_of(problem: str, pool: Pool) -> tuple[int, Callable[[], Callable[...,
             tw.scaled_linear if scales else tw.linear,
             *(pool.take(m, k, dtype=dtype), weight, *scales),
             activation=activation,
-            residual=pool.take(m, n) if words[-1] == "residual" else None,
-            out=pool.take(m, cols, output=True),
+            residual=pool.take(m, n, dtype=out_type) if words[-1] == "residual" else None,
+            out=pool.take(m, cols, dtype=out_type, output=True),
             **options,
         )
 
     weight_bytes = packed.nbytes if packed else math.prod(stack) * n * k * dtype.itemsize
     share = min(m / stack[0], 1) if stack else 1
-    return int(weight_bytes * share) + m * k * dtype.itemsize + 2 * m * cols, product
+    return int(weight_bytes * share) + m * k * dtype.itemsize + m * cols * out_type.itemsize, product
 
 
 def timed(problem: str, variants: list[str], estimate: float, pool: Pool) -> dict[str, float]:

@@ -139,6 +139,10 @@ Call conv2d(const TensorView& x, const TensorView& weight, const Output& out, co
 Call upsampled_conv2d(const TensorView& x, const TensorView& weight, const Output& out,
                       const Conv2dGeometry& geometry = {}, const Epilogue& epilogue = {}, const Options& options = {});
 
+/// group_norm of conv2d's result, which may be rounded to the output's type between them. x is (B, C, H, W).
+Call conv2d_group_norm(const TensorView& x, const TensorView& weight, const OptionalView& bias, const GroupNorm& norm,
+                       const Output& out, const Conv2dGeometry& geometry = {}, const Options& options = {});
+
 struct Conv3dGeometry {
   std::array<int64_t, 3> stride{1, 1, 1};
   std::array<int64_t, 6> padding{};  ///< The order is front, back, top, bottom, left, right.

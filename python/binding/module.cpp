@@ -204,6 +204,20 @@ nb::object conv_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg activation, Ar
   return result;
 }
 
+nb::object conv2d_group_norm_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg groups, Arg norm_weight, Arg norm_bias,
+                                Arg eps, Arg activation, Arg out, const nb::tuple& options) {
+  Frame frame("x", x);
+  nb::object result;
+  const GroupNorm norm{.groups = to_integer("norm_groups", groups),
+                       .weight = frame.read_optional("norm_weight", norm_weight),
+                       .bias = frame.read_optional("norm_bias", norm_bias),
+                       .eps = to_float("eps", eps),
+                       .activation = to_activation(activation)};
+  frame.run(conv2d_group_norm(frame.first(), frame.read("weight", weight), frame.read_optional("bias", bias), norm,
+                              frame.output(result, out), to_geometry(nb::tuple(geometry)), to_options(options)));
+  return result;
+}
+
 Conv1d conv1d_of(Frame& frame, Arg weight, Arg bias, Arg activation, Arg pad_slot, Arg out_dtype) {
   std::string_view name;
   if (!activation.is_none() && !(nb::try_cast(activation, name) && (name == "silu" || name == "swish"))) {
@@ -362,6 +376,7 @@ NB_MODULE(_native, module) {  // NOLINT
   define(module, "softmax_top_k", top_k_op);
   define(module, "conv2d", conv_op<conv2d, to_geometry>);
   define(module, "upsampled_conv2d", conv_op<upsampled_conv2d, to_geometry>);
+  define(module, "conv2d_group_norm", conv2d_group_norm_op);
   define(module, "conv3d", conv_op<conv3d, to_geometry_3d>);
   define(module, "causal_conv1d_varlen", varlen_op);
   define(module, "causal_conv1d_update", update_op);

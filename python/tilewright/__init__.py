@@ -10,6 +10,7 @@ from tilewright.ops.causal_conv1d_update import causal_conv1d_update
 from tilewright.ops.causal_conv1d_varlen import causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import causal_conv1d_varlen_states
 from tilewright.ops.conv2d import conv2d
+from tilewright.ops.conv2d_group_norm import conv2d_group_norm
 from tilewright.ops.conv3d import conv3d
 from tilewright.ops.group_norm import group_norm
 from tilewright.ops.grouped_linear import grouped_linear
@@ -32,6 +33,7 @@ __all__ = [
     "causal_conv1d_varlen_states",
     "compat",
     "conv2d",
+    "conv2d_group_norm",
     "conv3d",
     "explain",
     "from_pretrained",

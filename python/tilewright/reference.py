@@ -12,6 +12,7 @@ from tilewright.ops._gemm import epilogue
 from tilewright.ops.causal_conv1d_update import reference as causal_conv1d_update
 from tilewright.ops.causal_conv1d_varlen import reference as causal_conv1d_varlen
 from tilewright.ops.causal_conv1d_varlen_states import reference as causal_conv1d_varlen_states
+from tilewright.ops.conv2d_group_norm import reference as conv2d_group_norm
 from tilewright.ops.group_norm import reference as group_norm
 from tilewright.ops.grouped_linear import reference as grouped_linear
 from tilewright.ops.linear import reference as linear
@@ -33,6 +34,7 @@ __all__ = [
     "causal_conv1d_varlen",
     "causal_conv1d_varlen_states",
     "conv2d",
+    "conv2d_group_norm",
     "conv3d",
     "dequantize",
     "epilogue",

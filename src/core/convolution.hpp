@@ -10,6 +10,7 @@ namespace tilewright {
 struct Convolution {
   /// The first of the three axes along which the filter moves. The views have their channels before it.
   static constexpr int kDepth = 2;
+  static constexpr int kHeight = kDepth + 1, kWidth = kDepth + 2;
 
   struct Axis {
     int64_t stride = 1, before = 0, dilation = 1;  ///< The padding after the image follows from the output's extent.
@@ -21,6 +22,9 @@ struct Convolution {
   OptionalView residual;
   std::array<Axis, 3> axes;
   GemmProblem problem;  ///< It has its batch of groups, n, options, bias and activation.
+
+  /// `axis` is one of the views'.
+  [[nodiscard]] const Axis& along(int axis) const { return axes[axis - kDepth]; }
 };
 
 inline Features features_of(const Convolution& conv) {

@@ -29,6 +29,7 @@ namespace tilewright {
   X(activation, "an activation")                                              \
   X(gating, "gated activations")                                              \
   X(residual, "a residual")                                                   \
+  X(output_moments, "writing the moments of its output")                      \
   X(grouped_rows, "rows in groups, with a weight for each")                   \
   X(gathered_rows, "gathered rows")                                           \
   X(pair_rows, "rows that each name their expert")                            \

@@ -10,6 +10,7 @@
 #include "kernels/epilogue/params.hpp"
 #include "kernels/experts/params.hpp"
 #include "kernels/formats/layout.hpp"
+#include "kernels/group_norm/params.hpp"
 
 namespace tilewright {
 
@@ -37,6 +38,9 @@ struct GemmProblem {
   /// Batch is then 1, the inputs are floats, and there are no row scales, block scales on `a`, or residual.
   RowGroups groups;
   PairRows pairs;  ///< These select a weight as groups do, and `groups` then has only its count.
+  /// If it is present, it receives the moments of each part of the output, as (part of the columns, part of the rows).
+  /// Batch is then 1, the parts divide n, and there is no activation or residual.
+  moments::Moments* output_moments = nullptr;
 
   [[nodiscard]] bool is_grouped() const { return groups.offsets != nullptr; }
   [[nodiscard]] bool has_pair_rows() const { return pairs.routing.slots > 0; }
@@ -69,6 +73,7 @@ inline Features features_of(const GemmProblem& problem) {
   features.add_if(epilogue.bias.data != nullptr, Feature::bias);
   features.add_if(epilogue.activation != Activation::none, problem.gated() ? Feature::gating : Feature::activation);
   features.add_if(epilogue.residual.data != nullptr, Feature::residual);
+  features.add_if(problem.output_moments != nullptr, Feature::output_moments);
   features.add_if(problem.is_grouped(), Feature::grouped_rows);
   features.add_if(problem.groups.sources != nullptr, Feature::gathered_rows);
   features.add_if(problem.has_pair_rows(), Feature::pair_rows);

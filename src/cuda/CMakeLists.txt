@@ -15,6 +15,7 @@ set(kernels
   gemm/direct.cu
   gemm/pingpong.cu
   gemm/split_k_reduce.cu
+  gemm/split_operand.cu
   gemm/stream.cu
   quantize_one_pass.cu
   quantize_rows.cu

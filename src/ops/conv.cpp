@@ -169,9 +169,11 @@ struct Ranks {
   }
 };
 
-Call plan_convolution(int axes, bool upsamples, const TensorView& x, const TensorView& weight, const Output& out,
-                      const Conv3dGeometry& geometry, const Epilogue& epilogue, const Options& options) {
-  Arguments arguments;
+}  // namespace
+
+Convolution read_convolution(Arguments& arguments, int axes, bool upsamples, const TensorView& x,
+                             const TensorView& weight, const Output& out, const Conv3dGeometry& geometry,
+                             const Epilogue& epilogue, const Options& options) {
   arguments.read("x", x, kFloats);
   arguments.read("weight", weight, {x.dtype});
   const Ranks ranks{.axes = axes, .is_batched = x.rank != axes + 1};
@@ -212,9 +214,11 @@ Call plan_convolution(int axes, bool upsamples, const TensorView& x, const Tenso
   conv.out = ranks.widened(bind_epilogue(conv.problem, arguments, epilogue, filters, out, ranks.narrowed(layout)));
   if (epilogue.residual) conv.residual = ranks.widened(*epilogue.residual);
   bind_options(conv.problem, "weight", options);
-  if (layout.elements() == 0) return empty_call(x.device);
-  if (upsamples && x.elements() > 0) return plan_upsampled(conv, options.algo);
-  return Call(std::make_shared<ConvWork>(conv, options.algo));
+  return conv;
+}
+
+std::shared_ptr<const Work> convolution_work(const Convolution& conv, std::string_view algo) {
+  return std::make_shared<ConvWork>(conv, algo);
 }
 
 Conv3dGeometry with_depth(const Conv2dGeometry& flat) {
@@ -223,8 +227,6 @@ Conv3dGeometry with_depth(const Conv2dGeometry& flat) {
           .dilation = {1, flat.dilation[0], flat.dilation[1]},
           .groups = flat.groups};
 }
-
-}  // namespace
 
 GemmCall product_of(Convolution conv) {
   trim_depth(conv);
@@ -250,6 +252,19 @@ GemmCall product_of(Convolution conv) {
   }
   return call;
 }
+
+namespace {
+
+Call plan_convolution(int axes, bool upsamples, const TensorView& x, const TensorView& weight, const Output& out,
+                      const Conv3dGeometry& geometry, const Epilogue& epilogue, const Options& options) {
+  Arguments arguments;
+  const Convolution conv = read_convolution(arguments, axes, upsamples, x, weight, out, geometry, epilogue, options);
+  if (conv.out.elements() == 0) return empty_call(x.device);
+  return upsamples && x.elements() > 0 ? plan_upsampled(conv, options.algo)
+                                       : Call(convolution_work(conv, options.algo));
+}
+
+}  // namespace
 
 Call conv2d(const TensorView& x, const TensorView& weight, const Output& out, const Conv2dGeometry& geometry,
             const Epilogue& epilogue, const Options& options) {

@@ -1,7 +1,6 @@
 // Validation of group_norm. Routes see one axis of pixels, so tensors that lack one pass through a dense copy.
-#include <tilewright/tilewright.hpp>
+#include "ops/group_norm.hpp"
 
-#include "core/arguments.hpp"
 #include "core/planner.hpp"
 
 namespace tilewright {
@@ -89,27 +88,34 @@ class GroupNormWork final : public Work {
 
 }  // namespace
 
+GroupNormProblem read_group_norm(Arguments& arguments, const GroupNorm& norm, int64_t channels, GroupNormNames names) {
+  require(norm.groups > 0, names.groups, " is ", norm.groups, " but must be at least 1");
+  require(channels % norm.groups == 0, names.groups, " is ", norm.groups, ", which does not divide ", names.channels_of,
+          "'s ", channels, " channels");
+  require_eps(norm.eps);
+  require_ungated(norm.activation);
+  return {.weight = arguments.read_vector(names.weight, norm.weight, channels),
+          .bias = arguments.read_vector(names.bias, norm.bias, channels),
+          .channels = channels,
+          .group_channels = channels / norm.groups,
+          .eps = norm.eps,
+          .activation = norm.activation};
+}
+
+std::shared_ptr<const Work> group_norm_work(GroupNormProblem problem, const TensorView& x, const TensorView& out,
+                                            std::string_view algo) {
+  problem.batch = x.shape[0];
+  problem.pixels = extent_of(x, kFirstPixelAxis, x.rank);
+  return std::make_shared<GroupNormWork>(problem, with_pixels_as_in(x, x), with_pixels_as_in(x, out), algo);
+}
+
 Call group_norm(const TensorView& x, const GroupNorm& norm, const Output& out, std::string_view algo) {
   Arguments arguments;
   arguments.read("x", x, kFloats);
   require(x.rank >= kFirstPixelAxis, "x has shape ", x, " but must be (B, C, ...)");
-  const int64_t channels = x.shape[1];
-  require(norm.groups > 0, "groups is ", norm.groups, " but must be at least 1");
-  require(channels % norm.groups == 0, "groups is ", norm.groups, ", which does not divide x's ", channels,
-          " channels");
-  require_eps(norm.eps);
-  require_ungated(norm.activation);
-  const GroupNormProblem problem{.weight = arguments.read_vector("weight", norm.weight, channels),
-                                 .bias = arguments.read_vector("bias", norm.bias, channels),
-                                 .batch = x.shape[0],
-                                 .pixels = extent_of(x, kFirstPixelAxis, x.rank),
-                                 .channels = channels,
-                                 .group_channels = channels / norm.groups,
-                                 .eps = norm.eps,
-                                 .activation = norm.activation};
+  const GroupNormProblem problem = read_group_norm(arguments, norm, x.shape[1]);
   const TensorView y = arguments.result("out", out, layout_like(x), &x);
-  if (x.elements() == 0) return empty_call(x.device);
-  return Call(std::make_shared<GroupNormWork>(problem, with_pixels_as_in(x, x), with_pixels_as_in(x, y), algo));
+  return x.elements() == 0 ? empty_call(x.device) : Call(group_norm_work(problem, x, y, algo));
 }
 
 }  // namespace tilewright

@@ -9,23 +9,20 @@
 namespace tilewright {
 namespace {
 
-constexpr int kHeight = Convolution::kDepth + 1;
-constexpr int kWidth = Convolution::kDepth + 2;
-
-const Convolution::Axis& along(const Convolution& conv, int axis) { return conv.axes[axis - Convolution::kDepth]; }
+constexpr int kHeight = Convolution::kHeight, kWidth = Convolution::kWidth;
 
 /// With an odd dilation above 1, the taps meet pixels of the small image that are not evenly spaced.
 bool can_fold(const Convolution& conv, int axis) {
-  const int64_t dilation = along(conv, axis).dilation;
+  const int64_t dilation = conv.along(axis).dilation;
   return conv.weight.shape[axis] == 1 || dilation == 1 || dilation % 2 == 0;
 }
 
 FoldedAxis folded_axis(const Convolution& conv, int axis) {
   return {.tap_stride = conv.weight.strides[axis],
           .taps = static_cast<int32_t>(conv.weight.shape[axis]),
-          .stride = static_cast<int32_t>(along(conv, axis).stride),
-          .before = static_cast<int32_t>(along(conv, axis).before),
-          .merges = along(conv, axis).dilation == 1};
+          .stride = static_cast<int32_t>(conv.along(axis).stride),
+          .before = static_cast<int32_t>(conv.along(axis).before),
+          .merges = conv.along(axis).dilation == 1};
 }
 
 /// Keeps the outputs of one phase along one axis, and moves that axis to the small image.

@@ -26,19 +26,20 @@ ProblemKey random_key(std::mt19937& random) {
   const auto up_to = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
   const auto one_in = [&](int64_t count) { return up_to(count) == 1; };
   const auto word = [](int64_t number) { return " " + std::to_string(number); };
-  constexpr std::array kKinds = {"bf16",        "bf16",          "conv",       "int8",         "fp8",
-                                 "fp8_weights", "nvfp4_weights", "fp8_blocks", "int4_weights", "fp8_scaled"};
+  constexpr std::array kKinds = {"bf16",          "bf16",       "conv",         "int8",       "fp8", "fp8_weights",
+                                 "nvfp4_weights", "fp8_blocks", "int4_weights", "fp8_scaled", "fp32"};
   const std::string kind = kKinds.at(up_to(kKinds.size()) - 1);
   ProblemKey key = kind == "conv" ? on_h100(kind + word(up_to(3)) + word(8 * up_to(20)) + word(2 + up_to(20)) +
                                             word(up_to(300)) + word(3) + word(up_to(2)))
                                   : on_h100(kind + word(up_to(one_in(2) ? 40 : 900)) + word(2 * up_to(750)) +
                                             word(32 * up_to(90)) + (one_in(3) ? " swiglu" : ""));
-  if (kind == "bf16" && !key.gated) {
+  if ((kind == "bf16" || kind == "fp32") && !key.gated) {
     key.batch = up_to(2);
     key.x_transposed = one_in(3);
     key.w_transposed = one_in(3);
   }
   key.may_round_input = key.packed && key.format == WeightFormat::fp8 && one_in(2);
+  key.writes_moments = key.conv && one_in(4);
   key.batch_invariant = one_in(5);
   return key;
 }

@@ -20,7 +20,8 @@ def test_dense_layers_keep_their_keys_ties_and_results(device):
     assert tw.accelerate(model) is model
     assert list(model.state_dict()) == keys
     assert model.lm_head.weight is model.transformer.wte.weight
-    assert is_ours(model.lm_head) == is_ours(model.transformer.h[0].mlp.c_fc) == (device == "cpu")
+    is_tuned = device == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+    assert is_ours(model.lm_head) == is_ours(model.transformer.h[0].mlp.c_fc) == is_tuned
     for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(twin(tokens).logits, expected)
     with torch.no_grad():
@@ -237,18 +238,15 @@ def test_fp32_on_a_gpu_follows_the_tf32_switches(gpu, op, monkeypatch, capsys):
     x = normal((2, 64, 8, 64), F32, gpu)
     moved, calls = tw.accelerate(copy.deepcopy(dense).cpu()).to(gpu), count_calls(monkeypatch, op)
 
-    monkeypatch.setattr(switch, "allow_tf32", False)
-    assert not is_ours(tw.accelerate(dense))
-    assert "left (no tuned route for torch.float32 on cuda:0)" in capsys.readouterr().err
-    expected = dense(x)
-    assert torch.equal(moved(x), expected)
-    assert not calls
-
-    monkeypatch.setattr(switch, "allow_tf32", True)
-    is_tuned = torch.cuda.get_device_capability() == (9, 0)
+    expected, is_tuned = copy.deepcopy(dense).double()(x.double()), torch.cuda.get_device_capability() == (9, 0)
     assert is_ours(tw.accelerate(dense)) == is_tuned
-    torch.testing.assert_close(moved(x), expected, rtol=0, atol=0.01)
-    assert len(calls) == is_tuned
+    assert ("left (no tuned route for torch.float32 on cuda:0)" in capsys.readouterr().err) != is_tuned
+
+    monkeypatch.setattr(switch, "allow_tf32", False)
+    assert (moved(x) - expected).abs().max() < 1e-5
+    monkeypatch.setattr(switch, "allow_tf32", True)
+    assert 1e-5 * is_tuned <= (moved(x) - expected).abs().max() < 0.01
+    assert len(calls) == 2 * is_tuned
 
 
 @pytest.mark.pretrained

@@ -99,6 +99,7 @@ def test_a_fused_decoder_leaves_pytorch_no_norm_activation_or_convolution(name):
     left = [name for name in calls.names if name.startswith("aten::")]
     assert not [name for name in left if any(word in name for word in ("norm", "silu", "conv", "upsample", "stack"))]
     assert calls.names.count("tilewright::upsampled_conv2d") == {"image": 2, "wan": 9, "qwen_image": 3}[name]
+    assert calls.names.count("tilewright::conv2d_group_norm") == (8 if name == "image" else 0)
     assert left.count("aten::add") == (3 if name == "wan" else 1)  # Attention has a residual.
 
 

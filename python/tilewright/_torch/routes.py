@@ -48,9 +48,11 @@ def precision(device: torch.device, dtype: torch.dtype, convolution: bool) -> st
         return None
     if facts is None or kind != "cuda" or dtype != torch.float32:
         return "full"
-    # Only Hopper's kernel is tuned for fp32, and only as TF32. All else runs on `direct`.
+    # Only Hopper's kernel is tuned for fp32. On other cards it runs on `direct`.
     routes, architecture = facts
-    return "fast" if "hopper" in routes and architecture == _HOPPER and _allows_tf32(convolution) else None
+    if "hopper" not in routes or architecture != _HOPPER:
+        return None
+    return "fast" if _allows_tf32(convolution) else "full"
 
 
 def dtype_of_call(x: Tensor) -> torch.dtype:

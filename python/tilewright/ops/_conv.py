@@ -25,7 +25,7 @@ def geometry_of(
     return (*stride, *_padding(axes, padding, weight, stride, dilation), *dilation, groups)
 
 
-def _parts(geometry: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
+def parts(geometry: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
     axes = len(geometry) // 4
     return geometry[:axes], geometry[axes : 3 * axes], geometry[3 * axes : -1], geometry[-1]
 
@@ -84,7 +84,7 @@ def reference(
 
 def operator(name: str, upsample: int = 1) -> Operator:
     def fake(x: Tensor, weight: Tensor, geometry: Sequence[int], out_dtype: str | None) -> Tensor:
-        stride, padding, dilation, _ = _parts(geometry)
+        stride, padding, dilation, _ = parts(geometry)
         axes = len(stride)
         shape = [*x.shape[: -axes - 1], weight.shape[0]]
         for axis, (extent, taps) in enumerate(zip(x.shape[-axes:], weight.shape[2:], strict=True)):
@@ -99,7 +99,7 @@ def operator(name: str, upsample: int = 1) -> Operator:
         f"{name}(Tensor x, Tensor weight, SymInt[] geometry, {EPILOGUE}, {OPTIONS}) -> Tensor",
         fake,
         differentiable=lambda x, weight, geometry, bias, activation, residual: reference(
-            x, weight, bias, *_parts(geometry), activation, residual, upsample
+            x, weight, bias, *parts(geometry), activation, residual, upsample
         ),
         autocasts=2,
     )

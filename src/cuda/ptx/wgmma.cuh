@@ -39,10 +39,10 @@ __device__ __forceinline__ uint32_t make_smem_desc(uint32_t address) {
   return ((address & 0x3FFFFU) >> 4) | (512U << 16);
 }
 
-/// The tile's rows have `Swizzle` bytes, 128 or 64, and follow each other closely.
-template <int Swizzle = 128>
+/// The tile's rows have `Swizzle` bytes, 128 or 64, and its groups of eight rows lie `GroupBytes` apart.
+template <int Swizzle, int GroupBytes = 8 * Swizzle>
 __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) {
-  return (uint64_t{Swizzle == 128 ? 0x40000040U : 0x80000020U} << 32) | tile;
+  return (uint64_t{Swizzle == 128 ? 0x40000000U : 0x80000000U} << 32) | (uint64_t{GroupBytes / 16} << 32) | tile;
 }
 
 // clang-format off
@@ -109,9 +109,9 @@ __device__ __forceinline__ uint64_t full_descriptor(uint32_t tile) {
       TW_WGMMA(N, "k32.s32.s8.s8", I0, "%" #I1 ", %" #I2 ", keep", "l"(a), "l"(b));                    \
     }                                                                                                  \
   }                                                                                                    \
-  template <DType Type>                                                                                \
+  template <DType Type, int Swizzle = 128, int GroupBytes = 8 * Swizzle>                               \
   __device__ __forceinline__ void wgmma(uint32_t (&d)[(N) / 2], const uint32_t (&a)[4], uint32_t tile_b, bool keep) { \
-    const uint64_t b = full_descriptor(tile_b);                                                        \
+    const uint64_t b = full_descriptor<Swizzle, GroupBytes>(tile_b);                                   \
     if constexpr (Type == DType::bf16) {                                                               \
       TW_WGMMA(N, "k16.f32.bf16.bf16", I0, "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", keep, 1, 1, 0", \
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                    \

@@ -24,6 +24,12 @@ __device__ __forceinline__ uint32_t cvt_bf16x2_f32(float low, float high) {
   return pair;
 }
 
+__device__ __forceinline__ uint32_t cvt_satfinite_bf16x2_f32(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 __device__ __forceinline__ uint32_t cvt_f16x2_f32(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -1,47 +1,9 @@
-// group_norm's two passes over x. A thread takes a run: a few vectors that hold the same channels.
+// group_norm's two passes over x, as jobs in which each thread takes a run.
 #pragma once
 
-#include "kernels/common/vec.hpp"
-#include "kernels/group_norm/moments.hpp"
+#include "kernels/group_norm/runs.hpp"
 
 namespace tilewright::moments {
-
-/// One element, of any type and stride.
-struct Element {
-  TW_STATIC int kCount = 1;
-  using Raw = float;
-
-  static TW_FN Raw load(MatrixRef x, int64_t offset) { return load_float(x.data, x.dtype, offset); }
-  static TW_FN Array<float, 1> widen(Raw raw) { return {{raw}}; }
-  static TW_FN Array<float, 1> load_terms(const TW_GLOBAL float* terms) { return {{*terms}}; }
-  static TW_FN void store(MatrixRef out, int64_t offset, Array<float, 1> values) {
-    store_float(out.data, out.dtype, offset, values[0]);
-  }
-};
-
-/// 16 aligned bytes, which hold channels if those come last, and otherwise pixels.
-template <DType Type>
-struct ChunkOf {
-  TW_STATIC int kCount = kChunkBytes / size_of(Type);
-  using Raw = Chunk;
-
-  static TW_FN Raw load(MatrixRef x, int64_t offset) {
-    return load_words<4>(static_cast<const TW_GLOBAL Bits<size_of(Type)>*>(x.data) + offset);
-  }
-  static TW_FN Array<float, kCount> widen(Raw raw) { return decode<Type, kCount>(raw); }
-  static TW_FN Array<float, kCount> load_terms(const TW_GLOBAL float* terms) {
-    return decode<DType::f32, kCount>(load_words<kCount>(terms));
-  }
-  static TW_FN void store(MatrixRef out, int64_t offset, Array<float, kCount> values) {
-    store_words(static_cast<TW_GLOBAL Bits<size_of(Type)>*>(out.data) + offset, encode<Type>(values));
-  }
-};
-
-struct Run {
-  int64_t image, pixel, channel;  ///< The first vector starts here.
-  int64_t index;                  ///< This counts the runs that have these channels.
-  int32_t length;
-};
 
 /// Each `lanes()` runs take turns over `lanes() * steps` vectors, so that neighbouring threads read neighbouring
 /// memory.
@@ -73,7 +35,7 @@ struct Walk {
 /// The parts are (image, C / part_channels, run), so those of a group lie together.
 template <class Vector>
 struct SumRuns {
-  TW_STATIC int kCount = Vector::kCount, kInFlight = 8;
+  TW_STATIC int kInFlight = 8;
   TW_STATIC int kMostRegisters = 128;  ///< With fewer, the compiler makes each load wait for an earlier one's use.
 
   GroupNormProblem problem;
@@ -83,58 +45,11 @@ struct SumRuns {
 
   [[nodiscard]] TW_FN int64_t count() const { return problem.batch * walk.runs * walk.columns; }
 
-  /// The nearer the shift is to the run's mean, the fewer bits its squares lose.
-  static TW_FN Array<float, kCount> mean_of(Array<typename Vector::Raw, kInFlight> loaded) {
-    Array<float, kCount> means{};
-    TW_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const Array<float, kCount> values = Vector::widen(loaded[i]);
-      TW_UNROLL
-      for (int j = 0; j < kCount; ++j) means[j] = fused_multiply_add(values[j], 1.0F / kInFlight, means[j]);
-    }
-    return means;
-  }
-
   TW_FN void operator()(int64_t index) const {
     const Run run = walk.run_of(index);
-    const int64_t start = offset_of(problem.x, run.image, run.pixel, run.channel);
-    const int64_t step = int64_t{walk.pixel_step()} * problem.x.row_stride;
-    Array<float, kCount> shifts{};
-    Array<float, kCount> sums{};
-    Array<float, kCount> squares{};
-    TW_NO_UNROLL
-    for (int first = 0; first < run.length; first += kInFlight) {
-      // Steps past the run's end read its first vector again, so that no load waits for a branch.
-      Array<typename Vector::Raw, kInFlight> loaded;
-      TW_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        loaded[i] = Vector::load(problem.x, start + ((first + i < run.length ? first + i : 0) * step));
-      }
-      if (first == 0) shifts = mean_of(loaded);
-      TW_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        const Array<float, kCount> values = Vector::widen(loaded[i]);
-        TW_UNROLL
-        for (int j = 0; j < kCount; ++j) {
-          const float distance = first + i < run.length ? values[j] - shifts[j] : 0.0F;
-          sums[j] += distance;
-          squares[j] = fused_multiply_add(distance, distance, squares[j]);
-        }
-      }
-    }
-
-    const int per_part = walk.channels_last ? part_channels : kCount;
-    int64_t place = (((run.image * problem.channels) + run.channel) / part_channels * walk.runs) + run.index;
-    ShiftedSums part{};
-    TW_UNROLL
-    for (int j = 0; j < kCount; ++j) {
-      const Moments own = ShiftedSums{shifts[j], static_cast<float>(run.length), sums[j], squares[j]}.moments();
-      if ((j & (per_part - 1)) == 0) part = {own.mean, 0, 0, 0};
-      part.add(own);
-      if (((j + 1) & (per_part - 1)) != 0) continue;
-      store_moments(parts + place, part.moments());
-      place += walk.runs;
-    }
+    const Array<ShiftedSums, Vector::kCount> sums = sum_run<Vector, kInFlight>(problem.x, run, walk.pixel_step());
+    const int64_t place = (((run.image * problem.channels) + run.channel) / part_channels * walk.runs) + run.index;
+    store_parts(sums, walk.channels_last ? part_channels : Vector::kCount, parts + place, walk.runs);
   }
 };
 
@@ -161,29 +76,9 @@ struct NormalizeRuns {
   /// The runs come in reverse, because the first pass has left the end of x in the cache.
   TW_FN void operator()(int64_t index) const {
     const Run run = walk.run_of(count() - 1 - index);
-    const Values means = terms_of(run, ChannelTerms::kMean);
-    const Values scales = terms_of(run, ChannelTerms::kScale);
-    const Values biases = terms_of(run, ChannelTerms::kBias);
-    const int64_t source = offset_of(problem.x, run.image, run.pixel, run.channel);
-    const int64_t target = offset_of(problem.out, run.image, run.pixel, run.channel);
-    TW_NO_UNROLL
-    for (int first = 0; first < run.length; first += kInFlight) {
-      Array<typename Vector::Raw, kInFlight> loaded{};
-      TW_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        const int32_t pixels = (first + i) * walk.pixel_step();
-        if (first + i < run.length) loaded[i] = Vector::load(problem.x, source + (pixels * problem.x.row_stride));
-      }
-      TW_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        Values values = Vector::widen(loaded[i]);
-        TW_UNROLL
-        for (int j = 0; j < kCount; ++j) values[j] = fused_multiply_add(values[j] - means[j], scales[j], biases[j]);
-        visit(problem.activation, ActivateAll<kCount, false>{values.items});
-        const int32_t pixels = (first + i) * walk.pixel_step();
-        if (first + i < run.length) Vector::store(problem.out, target + (pixels * problem.out.row_stride), values);
-      }
-    }
+    const RunTerms<kCount> own{terms_of(run, ChannelTerms::kMean), terms_of(run, ChannelTerms::kScale),
+                               terms_of(run, ChannelTerms::kBias)};
+    normalize_run<Vector, kInFlight>(problem, run, walk.pixel_step(), own);
   }
 };
 

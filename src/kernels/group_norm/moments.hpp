@@ -16,9 +16,16 @@ struct alignas(kChunkBytes) Moments {
   float squares;         ///< This is the sum of squared distances from the mean.
 };
 
-/// Metal cannot assign a struct between address spaces, so these move its words.
+/// Metal cannot assign a struct between address spaces, so these move its words. On NVIDIA they serve shared memory
+/// too.
 TW_FN Moments load_moments(const TW_GLOBAL Moments* source) { return bit_cast<Moments>(load_words<4>(source)); }
-TW_FN void store_moments(TW_GLOBAL Moments* target, Moments value) { store_words(target, bit_cast<Chunk>(value)); }
+TW_FN void store_moments(TW_GLOBAL Moments* target, Moments value) {
+#if defined(__METAL_VERSION__)
+  store_words(target, bit_cast<Chunk>(value));
+#else
+  *target = value;
+#endif
+}
 
 struct ShiftedSums {
   float shift, count, sum, squares;

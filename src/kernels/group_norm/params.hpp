@@ -6,6 +6,16 @@
 
 namespace tilewright {
 
+namespace moments {
+
+struct Moments;
+
+/// A product can write the moments of its output, in parts of this many rows and columns.
+TW_CONSTANT int kPartRows = 192;
+TW_CONSTANT int kPartCols = 4;
+
+}  // namespace moments
+
 struct GroupNormProblem {
   MatrixRef x, out;        ///< These are (image, pixel, channel), and have one type. `out` may be x itself.
   VectorRef weight, bias;  ///< Either may be absent.

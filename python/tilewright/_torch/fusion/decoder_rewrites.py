@@ -84,6 +84,30 @@ def _fuse_activation(source: str) -> str:
     return re.sub(pattern, r"\1\2 = self.activate_norm(\3, \4, \2)", source, flags=re.M)
 
 
+def _fuse_statistics(source: str) -> str:
+    """Without a time embedding, nothing comes between a block's first convolution and its second norm."""
+    nested = r"(?:        [^\n]*\n)*"
+    normalize = "    hidden_states = self.activate_norm(self.norm2, self.nonlinearity, hidden_states)"
+    pattern = (
+        _exactly("hidden_states = self.conv1(hidden_states)", "if self.time_emb_proj is not None:")
+        + nested
+        + _exactly("if self.time_embedding_norm == 'default':", "    if temb is not None:")
+        + _exactly("        hidden_states = hidden_states + temb", normalize)
+        + _exactly("elif self.time_embedding_norm == 'scale_shift':")
+        + nested
+        + _exactly("else:", normalize)
+        + "(?!        )"
+    )
+    fused = """\
+    is_untimed = temb is None and self.time_emb_proj is None and self.time_embedding_norm != 'scale_shift'
+    steps = (self.conv1, self.norm2, self.nonlinearity)
+    if is_untimed and (result := self.convolve_and_normalize(*steps, hidden_states)) is not None:
+        hidden_states = result
+    else:
+"""
+    return re.sub(pattern, lambda found: fused + textwrap.indent(found[0], "    "), source, flags=re.M)
+
+
 def _fuse_residual(source: str) -> str:
     """The shortcut's input is made contiguous only for the sake of distributed training."""
     in_training = _exactly("    if self.training:", "        input_tensor = input_tensor.contiguous()")
@@ -149,6 +173,7 @@ def _interleave_frames(source: str) -> str:
 _REWRITES = {
     "frame cache": _fuse_frame_cache,
     "activations": _fuse_activation,
+    "statistics": _fuse_statistics,
     "residual": _fuse_residual,
     "upsampling": _fuse_upsampling,
     "frames": _interleave_frames,

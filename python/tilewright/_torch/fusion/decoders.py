@@ -72,6 +72,14 @@ class Fused(nn.Module):
         name = _activation_for(norm, activation, x)
         return activation(norm(x)) if name is None else norm.normalize(x, name)
 
+    def convolve_and_normalize(self, conv: Any, norm: Any, activation: nn.Module, x: Tensor) -> Tensor | None:
+        precision, name = _precision_for(conv, convolutions.Conv2d, x), _activation_for(norm, activation, x)
+        if precision is None or name is None or conv.padding_mode != "zeros" or not isinstance(norm, nn.GroupNorm):
+            return None
+        layer = (conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        terms: Any = {"norm_groups": norm.num_groups, "norm_weight": norm.weight, "norm_bias": norm.bias}
+        return tw.conv2d_group_norm(x, *layer, **terms, eps=norm.eps, activation=name, precision=precision)
+
     def convolve_onto(self, residual: Tensor, conv: Any, x: Tensor) -> Tensor:
         precision = _precision_for(conv, convolutions.Conv2d, x)
         if precision is None or residual.dtype != x.dtype:

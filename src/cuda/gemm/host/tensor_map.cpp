@@ -46,8 +46,9 @@ struct Arguments {
 
   explicit Arguments(const MapShape& shape) {
     const int bytes = size_of(shape.dtype);
+    if (bytes > 1) type = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     // With this type the engine rounds fp32 to TF32; the tensor cores would truncate it.
-    if (bytes > 1) type = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    if (shape.dtype == DType::f32) type = CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
     if (shape.swizzle_bytes == 32) swizzle = CU_TENSOR_MAP_SWIZZLE_32B;
     if (shape.swizzle_bytes == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
     if (shape.swizzle_bytes == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
@@ -80,7 +81,8 @@ TensorMap encode_tiled(const MapShape& shape) {
   return finish(in, [&](CUtensorMap* map) {
     return driver().tiled(map, in.type, shape.rank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
                           in.box.data(), in.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, in.swizzle,
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                          shape.is_streamed ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }
 

@@ -9,9 +9,6 @@ namespace {
 
 constexpr int kRowBytes = 128;
 
-/// A transposed tile is loaded in boxes of this many rows, which fill one swizzle atom with 16-bit elements.
-constexpr int kTransposedRows = 64;
-
 /// The rows of a grouped product have no batch stride.
 int64_t batches_of(const GemmProblem& problem, const MatrixRef& matrix) {
   return matrix.batch_stride == 0 ? 1 : problem.weight_batch();
@@ -37,6 +34,7 @@ TmaOperand row_major_operand(int64_t extent, const TmaTiling& tiling, MapShape s
   const int edge_rows = static_cast<int>(extent - operand.edge_y);
   operand.part_bytes = part_rows * kRowBytes * operand.boxes;
   operand.edge_bytes = edge_rows * kRowBytes * operand.boxes;
+  shape.is_streamed = tiling.is_streamed;
   shape.box = {tiling.tile_k / tiling.k_atoms, edge_rows, 1, 1};
   operand.map = operand.edge_map = encode(shape);
   shape.box[1] = part_rows;
@@ -88,20 +86,21 @@ TmaOperand transposed_operand(const GemmProblem& problem, const MatrixRef& matri
                               const TmaTiling& tiling) {
   const int64_t batches = batches_of(problem, matrix);
   const int part_k = tiling.tile_k / tiling.parts;
+  const int box_rows = kRowBytes / size_of(matrix.dtype);
   TmaOperand operand = blank_operand(tiling);
   operand.per_tile.x = tiling.rows;
   operand.per_part.y = part_k;
   operand.per_k_tile.y = tiling.tile_k;
   operand.per_batch.z = batches > 1 ? 1 : 0;
-  operand.boxes = tiling.rows / kTransposedRows;
-  operand.per_box.x = kTransposedRows;
-  operand.box_pitch = kTransposedRows * kRowBytes;
+  operand.boxes = tiling.rows / box_rows;
+  operand.per_box.x = box_rows;
+  operand.box_pitch = box_rows * kRowBytes;
   operand.part_pitch = part_k * kRowBytes;
   operand.edge_map = operand.map = encode_tiled({.data = matrix.data,
                                                  .dtype = matrix.dtype,
                                                  .extents = {extent, problem.k, batches, 1},
                                                  .strides = {1, matrix.col_stride, matrix.batch_stride, 0},
-                                                 .box = {kTransposedRows, part_k, 1, 1}});
+                                                 .box = {box_rows, part_k, 1, 1}});
   return operand;
 }
 
@@ -120,7 +119,8 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling) {
        .dtype = w.dtype,
        .extents = {problem.k, gating::kRows, 2, ((batches - 1) * operand.per_batch.w) + (middle / gating::kRows)},
        .strides = {1, w.row_stride, middle * w.row_stride, gating::kRows * w.row_stride},
-       .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w}});
+       .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w},
+       .is_streamed = tiling.is_streamed});
   return operand;
 }
 
@@ -178,6 +178,23 @@ TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling) {
   TmaOperand operand = row_major_operand(problem.n, tiling, shape, encode_tiled);
   operand.z_per_tap = 1;
   operand.per_batch.w = batches > 1 ? 1 : 0;
+  return operand;
+}
+
+TmaOperand split_parts_operand(const split::Shape& shape, const void* data, const TmaTiling& tiling) {
+  constexpr int kLines = split::kGroupBytes / kRowBytes;
+  TmaOperand operand;
+  operand.per_batch.w = shape.batches > 1 ? 1 : 0;
+  operand.per_tile.z = tiling.rows / split::kGroupRows;
+  operand.per_part.z = operand.per_tile.z / tiling.parts;
+  operand.per_k_tile.y = kLines;
+  operand.part_bytes = operand.part_pitch = operand.per_part.z * split::kGroupBytes;
+  operand.edge_map = operand.map =
+      encode_tiled({.data = data,
+                    .extents = {kRowBytes, kLines * shape.k_tiles(), shape.groups(), shape.batches},
+                    .strides = {1, kRowBytes, shape.group_pitch(), shape.groups() * shape.group_pitch()},
+                    .box = {kRowBytes, kLines, operand.per_part.z, 1},
+                    .swizzle_bytes = kNoSwizzle});
   return operand;
 }
 

@@ -1,17 +1,22 @@
-// The tables with which the TMA loaders walk each kind of operand. All but packed weights land with the 128-byte
+// The tables with which the TMA loaders walk each kind of operand. All but packed and split ones land with the 128-byte
 // swizzle.
 #pragma once
 
 #include "core/problem.hpp"
 #include "cuda/gemm/loader/params.hpp"
+#include "cuda/gemm/split_layout.hpp"
 
 namespace tilewright::cuda {
+
+/// TMA rounds fp32 to TF32, unless the operand is said to have this type.
+inline constexpr DType kUnroundedF32 = DType::i32;
 
 struct TmaTiling {
   int rows;     ///< A tile has this many of the operand's rows.
   int parts;    ///< This many CTAs share the tile, and each loads one part.
   int tile_k;   ///< A k-tile has this many elements of k.
   int k_atoms;  ///< They fill this many swizzle atoms.
+  bool is_streamed = false;
 };
 
 /// The matrix has `extent` rows, each dense along k.
@@ -40,6 +45,9 @@ GroupWordsOperand group_words_operand(const GemmProblem& problem, const TmaTilin
 
 /// A filter's taps have an axis of their own, so that a short last k-tile reads zeros and not the next tap.
 TmaOperand filter_operand(const GemmProblem& problem, const TmaTiling& tiling);
+
+/// The split copy of an fp32 operand is loaded as it lies.
+TmaOperand split_parts_operand(const split::Shape& shape, const void* data, const TmaTiling& tiling);
 
 TmaOperand im2col_operand(const GemmProblem& problem, const TmaTiling& tiling);
 

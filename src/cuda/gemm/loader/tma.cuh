@@ -55,7 +55,7 @@ class TmaLoaderBase {
     const int within = im2col_.k_tiles_per_tap.divmod(tap);
     left_in_tap_ = static_cast<int>(im2col_.k_tiles_per_tap.value) - within;
     box_.x += within * table_.per_k_tile.x;
-    box_.y += within * table_.per_k_tile.y;
+    box_.y += work.k_tile_begin * table_.per_k_tile.y;
     return tap;
   }
 

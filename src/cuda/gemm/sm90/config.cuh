@@ -22,13 +22,15 @@ struct DefaultConfig {
   static constexpr MmaOperand kWeights = T.swap_ab() ? MmaOperand::a : MmaOperand::b;
 
   /// Convolutions have neither packed weights, FP8 inputs nor groups of rows, so those tiles leave the im2col loader
-  /// out.
+  /// out. Only their filters are split ahead, so swapped tiles for fp32 do too.
   using TiledLoader = TmaTiledLoader<kActivations>;
   using Im2colOrTiledLoader =
       EitherLoader<TmaIm2colLoader<kActivations, 3>, EitherLoader<TmaIm2colLoader<kActivations, 2>, TiledLoader>>;
-  using ActivationLoader = std::conditional_t<
-      T.gathers(), EitherLoader<GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>, TiledLoader>,
-      std::conditional_t<T.packed() || T.promotes() || T.grouped(), TiledLoader, Im2colOrTiledLoader>>;
+  using ActivationLoader =
+      std::conditional_t<T.gathers(),
+                         EitherLoader<GatherLoader<kActivations, T.swap_ab() ? T.n : T.m, T.k_atoms()>, TiledLoader>,
+                         std::conditional_t<T.packed() || T.promotes() || T.grouped() || (T.bf16x6() && T.swap_ab()),
+                                            TiledLoader, Im2colOrTiledLoader>>;
   using WeightLoader = std::conditional_t<T.packed(), TmaPackedLoader, TmaTiledLoader<kWeights>>;
   using AScaleLoader = BlockScaleLoader<MmaOperand::a, T.m, 1, T.block_scales_offset()>;
   using BScaleLoader = BlockScaleLoader<MmaOperand::b, T.block_scales_along_n(), T.rows_per_block_scale(),
@@ -39,8 +41,9 @@ struct DefaultConfig {
   using Loaders =
       std::conditional_t<T.block_scaled(), LoaderList<ActivationLoader, WeightLoader, AScaleLoader, BScaleLoader>,
                          LoaderList<ActivationLoader, WeightLoader>>;
-  using Mainloop = std::conditional_t<T.promotes(), Fp8Mainloop<T>,
-                                      std::conditional_t<T.packed(), DequantMainloop<T>, DenseMainloop<T>>>;
+  using Mainloop =
+      std::conditional_t<T.has_partials(), std::conditional_t<T.bf16x6(), Bf16x6Mainloop<T>, Fp8Mainloop<T>>,
+                         std::conditional_t<T.packed(), DequantMainloop<T>, DenseMainloop<T>>>;
   using Epilogue = WarpEpilogue<T>;
 };
 

@@ -111,7 +111,7 @@ class GemmKernel {
   static_assert(T.n % T.subtile_n() == 0, "the epilogue takes whole subtiles");
   static_assert(T.barriers_offset() % kBarrierBytes == 0 && T.scale_bias_offset() % 16 == 0, "these must be aligned");
   static_assert(kEpilogueBarrier + T.scale_bias_copies() <= kTurnBarrier, "named barriers must not collide");
-  static_assert(!T.pingpong() || !(T.packed() || T.promotes()), "only mainloop_ss passes the turn");
+  static_assert(!T.pingpong() || !(T.packed() || T.has_partials()), "only mainloop_ss passes the turn");
   static_assert(Loaders::kWarps >= 2, "the second producer warp sets up the split-K barrier");
   static_assert(!T.reallocates_registers() || Loaders::kWarps <= kWarpgroupWarps, "the producers are one warpgroup");
   static_assert(!T.reallocates_registers() || T.accumulator_registers() < kConsumerRegisters, "accumulators must fit");

@@ -6,6 +6,7 @@
 #include "cuda/gemm/scheduler/persistent.hpp"
 #include "kernels/epilogue/params.hpp"
 #include "kernels/formats/layout.hpp"
+#include "kernels/group_norm/params.hpp"
 
 namespace tilewright::cuda::sm90 {
 
@@ -36,7 +37,8 @@ struct MainloopParams {
   DType type = DType::bf16;
   WeightFormat format = WeightFormat::fp8;
   bool a_transposed = false, b_transposed = false;
-  bool packed_codes = false;  ///< The weight is packed. An FP8 mainloop then multiplies its codes as they lie.
+  int short_k_tile_period = 0;  ///< Unless it is 0, the last of each so many k-tiles has zeros in its second half.
+  bool packed_codes = false;    ///< The weight is packed. An FP8 mainloop then multiplies its codes as they lie.
   PackedScales packed;
 };
 
@@ -52,6 +54,7 @@ struct OutputParams {
   bool fast_store = false;       ///< The store is by TMA, with no residual and at most a cheap activation.
   bool paired = false;           ///< Two neighbouring columns of the output are one aligned access.
   bool residual_paired = false;  ///< The same holds for the residual.
+  moments::Moments* moments = nullptr;
 };
 
 template <class SchedulerParams>

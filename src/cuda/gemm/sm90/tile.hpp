@@ -7,6 +7,7 @@
 #include <array>
 
 #include "cuda/gemm/pipeline_params.hpp"
+#include "cuda/gemm/split_layout.hpp"
 #include "kernels/common/numeric.hpp"
 
 namespace tilewright::cuda::sm90 {
@@ -18,6 +19,7 @@ inline constexpr int kStepsPerAtom = 4;  ///< An MMA k-step takes 32 bytes of k.
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kPackedNStep = 32;  ///< Packed weights have mainloops for widths this far apart.
+inline constexpr int kShortNStep = 32;   ///< So have convolutions whose taps end in half a k-tile.
 
 enum TileTrait : unsigned char {
   kSwapAB = 1,        ///< The weights are A, so a few tokens waste little.
@@ -26,6 +28,8 @@ enum TileTrait : unsigned char {
   kPromote = 8,       ///< The operands are E4M3, so each k-tile is summed from zero and then added in fp32.
   kBlockScaled = 16,  ///< A stage also holds block scales, by which it is promoted.
   kGrouped = 32,      ///< The tokens lie in groups, each with its own weight. A tile holds tokens of one group.
+  kBf16x6 = 64,       ///< The operands are fp32, each the sum of three bf16 parts. B comes split, and A does not.
+  kMoments = 128,     ///< The epilogue also writes the moments of the output, for a group norm.
 };
 
 struct Tile {
@@ -42,6 +46,11 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr bool block_scaled() const { return (traits & kBlockScaled) != 0; }
   [[nodiscard]] TW_FN constexpr bool grouped() const { return (traits & kGrouped) != 0; }
   [[nodiscard]] TW_FN constexpr bool promotes() const { return (traits & kPromote) != 0; }
+  [[nodiscard]] TW_FN constexpr bool writes_moments() const { return (traits & kMoments) != 0; }
+  [[nodiscard]] TW_FN constexpr bool bf16x6() const { return (traits & kBf16x6) != 0; }
+
+  /// Each k-tile is summed from zero in a partial accumulator.
+  [[nodiscard]] TW_FN constexpr bool has_partials() const { return promotes() || bf16x6(); }
 
   /// Ping-pong tiles have no registers to spare for the gathering loader, and FP8 tiles no warps.
   [[nodiscard]] TW_FN constexpr bool gathers() const { return grouped() && !pingpong() && !promotes(); }
@@ -56,7 +65,7 @@ struct Tile {
   [[nodiscard]] TW_FN constexpr int mma_tiles_m() const { return m / kMmaM / warpgroups_per_tile(); }
 
   [[nodiscard]] TW_FN constexpr int accumulator_registers() const {
-    return (mma_tiles_m() + (promotes() ? 1 : 0)) * n / 2;
+    return (mma_tiles_m() + (has_partials() ? 1 : 0)) * n / 2;
   }
   [[nodiscard]] TW_FN constexpr int warp_accumulator_bytes(int used_n) const { return mma_tiles_m() * 16 * used_n * 4; }
 
@@ -72,7 +81,9 @@ struct Tile {
   /// Rescaling a wide tile's accumulators costs more than multiplying affine groups' scales into its weights.
   [[nodiscard]] TW_FN constexpr bool may_round_weights() const { return packed() && k_atoms() == 1; }
 
-  [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const { return used_n * kSwizzleBytes * k_atoms(); }
+  [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const {
+    return used_n * (bf16x6() ? split::kRowBytes : kSwizzleBytes * k_atoms());
+  }
 
   /// A block-scaled stage ends with a scale for each row of A, and then scales for B: one for each token, or for
   /// so many weight rows one for the gate rows and one for the up rows. A tile of 192 weight rows starts in the middle
@@ -88,7 +99,13 @@ struct Tile {
 
   /// The kernel has mainloops from this width up to `n`. Narrower ones belong to a smaller tile.
   [[nodiscard]] TW_FN constexpr int min_n() const {
-    return promotes() || n <= 64 || (grouped() && swap_ab()) ? n : ((n - 1) / 64 * 64) + (packed() ? kPackedNStep : 8);
+    return has_partials() || writes_moments() || n <= 64 || (grouped() && swap_ab())
+               ? n
+               : ((n - 1) / 64 * 64) + (packed() ? kPackedNStep : 8);
+  }
+
+  [[nodiscard]] TW_FN constexpr bool has_short_k_tiles() const {
+    return (traits & ~(kSwapAB | kPingpong)) == 0 && n > 64;
   }
 
   /// The epilogue finishes this many rows of B at a time. 64 makes the best stores, but takes the most registers.
@@ -99,16 +116,16 @@ struct Tile {
     return n % 64 == 0 && !short_of_registers ? 64 : 32;
   }
 
-  /// Each consumer warp stages its output in this much shared memory. Narrow tiles store straight from registers, and
-  /// large ones take less so that four stages still fit.
+  /// Each consumer warp stages its output in this much shared memory. Narrow tiles and those for fp32 store straight
+  /// from registers, and large ones take less so that four stages still fit.
   [[nodiscard]] TW_FN constexpr int store_bytes_per_warp() const {
-    if (n < 64) return 0;
+    if (n < 64 || bf16x6()) return 0;
     return ctas_per_sm > 1 || m + n > 384 || consumers() > 2 || block_scaled() ? 2048 : 4096;
   }
 
   /// This many warpgroups share one copy of the scales and biases along N. Promoting consumers take turns on the tensor
   /// cores, so they must not wait for each other.
-  [[nodiscard]] TW_FN constexpr int scale_bias_warpgroups() const { return promotes() ? 1 : warpgroups_per_tile(); }
+  [[nodiscard]] TW_FN constexpr int scale_bias_warpgroups() const { return has_partials() ? 1 : warpgroups_per_tile(); }
   [[nodiscard]] TW_FN constexpr int scale_bias_copies() const { return consumers() / scale_bias_warpgroups(); }
   [[nodiscard]] TW_FN constexpr int scale_bias_bytes() const { return n * 2 * 4; }
 
@@ -158,6 +175,7 @@ inline constexpr std::array kTiles = {
     Tile{256, 128, kSwapAB},
     Tile{256, 160, kSwapAB},
     Tile{128, 192, kSwapAB | kPingpong},
+    Tile{128, 192, kSwapAB | kPingpong | kMoments},
     Tile{192, 128, kPromote},
     Tile{256, 128, kPromote},
     Tile{128, 192, kPromote},
@@ -172,6 +190,12 @@ inline constexpr std::array kTiles = {
     Tile{64, 16, kSwapAB | kPromote | kBlockScaled, 4},
     Tile{64, 64, kSwapAB | kPromote | kBlockScaled, 2},
     Tile{128, 128, kSwapAB | kPromote | kBlockScaled},
+    Tile{128, 128, kBf16x6},
+    Tile{128, 64, kBf16x6},
+    Tile{64, 16, kBf16x6, 4},
+    Tile{128, 128, kSwapAB | kBf16x6},
+    Tile{128, 64, kSwapAB | kBf16x6},
+    Tile{64, 16, kSwapAB | kBf16x6, 4},
     Tile{64, 16, kPacked, 4},
     Tile{128, 16, kPacked, 2},
     Tile{128, 32, kPacked, 2},

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/alignment.hpp"
 #include "core/counted_route.hpp"
 #include "kernels/common/visit_type.hpp"
 #include "kernels/group_norm/host/statistics.hpp"
@@ -20,18 +19,6 @@ constexpr int64_t kEnoughThreads = 1 << 16;
 constexpr int kMostNormalizedSteps = 16;
 
 constexpr int kWarpLanes = 32;
-
-/// The elements of the widest vector that both x and the output allow.
-int vector_elements(const GroupNormProblem& problem) {
-  const bool channels_last = problem.is_channels_last();
-  const int count = kChunkBytes / size_of(problem.x.dtype);
-  const auto has_chunks = [&](MatrixRef matrix) {
-    if (!channels_last) std::swap(matrix.row_stride, matrix.col_stride);
-    return has_vector_rows(matrix, problem.batch, channels_last ? problem.pixels : problem.channels);
-  };
-  const bool is_whole = (channels_last ? problem.channels : problem.pixels) % count == 0;
-  return is_whole && has_chunks(problem.x) && has_chunks(problem.out) ? count : 1;
-}
 
 Walk walk_of(const GroupNormProblem& problem, int steps) {
   Walk walk{.steps = steps, .vector_pixels = 1, .vector_channels = 1, .channels_last = problem.is_channels_last()};
@@ -52,15 +39,25 @@ Statistics statistics_of(const GroupNormProblem& problem, const Walk& walk) {
   return {problem, problem.group_channels / part_channels(problem, walk) * walk.runs};
 }
 
-template <class Vector>
-void launch_passes(const GroupNormProblem& problem, int steps, const LaunchContext& context) {
-  const Backend& backend = backend_for(context.device.kind);
-  const Walk walk = walk_of(problem, steps);
-  const Statistics statistics = statistics_of(problem, walk);
-  backend.for_each(SumRuns<Vector>{problem, walk, statistics.parts(context), part_channels(problem, walk)}, context);
+template <template <class> class Pass, class... Members>
+void launch_pass(const GroupNormProblem& problem, const LaunchContext& context, const Members&... members) {
+  const auto of_chunks = [&](auto type) -> Job { return Pass<ChunkOf<decltype(type)::value>>{problem, members...}; };
+  const Job job = vector_elements(problem) > 1 ? visit_float_type(problem.x.dtype, of_chunks)
+                                               : Job(Pass<Element>{problem, members...});
+  backend_for(context.device.kind).for_each(job, context);
+}
+
+int usual_steps(const GroupNormProblem& problem) {
+  const int64_t vectors = problem.batch * problem.pixels * problem.channels / vector_elements(problem);
+  int steps = kSteps.back();
+  while (steps > kSteps.front() && vectors / steps < kEnoughThreads) steps /= 2;
+  return steps;
+}
+
+void normalize(const GroupNormProblem& problem, const Statistics& statistics, int steps, const LaunchContext& context) {
   statistics.launch(context);
-  const Walk second = walk_of(problem, lesser(steps / 2, kMostNormalizedSteps));
-  backend.for_each(NormalizeRuns<Vector>{problem, second, statistics.terms(context)}, context);
+  launch_pass<NormalizeRuns>(problem, context, walk_of(problem, lesser(steps / 2, kMostNormalizedSteps)),
+                             statistics.terms(context));
 }
 
 class TwoPassRoute final : public CountedRoute<GroupNormProblem> {
@@ -72,18 +69,14 @@ class TwoPassRoute final : public CountedRoute<GroupNormProblem> {
   [[nodiscard]] Features features() const override { return {}; }
 
   void launch(const GroupNormProblem& problem, const Plan& plan, const LaunchContext& context) const override {
-    const auto pick = [](auto type) { return &launch_passes<ChunkOf<decltype(type)::value>>; };
-    const auto passes = vector_elements(problem) > 1 ? visit_float_type(problem.x.dtype, pick) : launch_passes<Element>;
-    passes(problem, plan.settings<int>(), context);
+    const Walk walk = walk_of(problem, plan.settings<int>());
+    const Statistics statistics = statistics_of(problem, walk);
+    launch_pass<SumRuns>(problem, context, walk, statistics.parts(context), part_channels(problem, walk));
+    normalize(problem, statistics, walk.steps, context);
   }
 
  private:
-  [[nodiscard]] int usual_count(const GroupNormProblem& problem) const override {
-    const int64_t vectors = problem.batch * problem.pixels * problem.channels / vector_elements(problem);
-    int steps = kSteps.back();
-    while (steps > kSteps.front() && vectors / steps < kEnoughThreads) steps /= 2;
-    return steps;
-  }
+  [[nodiscard]] int usual_count(const GroupNormProblem& problem) const override { return usual_steps(problem); }
 
   [[nodiscard]] size_t workspace_bytes(const GroupNormProblem& problem, int steps) const override {
     return statistics_of(problem, walk_of(problem, steps)).workspace_bytes();
@@ -91,6 +84,11 @@ class TwoPassRoute final : public CountedRoute<GroupNormProblem> {
 };
 
 }  // namespace
+
+void normalize(const GroupNormProblem& problem, const Statistics& statistics, const LaunchContext& context) {
+  normalize(problem, statistics, usual_steps(problem), context);
+}
+
 }  // namespace moments
 
 const Route<GroupNormProblem>& two_pass_group_norm_route() {

@@ -1,6 +1,19 @@
 #include "kernels/group_norm/host/statistics.hpp"
 
+#include "core/alignment.hpp"
+
 namespace tilewright::moments {
+
+int vector_elements(const GroupNormProblem& problem) {
+  const bool channels_last = problem.is_channels_last();
+  const int count = kChunkBytes / size_of(problem.x.dtype);
+  const auto has_chunks = [&](MatrixRef matrix) {
+    if (!channels_last) std::swap(matrix.row_stride, matrix.col_stride);
+    return has_vector_rows(matrix, problem.batch, channels_last ? problem.pixels : problem.channels);
+  };
+  const bool is_whole = (channels_last ? problem.channels : problem.pixels) % count == 0;
+  return is_whole && has_chunks(problem.x) && has_chunks(problem.out) ? count : 1;
+}
 
 size_t Statistics::terms_bytes() const {
   return round_up(sizeof(float) * ChannelTerms::kRows * problem_.batch * problem_.channels, kWorkspaceAlignment);

@@ -5,6 +5,9 @@
 
 namespace tilewright::moments {
 
+/// The elements of the widest vector that both x and the output allow.
+int vector_elements(const GroupNormProblem& problem);
+
 /// The workspace holds the terms, then the parts, and then what each round of merging makes of them.
 class Statistics {
  public:
@@ -25,5 +28,8 @@ class Statistics {
   const GroupNormProblem& problem_;
   int64_t parts_;
 };
+
+/// All of `two_pass` after its first pass, for parts that something else has written.
+void normalize(const GroupNormProblem& problem, const Statistics& statistics, const LaunchContext& context);
 
 }  // namespace tilewright::moments

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cuda/gemm/sm90/epilogue/moments.cuh"
 #include "cuda/gemm/sm90/epilogue/scale_bias.cuh"
 #include "cuda/gemm/sm90/epilogue/store.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -45,6 +46,7 @@ class WarpEpilogue {
       TW_UNROLL
       for (auto& mma_tile : acc) ptx::fence_operand(mma_tile);
     }
+    if constexpr (T.writes_moments()) write_moments<T>(output_, work, work.m_begin + row_in_tile_, acc);
     const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile,
                         T.grouped() ? (T.swap_ab() ? work.n_end : work.m_end) : 0};
     if constexpr (Plain::kStoreStages > 0) {
@@ -78,8 +80,9 @@ class WarpEpilogue {
   static constexpr int kSubtiles = T.mma_tiles_m() * kSubtilesAlongN;
 
   /// Where registers allow, subtiles that find no free store stage stay in them until the next tile is under way.
-  static constexpr bool kMayDefer = T.reallocates_registers() && T.warpgroups_per_tile() == 2 &&
-                                    T.accumulator_registers() <= 128 && (!T.packed() || T.mma_tiles_m() == 1);
+  static constexpr bool kMayDefer = T.reallocates_registers() && Plain::kStoreStages > 0 &&
+                                    T.warpgroups_per_tile() == 2 && T.accumulator_registers() <= 128 &&
+                                    (!T.packed() || T.mma_tiles_m() == 1);
   static constexpr int kDeferred = kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0;
 
   /// Where the warp's first subtile lies.

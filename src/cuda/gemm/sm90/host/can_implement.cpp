@@ -12,6 +12,9 @@ namespace {
 /// Coordinates are 32-bit, and tiles overhang the edge.
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
 
+/// Tensor cores truncate, which costs as much accuracy as several roundings.
+constexpr int64_t kLeastSplitK = 8;
+
 /// A tensor map's strides are positive, and below 2^40 bytes.
 bool is_tma_stride(int64_t stride, int64_t extent) {
   return extent == 1 || (stride > 0 && stride < (int64_t{1} << 38));
@@ -22,10 +25,10 @@ MatrixRef transposed(MatrixRef matrix) {
   return matrix;
 }
 
-/// wgmma transposes 16-bit operands only.
+/// wgmma transposes 16-bit operands only, but an operand that is split passes through registers.
 bool is_loadable(const GemmProblem& problem, const MatrixRef& matrix, int64_t rows) {
   return tma_addresses(matrix, problem.weight_batch(), rows) ||
-         (size_of(matrix.dtype) == 2 && !problem.is_packed &&
+         ((size_of(matrix.dtype) == 2 || splits_f32(problem)) && !problem.is_packed &&
           tma_addresses(transposed(matrix), problem.weight_batch(), problem.k));
 }
 
@@ -62,10 +65,11 @@ std::string_view why_no_convolution(const GemmProblem& problem) {
 }
 
 std::string_view why_no_mainloop(const GemmProblem& problem) {
-  if (problem.a.dtype == DType::f32 && (problem.is_packed || problem.precision == Precision::full)) {
-    return "the tensor cores have no full-precision fp32";
-  }
+  if (problem.a.dtype == DType::f32 && problem.is_packed) return "packed weights take bf16 or fp16 inputs";
+  if (splits_f32(problem) && problem.k < kLeastSplitK) return "so short a sum is more accurate by FMA";
   if (problem.is_conv && size_of(problem.a.dtype) == 1) return "convolutions take 16-bit or 32-bit floats";
+  if (problem.output_moments != nullptr && (!problem.is_conv || size_of(problem.a.dtype) != 2))
+    return "it writes the moments of 16-bit convolutions only";
   for (const auto& [scales, rows] :
        {std::pair{problem.a_block_scales, problem.m}, {problem.w_block_scales, ceil_div(problem.n, kScaleBlock)}}) {
     if (scales.data != nullptr && std::abs(scales.row_stride) > kMaxExtent / rows)
@@ -91,6 +95,10 @@ std::string_view why_no_groups(const GemmProblem& problem) {
 }
 
 }  // namespace
+
+bool splits_f32(const GemmProblem& problem) {
+  return problem.a.dtype == DType::f32 && problem.precision == Precision::full;
+}
 
 bool joins_gates(const GemmProblem& problem) {
   if (problem.is_packed) return problem.packed.gated;

@@ -10,10 +10,13 @@ namespace tilewright::cuda::sm90 {
 inline constexpr Features kFeatures =
     kEveryInputType | kDenseProducts | kDenseConvolutions | kPackedProducts | kStockEpilogue |
     Features{Feature::weight_beyond_f16, Feature::zero_points,    Feature::input_block_scales, Feature::grouped_rows,
-             Feature::gathered_rows,     Feature::convolution_3d, Feature::batched_lines};
+             Feature::gathered_rows,     Feature::convolution_3d, Feature::batched_lines,      Feature::output_moments};
 
 /// Why the kernel cannot run a problem that has only those features. It is empty if the kernel can.
 std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device);
+
+/// Whether the product needs six bf16 products for each of its own.
+bool splits_f32(const GemmProblem& problem);
 
 /// Whether a gated weight can be loaded such that its gate and up rows meet in one thread.
 bool joins_gates(const GemmProblem& problem);

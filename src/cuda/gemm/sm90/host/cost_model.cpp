@@ -52,6 +52,8 @@ class Model {
       time += c_.workspace_reduce_ns + (c_.workspace_kib_ns * outputs() * config_.splits * 4 / kKib);
     if (sizes_.rounds_input)
       time += c_.round_input_ns + (c_.round_input_kib_ns * real(key_.batch * key_.m * key_.tap_k) / kKib);
+    if (tile_.bf16x6())
+      time += c_.split_operand_ns + (c_.split_operand_kib_ns * real(sizes_.split_b(key_).bytes()) / 6 / kKib);
     return time;
   }
 
@@ -83,11 +85,17 @@ class Model {
   /// A has this share of both operands' rows.
   [[nodiscard]] double a_share() const { return real(sizes_.m) / real(sizes_.m + sizes_.n); }
 
+  [[nodiscard]] double multiplied_share() const {
+    return key_.skips_half_k_tiles(tile_, sizes_.tile_n) ? 1 - (0.5 / real(sizes_.k_tiles_per_tap)) : 1;
+  }
+
   // These are for one k-tile of one CTA.
-  [[nodiscard]] double tensor_cycles() const { return rows_ * sizes_.tile_n * tile_.k_atoms() / 32; }
+  [[nodiscard]] double tensor_cycles() const {
+    return rows_ * sizes_.tile_n * tile_.k_atoms() / 32 * (tile_.bf16x6() ? c_.bf16x6_mma : 1) * multiplied_share();
+  }
 
   [[nodiscard]] double operand_kib() const {
-    return ((rows_ / kMmaM * sizes_.b_bytes) + (sizes_.a_bytes * rows_ / tile_.m)) / kKib;
+    return ((rows_ / kMmaM * sizes_.b_bytes) + (sizes_.a_bytes * rows_ / tile_.m)) / kKib * multiplied_share();
   }
   [[nodiscard]] double shared_kib() const { return operand_kib() + (sizes_.stage_bytes / kKib); }
 
@@ -101,7 +109,9 @@ class Model {
   [[nodiscard]] double a_requests() const {
     return std::min(real(sizes_.m) / tile_.m, 1.0) * sizes_.a_bytes / kSwizzleBytes;
   }
-  [[nodiscard]] double b_requests() const { return std::min<double>(real(sizes_.n), sizes_.tile_n) * tile_.k_atoms(); }
+  [[nodiscard]] double b_requests() const {
+    return std::min<double>(real(sizes_.n), sizes_.tile_n) * tile_.b_bytes(1) / kSwizzleBytes;
+  }
 
   [[nodiscard]] double requests() const {
     const double x_cost = key_.x_straddles ? c_.straddling_requests : 1;
@@ -118,8 +128,12 @@ class Model {
   }
 
   [[nodiscard]] double arithmetic() const {
-    const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1;
+    const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1 && !tile_.bf16x6();
     const double multiply = tensor_cycles() * c_.mma_cycle_ns * (one_chain ? c_.one_warpgroup_mma : 1);
+    if (tile_.bf16x6()) {
+      const int consumers = tile_.warpgroups_per_tile();
+      return std::max(multiply, ((multiply / consumers) + c_.split_k_tile_ns) / ctas_per_sm());
+    }
     if (!tile_.packed()) return multiply * block_scale_slowdown();
     double decode = rows_ / kMmaM * tile_.k_atoms() * (c_.dequant_ns + (c_.dequant_column_ns * sizes_.tile_n));
     if (tile_.k_atoms() == 1) decode += c_.wide_dequant_ns;

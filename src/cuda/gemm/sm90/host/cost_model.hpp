@@ -28,6 +28,8 @@ namespace tilewright::cuda::sm90 {
   X(load_latency_ns, 1000)       /* The stages in flight must cover this. */                                           \
   X(one_warpgroup_mma, 1)        /* These slow a consumer that has no other to fill its gaps. */                       \
   X(one_warpgroup_dequant, 1)                                                                                          \
+  X(bf16x6_mma, 3)               /* Split fp32 takes the tensor cores this many times as long as TF32. */              \
+  X(split_k_tile_ns, 200)        /* A consumer takes this to split A, and starts its MMAs only then. */                \
   X(pingpong, 1)                 /* This scales the mainloop and the power of ping-pong tiles. */                      \
   X(two_mma_tiles, 1)            /* This scales the mainloop of dense tiles with 256 rows. */                          \
   X(grouped_drift, 1.1)          /* Partial tiles put CTAs out of step, and they then share less in L2. */             \
@@ -49,6 +51,8 @@ namespace tilewright::cuda::sm90 {
   X(cold_start_ns, 1000)         /* The CTA cannot start beside the previous kernel's. */                              \
   X(round_input_ns, 2000)        /* Rounding x takes this, and this for each 1,024 elements. */                        \
   X(round_input_kib_ns, 1)                                                                                             \
+  X(split_operand_ns, 2000)      /* The same two are for splitting B. */                                               \
+  X(split_operand_kib_ns, 4)                                                                                           \
   X(list_tiles_ns, 2000)         /* A grouped product first lists its tiles. */                                        \
   X(cluster_ns, 500)                                                                                                   \
   X(large_cluster_ns, 500)       /* The cluster has more than two CTAs. */                                             \

@@ -30,6 +30,8 @@ std::string name_of(const Tile& tile, int tile_n) {
   if (tile.swap_ab()) name += tile.packed() ? "-packed" : "-swapped";
   if (tile.pingpong()) name += "-pingpong";
   if (tile.promotes()) name += tile.block_scaled() ? "-scaled" : "-promoted";
+  if (tile.bf16x6()) name += "-bf16x6";
+  if (tile.writes_moments()) name += "-moments";
   if (tile.grouped()) name += "-grouped";
   return name;
 }
@@ -58,7 +60,9 @@ std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& 
       key.n % tile.rows_per_block_scale() != 0) {
     return "this gated weight with block scales needs a swapped tile";
   }
-  if ((tile.swap_ab() ? key.x_transposed : key.w_transposed) && tile.n % 64 != 0) {
+  if (tile.bf16x6() && !tile.swap_ab() && key.gated && !key.needs_workspace && config.splits == 1)
+    return "a gated fp32 weight needs a swapped tile";
+  if ((tile.swap_ab() ? key.x_transposed : key.w_transposed) && tile.n % 64 != 0 && !tile.bf16x6()) {
     return "a transposed operand needs a width that 64 divides";
   }
   const int tile_n = tile_n_of(config);
@@ -83,6 +87,7 @@ std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKe
   }
   if (config.cluster_m == 3) return "cluster_m is 1, 2 or 4";
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
+  if (tile.bf16x6() && tile.n < split::kGroupRows * config.cluster_m) return "CTAs share B in groups of eight rows";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
   if (tile.packed() && tile.m / kMmaM % config.cluster_n != 0) return "CTAs share packed weights in whole blocks";
   if (key.packed && config.cluster_m == 4 && tile.promotes() && !tile.swap_ab())
@@ -136,6 +141,12 @@ DerivedSizes::DerivedSizes(const ProblemKey& key, const KernelConfig& config)
   stage_bytes = round_up(b_bytes + a_bytes + (4 * tile.m * groups_per_k_tile) + tile.block_scales_bytes(), 1024);
 }
 
+split::Shape DerivedSizes::split_b(const ProblemKey& key) const {
+  if (!tile.bf16x6()) return {};
+  if (tile.swap_ab()) return {key.shares_input ? 1 : key.batch, key.m, key.taps, key.tap_k};
+  return {key.weight_count(), key.n, key.taps, key.tap_k};
+}
+
 int DerivedSizes::most_stages(const ProblemKey& key, int ctas_per_sm) const {
   const int available = ((key.shared_bytes + kReservedBytes) / ctas_per_sm) - kReservedBytes;
   return std::min((available - tile.fixed_bytes()) / stage_bytes, kMaxStages);
@@ -152,7 +163,9 @@ int resident_ctas(const ProblemKey& key, int cluster_size, int ctas_per_sm) {
 }
 
 bool suits_operands(const Tile& tile, const ProblemKey& key) {
-  if (tile.grouped() != key.grouped()) return false;
+  if (tile.grouped() != key.grouped() || tile.bf16x6() != key.bf16x6 || tile.writes_moments() != key.writes_moments)
+    return false;
+  if (tile.bf16x6()) return !(tile.swap_ab() && key.conv);
   if (tile.packed()) return key.packed;
   if (key.packed && !key.may_round_input) return false;
   return tile.promotes() == (key.promotes || key.packed) && tile.block_scaled() == key.block_scaled;

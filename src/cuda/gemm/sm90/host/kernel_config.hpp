@@ -53,6 +53,8 @@ struct DerivedSizes {
 
   [[nodiscard]] int tokens_per_tile() const { return tile.swap_ab() ? tile_n : tile.m; }
   [[nodiscard]] int shared_bytes(int stages) const { return (stages * stage_bytes) + tile.fixed_bytes(); }
+  /// A first kernel writes this to the start of the workspace. It is empty unless the tile splits fp32.
+  [[nodiscard]] split::Shape split_b(const ProblemKey& key) const;
   [[nodiscard]] int most_stages(const ProblemKey& key, int ctas_per_sm) const;
   [[nodiscard]] int fewest_stages(const KernelConfig& config) const;
 };

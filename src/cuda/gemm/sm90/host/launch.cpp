@@ -11,6 +11,7 @@
 #include "cuda/gemm/sm90/host/make_params.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
 #include "cuda/gemm/split_k_reduce.hpp"
+#include "cuda/gemm/split_operand.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/quantize_rows.hpp"
 
@@ -44,7 +45,7 @@ size_t Launch::workspace_bytes() const {
            (sizeof(TokenTile) * TokenTiles::most(key_.grouped_rows, key_.experts, sizes_.tokens_per_tile()));
   }
   const int64_t partials = sizes_.uses_workspace_split_k ? completed_.splits * key_.batch * key_.m * key_.n : 0;
-  return rounded_input().bytes() + (sizeof(float) * partials);
+  return rounded_input().bytes() + sizes_.split_b(key_).bytes() + (sizeof(float) * partials);
 }
 
 void Launch::run(const GemmProblem& problem, const LaunchContext& context) const {
@@ -69,6 +70,8 @@ void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) 
                       completed_.raster_group},
                      context);
   }
+  const split::Shape split_b = sizes_.split_b(key_);
+  if (key_.bf16x6) split_operand(split_b, sizes_.tile.swap_ab() ? problem.a : problem.w, context);
   const std::scoped_lock lock(cache_->mutex);
   if (!cache_->params || cache_->workspace != context.workspace) {
     cache_->params = make_params(problem, key_, completed_, sizes_, context.workspace);
@@ -83,7 +86,7 @@ void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) 
           .use_pdl = true},
          &params, context);
   if (sizes_.uses_workspace_split_k)
-    reduce_partials(problem, reinterpret_cast<float*>(context.workspace), completed_.splits, context);
+    reduce_partials(problem, reinterpret_cast<float*>(context.workspace + split_b.bytes()), completed_.splits, context);
 }
 
 Call plan_custom(const CompiledKernel& kernel, const GemmProblem& problem, Device device) {

@@ -66,7 +66,8 @@ void encode_output_maps(OutputParams& output, int64_t batch, const DerivedSizes&
 
 OutputParams output_params(const GemmProblem& problem, const ProblemKey& key, const DerivedSizes& sizes,
                            float* partials) {
-  OutputParams output{.epilogue = problem.epilogue, .rows = static_cast<int>(problem.m)};
+  OutputParams output{
+      .epilogue = problem.epilogue, .rows = static_cast<int>(problem.m), .moments = problem.output_moments};
   if (sizes.uses_workspace_split_k) {
     output.epilogue = {
         .out = {.data = partials, .batch_stride = problem.m * problem.n, .row_stride = problem.n, .col_stride = 1}};
@@ -108,6 +109,8 @@ MainloopParams mainloop_params(const GemmProblem& problem, const ProblemKey& key
           .format = key.format,
           .a_transposed = swap_ab ? key.w_transposed : key.x_transposed,
           .b_transposed = swap_ab ? key.x_transposed : key.w_transposed,
+          .short_k_tile_period =
+              key.skips_half_k_tiles(sizes.tile, sizes.tile_n) ? static_cast<int>(sizes.k_tiles_per_tap) : 0,
           .packed_codes = key.packed,
           .packed = sizes.tile.packed() ? packed_scales(problem, key, sizes) : PackedScales{}};
 }
@@ -124,10 +127,12 @@ BlockScaleOperand block_scale_operand(const MatrixRef& scales, int64_t rows, int
 
 }  // namespace
 
-Params make_params(const GemmProblem& problem, const ProblemKey& key, const KernelConfig& config,
-                   const DerivedSizes& sizes, std::byte* workspace) {
+Params make_params(GemmProblem problem, const ProblemKey& key, const KernelConfig& config, const DerivedSizes& sizes,
+                   std::byte* workspace) {
   const bool swap_ab = sizes.tile.swap_ab();
-  Params params{.output = output_params(problem, key, sizes, reinterpret_cast<float*>(workspace)),
+  const split::Shape split_b = sizes.split_b(key);
+  if (key.bf16x6) problem.a.dtype = problem.w.dtype = kUnroundedF32;
+  Params params{.output = output_params(problem, key, sizes, reinterpret_cast<float*>(workspace + split_b.bytes())),
                 .scheduler = scheduler_params(config, key, sizes),
                 .cluster = config.cluster(),
                 .pipeline = {config.stages, sizes.stage_bytes, config.pdl_distance},
@@ -139,8 +144,13 @@ Params make_params(const GemmProblem& problem, const ProblemKey& key, const Kern
   const TmaTiling b_tiling{
       .rows = sizes.tile_n, .parts = config.cluster_m, .tile_k = sizes.tile_k, .k_atoms = sizes.tile.k_atoms()};
   TmaOperand& weights = swap_ab ? loaders.a : loaders.b;
-  (swap_ab ? loaders.b : loaders.a) = activations_operand(problem, key, swap_ab ? b_tiling : a_tiling);
-  weights = weights_operand(problem, key, swap_ab ? a_tiling : b_tiling, params.output.gated, sizes.rounds_input);
+  const auto operand_of = [&](bool is_weights, TmaTiling tiling) {
+    tiling.is_streamed = is_weights && config.evict_first == 1;
+    return is_weights ? weights_operand(problem, key, tiling, params.output.gated, sizes.rounds_input)
+                      : activations_operand(problem, key, tiling);
+  };
+  loaders.a = operand_of(swap_ab, a_tiling);
+  loaders.b = key.bf16x6 ? split_parts_operand(split_b, workspace, b_tiling) : operand_of(!swap_ab, b_tiling);
   loaders.a.offset = sizes.b_bytes;
   if (key.group_span > 0) {
     loaders.group_words = group_words_operand(problem, a_tiling, params.mainloop.packed.words_offset);

@@ -8,7 +8,7 @@ namespace tilewright::cuda::sm90 {
 
 /// The configuration must have no open setting. The workspace holds partial sums, or the list of a grouped product's
 /// tiles.
-Params make_params(const GemmProblem& problem, const ProblemKey& key, const KernelConfig& config,
-                   const DerivedSizes& sizes, std::byte* workspace);
+Params make_params(GemmProblem problem, const ProblemKey& key, const KernelConfig& config, const DerivedSizes& sizes,
+                   std::byte* workspace);
 
 }  // namespace tilewright::cuda::sm90

@@ -35,6 +35,8 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
   key.packed = problem.is_packed;
   key.conv = problem.is_conv;
   key.shares_weight = problem.batch > 1 && problem.w.batch_stride == 0;
+  key.shares_input = problem.batch > 1 && problem.a.batch_stride == 0;
+  key.bf16x6 = splits_f32(problem);
   key.gated = problem.gated();
   if (problem.is_conv) {
     key.tap_k = problem.conv.channels;
@@ -61,6 +63,7 @@ ProblemKey key_of(const GemmProblem& problem, const DeviceFacts& device) {
   key.activates = epilogue.activation != Activation::none;
   key.looped_activation = key.activates && !is_kind(epilogue.activation, ActivationKind::cheap);
   key.adds_residual = epilogue.residual.data != nullptr;
+  key.writes_moments = problem.output_moments != nullptr;
   key.out_bytes = size_of(epilogue.out.dtype);
   // TMA clips a store only at multiples of 16 bytes, so other row lengths take plain stores.
   key.tma_output =

@@ -16,7 +16,8 @@ struct ProblemKey {
   WeightFormat format = WeightFormat::fp8;
   bool packed = false;
   bool conv = false;
-  bool shares_weight = false;  ///< Several batch entries have the same one.
+  bool shares_weight = false, shares_input = false;  ///< Several batch entries have the same one.
+  bool bf16x6 = false;
   bool promotes = false;
   bool block_scaled = false;                        ///< Both operands have block scales, or a packed weight has.
   bool may_round_input = false;                     ///< A packed FP8 weight may be multiplied on the FP8 tensor cores.
@@ -29,6 +30,7 @@ struct ProblemKey {
   bool allows_workspace = true;  ///< That kernel does not know the interleaved rows of a weight packed as gated.
   bool activates = false, adds_residual = false;
   bool looped_activation = false;  ///< The epilogue must loop over subtiles for this activation.
+  bool writes_moments = false;
   bool tma_output = true;
   bool batch_invariant = false;
   int out_bytes = 2;
@@ -43,6 +45,11 @@ struct ProblemKey {
   /// A weight may be rounded only once. Narrow tiles never round it, so a batch-invariant call must not either.
   [[nodiscard]] bool rounds_weights(const Tile& tile) const {
     return scales_have_type && !batch_invariant && tile.may_round_weights();
+  }
+
+  /// Where a tap has 32, 96 or 160 channels, the MMAs of its last half k-tile would multiply only zeros.
+  [[nodiscard]] bool skips_half_k_tiles(const Tile& tile, int tile_n) const {
+    return conv && size_of(type) == 2 && (tap_k - 1) % 64 < 32 && tile.has_short_k_tiles() && tile_n % kShortNStep == 0;
   }
 
   /// Packed tiles lack the registers for an unrolled activation.

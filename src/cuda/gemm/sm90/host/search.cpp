@@ -38,6 +38,9 @@ size_t refined_tiles(const ProblemKey& key) { return key.packed || n_step(key.ty
 /// Loading A and finishing a tile cost about as much as this many more rows of B.
 constexpr int kOverheadColumns = 32;
 
+/// A small kernel takes this long, however little it does.
+constexpr double kLaunchNs = 2000;
+
 void add_if_valid(std::vector<KernelConfig>& configs, const KernelConfig& config, const ProblemKey& key) {
   if (why_invalid(config, key).empty()) configs.push_back(config);
 }
@@ -167,13 +170,14 @@ std::vector<KernelConfig> candidates(const ProblemKey& key) {
   std::vector<KernelConfig> configs;
   for (int tile = 0; tile < static_cast<int>(kTiles.size()); ++tile) {
     if (!suits_operands(kTiles[tile], key)) continue;
-    // Of the widths that need equally many tiles, only the least is any use.
+    // Of the widths that need equally many tiles, only the least is any use, unless another has a shorter loop.
     int64_t tiles = 0;
     for (int tile_n = kTiles[tile].min_n(); tile_n <= kTiles[tile].n; tile_n += 8) {
       const KernelConfig config{.tile = tile, .tile_n = tile_n};
       if (!why_invalid(config, key).empty()) continue;
       const DerivedSizes alone(key, config);
-      if (std::exchange(tiles, alone.cluster_tiles_n) != alone.cluster_tiles_n)
+      if (std::exchange(tiles, alone.cluster_tiles_n) != alone.cluster_tiles_n ||
+          key.skips_half_k_tiles(alone.tile, tile_n))
         add_clusters(configs, config, alone, key);
     }
   }
@@ -217,8 +221,16 @@ KernelConfig best_config(const ProblemKey& key) { return memoized<search>(key); 
 
 double least_time(const ProblemKey& key) { return estimate_of(best_config(key), key); }
 
+bool moments_beat_a_pass(const ProblemKey& key) {
+  constexpr int kMergingLaunches = 4;
+  ProblemKey plain = key;
+  plain.writes_moments = false;
+  return memoized<least_time>(key) + (kMergingLaunches * kLaunchNs) <
+         memoized<least_time>(plain) +
+             (1e9 * static_cast<double>(key.m * key.n * key.out_bytes) / key.memory_bandwidth);
+}
+
 bool lines_beat_a_copy(const ProblemKey& key) {
-  constexpr double kLaunchNs = 2000;
   ProblemKey dense = key;
   dense.m *= std::exchange(dense.batch, 1);
   dense.shares_weight = false;

@@ -25,4 +25,7 @@ double least_time(const ProblemKey& key);
 /// Tiles that end with each line of a convolution's output waste some rows. The other way is a dense output and a copy.
 bool lines_beat_a_copy(const ProblemKey& key);
 
+/// Whether writing the moments of the output takes less time than reading it once more.
+bool moments_beat_a_pass(const ProblemKey& key);
+
 }  // namespace tilewright::cuda::sm90

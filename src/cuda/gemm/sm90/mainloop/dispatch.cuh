@@ -1,7 +1,8 @@
-// The three mainloop parts. Each holds a loop for every element type, weight format and width that its tile serves, and
+// The four mainloop parts. Each holds a loop for every element type, weight format and width that its tile serves, and
 // picks one at run time for each tile. That keeps the kernels few, and the build short.
 #pragma once
 
+#include "cuda/gemm/sm90/mainloop/bf16x6.cuh"
 #include "cuda/gemm/sm90/mainloop/fp8.cuh"
 #include "cuda/gemm/sm90/mainloop/rs_dequant.cuh"
 #include "cuda/gemm/sm90/mainloop/ss.cuh"
@@ -45,7 +46,9 @@ template <Tile T>
 struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
   static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
     const DType type = params.mainloop.type;
-    if (type == DType::bf16) {
+    if constexpr (T.writes_moments()) {
+      type == DType::bf16 ? mainloop_ss<DType::bf16, T.n>(context, acc) : mainloop_ss<DType::f16, T.n>(context, acc);
+    } else if (type == DType::bf16) {
       dispatch_16bit<DType::bf16>(params, context, acc);
     } else if constexpr (T.grouped()) {
       dispatch_16bit<DType::f16>(params, context, acc);
@@ -79,6 +82,13 @@ struct DenseMainloop : MainloopBase<T, DenseMainloop<T>> {
   /// Transposed operands have loops only at the tile's whole width.
   template <DType Type>
   static TW_DEVICE void dispatch_16bit(const auto& params, const auto& context, Accumulators<T>& acc) {
+    if constexpr (T.has_short_k_tiles()) {
+      if (const int period = params.mainloop.short_k_tile_period; period != 0) {
+        return visit_width<round_up(T.min_n(), kShortNStep), T.n, kShortNStep>(params.tile_n, [&](auto n) {
+          mainloop_ss<Type, decltype(n)::value>(context, acc, ShortKTiles(period, context.work));
+        });
+      }
+    }
     const bool a_transposed = !T.grouped() && params.mainloop.a_transposed;
     if constexpr (T.n % 64 == 0) {
       if (params.mainloop.b_transposed) {
@@ -125,6 +135,13 @@ struct Fp8Mainloop : MainloopBase<T, Fp8Mainloop<T>> {
     } else {
       mainloop_fp8<Packed, Promotion>(context, acc);
     }
+  }
+};
+
+template <Tile T>
+struct Bf16x6Mainloop : MainloopBase<T, Bf16x6Mainloop<T>> {
+  static TW_DEVICE void multiply(const auto& params, const auto& context, Accumulators<T>& acc) {
+    params.mainloop.a_transposed ? mainloop_bf16x6<true>(context, acc) : mainloop_bf16x6<false>(context, acc);
   }
 };
 

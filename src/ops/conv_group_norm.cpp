@@ -1,0 +1,115 @@
+// A convolution and the group norm of its result. The algo "moments" has the convolution write the norm's statistics,
+// which saves a pass over the image. Any other names the convolution's route, and the norm then runs by itself.
+#include <deque>
+
+#include "kernels/group_norm/host/statistics.hpp"
+#include "ops/conv.hpp"
+#include "ops/gemm_work.hpp"
+#include "ops/group_norm.hpp"
+
+namespace tilewright {
+namespace {
+
+constexpr std::string_view kMomentsAlgo = "moments";
+
+/// Each image is a product of its own, so that no part has pixels of two.
+GemmCall product_of_image(Convolution conv, int64_t image, moments::Moments* parts) {
+  conv.image = sliced(conv.image, 0, image, 1);
+  conv.out = sliced(conv.out, 0, image, 1);
+  conv.problem.output_moments = parts;
+  return product_of(conv);
+}
+
+/// Planning needs only an address that is not null.
+moments::Moments* any_parts() {
+  static moments::Moments placeholder;
+  return &placeholder;
+}
+
+bool can_write_moments(const Convolution& conv, const GroupNormProblem& norm, bool must_be_preferred) {
+  if (conv.problem.batch > 1 || norm.group_channels % moments::kPartCols != 0 || conv.out.strides[1] != 1 ||
+      !collapse(conv.out, Convolution::kDepth, conv.out.rank) ||
+      conv.image.strides[0] * size_of(conv.image.dtype) % kChunkBytes != 0 ||
+      conv.out.strides[0] * size_of(conv.out.dtype) % kChunkBytes != 0) {
+    return false;
+  }
+  const GemmCall call = product_of_image(conv, 0, any_parts());
+  const GemmProblem problem = lower(call, useful_stagings(call).front());
+  const Planner<GemmProblem> planner = planner_for(problem, *Target::of(conv.image.device).facts);
+  return std::ranges::any_of(planner.routes, [&](const GemmRoute* route) {
+    return planner.first_form(*route, must_be_preferred).has_value();
+  });
+}
+
+class ConvNormWork final : public Work {
+ public:
+  ConvNormWork(const Convolution& conv, const GroupNormProblem& norm, std::string_view algo)
+      : Work(Target::of(conv.image.device)), conv_(conv), norm_(norm) {
+    const bool is_forced = algo == kMomentsAlgo;
+    if ((!is_forced && !algo.empty()) || !can_write_moments(conv, norm, !is_forced)) {
+      steps_ = {convolution_work(conv, algo), group_norm_work(norm, conv.out, conv.out, {})};
+      return;
+    }
+    const TensorView& out = conv.out;
+    norm_.batch = out.shape[0];
+    norm_.pixels = extent_of(out, Convolution::kDepth, out.rank);
+    norm_.x = norm_.out = {out.data, out.strides[0], *collapse(out, Convolution::kDepth, out.rank), 1, out.dtype};
+    for (int64_t image = 0; image < norm_.batch; ++image)
+      products_.emplace_back(product_of_image(conv, image, any_parts()), target(), "");
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const override {
+    return products_.empty() ? std::max(steps_[0]->workspace_bytes(), steps_[1]->workspace_bytes())
+                             : statistics().workspace_bytes() + products_.front().workspace_bytes();
+  }
+
+  [[nodiscard]] Explanation explain() const override {
+    Explanation explanation = (products_.empty() ? steps_[0] : convolution_work(conv_, {}))->explain();
+    if (can_write_moments(conv_, norm_, /*must_be_preferred=*/false)) explanation.algos.emplace_back(kMomentsAlgo);
+    if (!products_.empty())
+      explanation = {std::string(kMomentsAlgo), explanation.algos, products_.front().explain().staged};
+    explanation.workspace_bytes = workspace_bytes();
+    return explanation;
+  }
+
+  void launch(const LaunchContext& context) const override {
+    if (products_.empty()) {
+      for (const auto& step : steps_) step->launch(context);
+      return;
+    }
+    const moments::Statistics all = statistics();
+    const int64_t image_parts = norm_.channels / moments::kPartCols * ceil_div(norm_.pixels, moments::kPartRows);
+    for (int64_t image = 0; image < norm_.batch; ++image) {
+      products_[image].launch(product_of_image(conv_, image, all.parts(context) + (image * image_parts)),
+                              context.after(all.workspace_bytes()));
+    }
+    moments::normalize(norm_, all, context);
+  }
+
+ private:
+  [[nodiscard]] moments::Statistics statistics() const {
+    return {norm_, norm_.group_channels / moments::kPartCols * ceil_div(norm_.pixels, moments::kPartRows)};
+  }
+
+  Convolution conv_;
+  GroupNormProblem norm_;
+  std::deque<GemmWork> products_;                     ///< These write the moments, one for each image.
+  std::array<std::shared_ptr<const Work>, 2> steps_;  ///< Otherwise these are the convolution and the norm.
+};
+
+}  // namespace
+
+Call conv2d_group_norm(const TensorView& x, const TensorView& weight, const OptionalView& bias, const GroupNorm& norm,
+                       const Output& out, const Conv2dGeometry& geometry, const Options& options) {
+  Arguments arguments;
+  require_rank("x", x, 4, "(B, C, H, W)");
+  require_rank("weight", weight, 4, "(F, C / groups, R, S)");
+  const GroupNormProblem problem =
+      read_group_norm(arguments, norm, weight.shape[0], {"norm_groups", "norm_weight", "norm_bias", "the convolution"});
+  const Convolution conv = read_convolution(arguments, 2, /*upsamples=*/false, x, weight, out, with_depth(geometry),
+                                            {.bias = bias}, options);
+  if (conv.out.elements() == 0) return empty_call(x.device);
+  return Call(std::make_shared<ConvNormWork>(conv, problem, options.algo));
+}
+
+}  // namespace tilewright
