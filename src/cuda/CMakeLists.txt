@@ -7,16 +7,20 @@ set(kernels
   conv2d/depthwise.cu
   conv2d/few_channels.cu
   conv2d/few_filters.cu
+  conv2d/strided.cu
   copy.cu
   experts/gather_rounded.cu
   experts/sort.cu
   experts/token_tiles.cu
   for_each.cu
   gemm/direct.cu
+  gemm/gemv.cu
   gemm/pingpong.cu
+  gemm/small.cu
   gemm/split_k_reduce.cu
   gemm/split_operand.cu
   gemm/stream.cu
+  group_norm.cu
   quantize_one_pass.cu
   quantize_rows.cu
   rows.cu

@@ -10,7 +10,8 @@ namespace {
 
 RouteTable list_routes() {
   RouteTable table;
-  table.add(depthwise_route(), few_filters_route(), few_channels_route());
+  table.add(strided_convolution_route(), depthwise_route(), few_filters_route(), few_channels_route(), gemv_route(),
+            small_route());
 #ifdef TILEWRIGHT_WITH_HOPPER
   table.add(hopper_route());
 #endif
@@ -19,6 +20,7 @@ RouteTable list_routes() {
   table.add(unsorted_moe_route(), histogram_sort_route());
   table.add(quantize_rows_route(), one_pass_quantize_route());
   add_row_routes(table);
+  table.add(slabs_group_norm_route());
   table.add(step_conv1d_route(), short_conv1d_route(), vectors_conv1d_route(), rows_conv1d_route(),
             tiled_conv1d_route(), gpu::sliding_conv1d_route());
   return table;

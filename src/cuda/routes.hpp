@@ -14,6 +14,9 @@ const void* empty_kernel();
 const GemmRoute& depthwise_route();
 const GemmRoute& few_filters_route();
 const GemmRoute& few_channels_route();
+const Route<Convolution>& strided_convolution_route();
+const GemmRoute& gemv_route();
+const GemmRoute& small_route();
 const GemmRoute& hopper_route();
 const GemmRoute& stream_route();
 const GemmRoute& pingpong_route();
@@ -28,6 +31,9 @@ const QuantizeRowsRoute& one_pass_quantize_route();
 
 // rms_norm, rotary_embedding and softmax_top_k
 void add_row_routes(RouteTable& table);
+
+// group_norm
+const Route<GroupNormProblem>& slabs_group_norm_route();
 
 // Causal conv1d
 const Conv1dRoute& step_conv1d_route();
