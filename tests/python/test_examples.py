@@ -90,6 +90,14 @@ def test_experts_are_timed(device, capsys, monkeypatch):
     assert all(float(line.split()[-1]) >= 2 * 32 for line in lines[1:])
 
 
+def test_fp32_errors_are_printed(device, capsys, monkeypatch):
+    lines = run_here(
+        "examples/fp32_error.py", f"--device={device}", "--size=40", capsys=capsys, monkeypatch=monkeypatch
+    )
+    assert len(lines) == 9
+    assert all(0 < float(line.split()[2]) < 2e-6 for line in lines[1:])
+
+
 @pytest.mark.pretrained
 def test_gpt2_keeps_its_perplexity_by_default(capsys, monkeypatch):
     require_model("openai-community/gpt2")

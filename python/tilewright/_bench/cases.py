@@ -42,6 +42,11 @@ def each(builder: Builder, *kinds: str) -> dict[str, Builder]:
     return {kind: functools.partial(builder, kind) for kind in kinds}
 
 
+def portable(builder: Builder) -> Builder:
+    """On a GPU, the builder is asked for the kernels that all GPUs share."""
+    return lambda *shape: builder(*shape, algo=None if torch.get_default_device().type == "cpu" else "portable")
+
+
 def blas_peers(call: Call, x: Tensor, w: Tensor) -> dict[str, Call]:
     """Both of PyTorch's GPU libraries. Many CPUs have no bf16 or int8 arithmetic, so there fp32 competes too."""
     if not x.is_cuda:

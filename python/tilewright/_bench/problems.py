@@ -231,7 +231,7 @@ def _grouped(draw: Draw) -> Problem:
         8 * draw.width(16, 1024),
         8 * draw.width(16, 1024),
     )
-    build = partial(SUITES["grouped"].builders["bf16"], *shape)
+    build = partial(SUITES["grouped"].builders["bf16"], *shape, routed_peer=True)
     return Problem(
         "grouped_linear", _text(shape), build, 2 * math.prod(shape), experts * max(n * k, rows * n, rows * k)
     )

@@ -20,13 +20,13 @@ from tilewright._bench import suites, timing
 Results = dict[str, Any]
 Writer = Callable[[Results, pathlib.Path], None]
 
-_COLUMNS = "{:14} {:30} {:>10} {:>10} {:>7}  {:10} {:>10} {:>8}  {}"
+_COLUMNS = "{:17} {:30} {:>10} {:>10} {:>7}  {:10} {:>10} {:>8}  {}"
 _HEADING = _COLUMNS.format("suite", "case", "time, us", "TFLOP/s", "GB/s", "peer", "time, us", "speed-up", "result")
 
 
 def _line(suite: str, row: dict[str, Any]) -> str:
     if "error" in row:
-        return f"{suite:14} {row['shape']:30} FAILED: {row['error']}"
+        return f"{suite:17} {row['shape']:30} FAILED: {row['error']}"
     seconds = row["seconds"]["ours"]
     ours = f"{seconds * 1e6:.1f}", f"{row['flops'] / seconds / 1e12:.4g}", f"{row['bytes'] / seconds / 1e9:.1f}"
     peer = ("none", "", "")

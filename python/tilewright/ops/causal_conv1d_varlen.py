@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright import _native
-from tilewright._bench.cases import Case, Suite, copy_peers, each
+from tilewright._bench.cases import Case, Suite, copy_peers, each, portable
 from tilewright._frameworks import Tensor
 from tilewright._lazy import torch
 from tilewright.ops._conv1d import (
@@ -98,7 +98,7 @@ def _checks() -> Iterator[Check]:
     yield Check("no states", {"x": x, "conv_states": None, "query_start_loc": indices(0, 77, 200), **taps}, slack)
 
 
-def _case(layout: str, channels: int, tokens: int, sequences: int) -> Case:
+def _case(layout: str, channels: int, tokens: int, sequences: int, algo: str | None = None) -> Case:
     """The yardstick is a copy of x: the same bytes in and out, and no arithmetic."""
     x = normal(tokens, channels).T if layout == "channel-last" else normal(channels, tokens)
     w, bias, states = normal(channels, 4, scale=0.5), normal(channels), normal(sequences, 3, channels).mT
@@ -109,7 +109,7 @@ def _case(layout: str, channels: int, tokens: int, sequences: int) -> Case:
         8 * channels * tokens,
         2 * x.nbytes,
         lambda: reference(x.double(), w, bias, states.double(), *packing)[0],
-        lambda: causal_conv1d_varlen(x, w, bias, states, *packing),
+        lambda: causal_conv1d_varlen(x, w, bias, states, *packing, algo=algo),
         copy_peers(x),
     )
 
@@ -121,5 +121,14 @@ _SUITE = Suite(
     [(1024, 1024, 16)],
     "CHANNELS,TOKENS,SEQUENCES",
 )
+_SUITES = {
+    "conv1d": _SUITE,
+    "conv1d_short": _SUITE._replace(about="the same, with very short sequences", gpu_shapes=[(4096, 4096, 1500)]),
+    "portable_conv1d": _SUITE._replace(
+        about="the same, on shared kernels",
+        builders={layout: portable(builder) for layout, builder in _SUITE.builders.items()},
+        gpu_shapes=[(8192, 8192, 64)],
+    ),
+}
 
-OP = Op(causal_conv1d_varlen, reference, _checks, (_OPERATOR,), {"conv1d": _SUITE}, outputs=("out", "conv_states"))
+OP = Op(causal_conv1d_varlen, reference, _checks, (_OPERATOR,), _SUITES, outputs=("out", "conv_states"))

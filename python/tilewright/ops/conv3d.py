@@ -75,7 +75,13 @@ def _case(channels: int, frames: int, height: int, width: int, filters: int) -> 
     )
 
 
-_WAN_DECODER = [(384, 1, 60, 104, 384), (384, 2, 120, 208, 384), (192, 4, 240, 416, 192), (96, 4, 480, 832, 96)]
+_WAN_DECODER = [
+    (384, 1, 60, 104, 384),
+    (384, 2, 120, 208, 384),
+    (192, 4, 240, 416, 192),
+    (96, 4, 480, 832, 96),
+    (96, 4, 480, 832, 3),
+]
 _SUITE = Suite("3 x 3 x 3, channels last", {"bf16": _case}, _WAN_DECODER, [(96, 2, 30, 52, 96)], "C,FRAMES,H,W,FILTERS")
 
 OP = Op(conv3d, reference, _checks, (_OPERATOR,), {"conv3d": _SUITE})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilewright import _native
-from tilewright._bench.cases import Case, Suite
+from tilewright._bench.cases import Call, Case, Suite
 from tilewright._frameworks import DType, Tensor, dtype_name
 from tilewright._lazy import torch
 from tilewright._weights import Description, PackedWeight, pack_weight
@@ -99,16 +99,20 @@ def _checks() -> Iterator[Check]:
     yield Check("fp8 quantize_input", shallow | {"weight": fp8, "quantize_input": "fp8"}, 1e-3)
 
 
-def _even_groups(experts: int, rows: int, n: int, k: int) -> Case:
-    """Every group has the same size, so a batched product can be the peer."""
+def _even_groups(experts: int, rows: int, n: int, k: int, routed_peer: bool = False) -> Case:
+    """Every group has the same size, so a batched product can be the peer. PyTorch's own grouped one needs CUDA."""
     x, w = normal(experts * rows, k), normal(experts, n, k, scale=k**-0.5)
     offsets, batched = torch.arange(experts + 1) * rows, x.view(experts, rows, k)
+    peers: dict[str, Call] = {"bmm": lambda: (batched @ w.mT).flatten(0, 1)}
+    if routed_peer and x.is_cuda:
+        ends = offsets[1:].int()
+        peers = {"grouped_mm": lambda: torch._grouped_mm(x, w.mT, ends)}
     return Case(
         2 * experts * rows * n * k,
         2 * experts * (rows * k + n * k + rows * n),
         lambda: (batched.double() @ w.double().mT).flatten(0, 1),
         lambda: grouped_linear(x, w, offsets),
-        {"bmm": lambda: (batched @ w.mT).flatten(0, 1)},
+        peers,
     )
 
 

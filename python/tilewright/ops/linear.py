@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright import _native
 from tilewright._bench import shapes
-from tilewright._bench.cases import Call, Case, Suite, blas_peers, each, one_kernel
+from tilewright._bench.cases import Call, Case, Suite, blas_peers, each, one_kernel, portable
 from tilewright._frameworks import DType, Tensor, dtype_name
 from tilewright._lazy import torch
 from tilewright._weights import PackedWeight, pack_weight, quantize_weight
@@ -149,13 +149,13 @@ def _checks() -> Iterator[Check]:
         yield from _rounded_input_checks(m)
 
 
-def _dense(dtype: str, m: int, n: int, k: int) -> Case:
+def _dense(dtype: str, m: int, n: int, k: int, **options: Any) -> Case:
     x, w = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype, scale=k**-0.5)
     return Case(
         2 * m * n * k,
         x.itemsize * (m * k + n * k + m * n),
         lambda: reference(x.double(), w.double()),
-        lambda: linear(x, w),
+        lambda: linear(x, w, **options),
         blas_peers(lambda: torch.nn.functional.linear(x, w), x, w),
     )
 
@@ -210,7 +210,7 @@ _SUITES = {
     "dense": Suite("bf16 prefill", _BF16, [*shapes.PREFILL, (8192,) * 3, (1024,) * 3]),
     "decode": Suite("bf16, 1 to 128 rows", _BF16, shapes.DECODE + shapes.BATCHED, shapes.ONE_ROW),
     "ragged": Suite("bf16, odd or deep shapes", _BF16, shapes.RAGGED, [(333, 1001, 777)]),
-    "fp32": Suite("fp32 at full precision", {"fp32": partial(_dense, "float32")}, [(2048,) * 3]),
+    "fp32": Suite("fp32 at full precision", {"fp32": partial(_dense, "float32")}, shapes.FP32),
     "fused": Suite("bf16 with an epilogue", each(_fused, "gelu", "swiglu", "residual"), shapes.FUSED),
     "w8a16": Suite("FP8 weights in decode, beside bf16", each(_weight_only, "fp8"), shapes.DECODE, shapes.ONE_ROW),
     "w4a16": Suite("NVFP4 weights in decode, beside bf16", each(_weight_only, "nvfp4"), shapes.DECODE, shapes.ONE_ROW),
@@ -227,6 +227,22 @@ _SUITES = {
         "FP8 weights with quantize_input, in prefill",
         each(partial(_weight_only, quantize_input="fp8"), "fp8", "fp8_block"),
         shapes.PREFILL[:3],
+    ),
+    "other_int4": Suite(
+        "int4 weights of other models, 16 rows",
+        each(_weight_only, "int4"),
+        [(16, *layer) for layer in shapes.OTHER_LAYERS],
+        shapes.ONE_ROW,
+    ),
+    "portable": Suite("bf16 prefill on shared kernels", {"bf16": portable(_BF16["bf16"])}, shapes.PREFILL[0:4:3]),
+    "portable_decode": Suite(
+        "bf16 decode on shared kernels", {"bf16": portable(_BF16["bf16"])}, shapes.DECODE, shapes.ONE_ROW
+    ),
+    "portable_4bit": Suite(
+        "int4 decode on shared kernels",
+        {"int4": portable(partial(_weight_only, "int4"))},
+        shapes.DECODE,
+        shapes.ONE_ROW,
     ),
 }
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tilewright import _native
-from tilewright._bench.cases import Case, Suite, each, one_kernel
+from tilewright._bench.cases import Case, Suite, each, one_kernel, portable
 from tilewright._frameworks import DType, Tensor, dtype_name
 from tilewright._lazy import torch
 from tilewright._weights import Description, PackedWeight, pack_weight, quantize_weight
@@ -202,7 +202,7 @@ def _layer(kind: str, tokens: int, experts: int, slots: int, hidden: int, inner:
     x, shares, used = normal(tokens, hidden), top.softmax(-1), len(ids.unique())
     dense = [normal(experts, n, k, scale=k**-0.5) for n, k in ((2 * inner, hidden), (hidden, inner))]
     stacks = [w if kind == "bf16" else quantize_weight(w, kind, gated=w is dense[0]) for w in dense]
-    dealt, first, second = normal(used, -(-tokens * slots // used), hidden), dense[0][:used].mT, dense[1][:used].mT
+    dealt, (first, second) = normal(used, -(-tokens * slots // used), hidden), (w[:used].clone().mT for w in dense)
 
     def expected() -> Tensor:
         gate_up, down = ((w.dequantize() if isinstance(w, PackedWeight) else w).double() for w in stacks)
@@ -219,17 +219,21 @@ def _layer(kind: str, tokens: int, experts: int, slots: int, hidden: int, inner:
     )
 
 
-def _suite(about: str, builders: dict[str, Any], *tokens: int) -> Suite:
-    """On a GPU the layer is Qwen3-30B-A3B's."""
-    gpu_shapes = [(count, 128, 8, 2048, 768) for count in tokens]
+_MODELS = [(128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880)]  # Qwen3-30B-A3B, Mixtral, gpt-oss-20b
+
+
+def _suite(about: str, builders: dict[str, Any], tokens: list[int], models: int = len(_MODELS)) -> Suite:
+    gpu_shapes = [(count, *model) for model in _MODELS[:models] for count in tokens]
     return Suite(about, builders, gpu_shapes, [(min(tokens[0], 256), 16, 4, 512, 256)], "T,E,k,H,I")
 
 
+_DECODE, _ROUNDED = [1, 16, 128], each(partial(_layer, quantize_input="fp8"), "fp8")
 _SUITES = {
-    "moe_decode": _suite("bf16 experts, 1 to 256 tokens", each(_layer, "bf16"), 1, 16, 256),
-    "moe_prefill": _suite("bf16 experts, in prefill", each(_layer, "bf16"), 2048, 8192),
-    "moe_4bit": _suite("4-bit experts, beside bf16", each(_layer, "int4", "mxfp4"), 1, 16, 256),
-    "moe_fp8": _suite("FP8 experts with quantize_input", each(partial(_layer, quantize_input="fp8"), "fp8"), 16, 8192),
+    "moe_decode": _suite("bf16 experts, 1 to 128 tokens", each(_layer, "bf16"), _DECODE),
+    "moe_prefill": _suite("bf16 experts, in prefill", each(_layer, "bf16"), [1024, 8192]),
+    "moe_4bit": _suite("4-bit experts, beside bf16", each(_layer, "mxfp4"), _DECODE),
+    "moe_fp8": _suite("FP8 experts with quantize_input", _ROUNDED, [16, 1024, 8192], models=2),
+    "portable_moe": _suite("bf16 experts on shared kernels", {"bf16": portable(partial(_layer, "bf16"))}, _DECODE, 1),
 }
 
 OP = Op(moe, reference, _checks, (_OPERATOR,), _SUITES)

@@ -151,6 +151,9 @@ _SUITES = {
     "fp8": Suite("FP8 prefill", each(_case, "fp8"), shapes.PREFILL),
     "fp8_decode": Suite("FP8 decode", each(_case, "fp8"), shapes.DECODE, shapes.ONE_ROW),
     "fp8_block": Suite("FP8 with block scales", {"fp8_block": _block_case}, shapes.BLOCK_SCALED),
+    "other_block": Suite(
+        "the same, for other models", {"fp8_block": _block_case}, [(2048, *layer) for layer in shapes.OTHER_LAYERS]
+    ),
 }
 
 OP = Op(scaled_linear, reference, _checks, (_OPERATOR,), _SUITES)
