@@ -56,6 +56,23 @@ inline constexpr int kMaxDepthwiseTaps = 128;
 inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
 inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
 
+inline constexpr int kMaxPatchTaps = 2048;  ///< The filters of a block's groups together have at most this many.
+
+/// The same filters of some groups of a convolution. If there are several groups, the filters are all of them, and fill
+/// whole vectors.
+struct FilterBlock {
+  int64_t group, filter;
+  int groups, filters;
+};
+
+/// Whether each group's outputs and residuals follow those of the one before, as if they were more of its columns.
+inline bool groups_adjoin(const GemmProblem& problem) {
+  const auto adjoin = [&](const MatrixRef& matrix) {
+    return matrix.data == nullptr || matrix.batch_stride == problem.n * matrix.col_stride;
+  };
+  return adjoin(problem.epilogue.out) && adjoin(problem.epilogue.residual);
+}
+
 /// Some pixels of some groups of one image.
 struct NormBlock {
   int64_t image, pixel, pixels, group, groups;
@@ -105,6 +122,7 @@ struct Kernels {
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
   void (*depthwise)(const GemmProblem&, int64_t first_output, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  void (*patch)(const GemmProblem&, const FilterBlock&, int64_t first_pixel, int64_t last_pixel, Scratch&);
   void (*planar)(const PlanarConv&, int64_t first_tile, int64_t last_tile, Scratch&);
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);

@@ -87,6 +87,24 @@ PlanarConv::PlanarConv(const Convolution& convolution)
       }
     }
   }
+  if (conv.axes[1].dilation == 1 && conv.weight.shape[kHeight] > y.stride) link_chains();
+}
+
+void PlanarConv::link_chains() {
+  const auto height = static_cast<int>(conv.weight.shape[kHeight]);
+  const auto width = static_cast<int>(conv.weight.shape[kWidth]);
+  chain_step = y.stride * width;
+  for (int start = 0; start < std::ssize(offsets); start += height * width) {
+    for (int phase = 0; phase < y.stride; ++phase) {
+      int first = start + (phase * width);
+      for (int left = ceil_div(height - phase, y.stride); left > 0;) {
+        const int length = ceil_div(left, ceil_div(left, Chain::kLongest));
+        for (int tap = first; tap < first + width; ++tap) chains.push_back({offsets[tap], tap, length});
+        first += length * chain_step;
+        left -= length;
+      }
+    }
+  }
 }
 
 int64_t PlanarConv::tiles() const {

@@ -29,6 +29,12 @@ struct PlanarConv {
     [[nodiscard]] int64_t tiles() const { return ceil_div(outputs, tile); }
   };
 
+  /// Taps that lie one below another in a plane, so that the outputs of a column share their inputs.
+  struct Chain {
+    static constexpr int kLongest = 4;
+    int offset, tap, length;  ///< The offset and the tap are the first one's.
+  };
+
   /// It is empty if the kernel can run the convolution.
   static std::string_view why_unsupported(const Convolution& conv);
 
@@ -48,7 +54,12 @@ struct PlanarConv {
 
   const Convolution& conv;
   Axis y, x;
-  std::vector<int> offsets;  ///< There is one for each of a filter's weights, in PyTorch's order.
+  std::vector<int> offsets;   ///< There is one for each of a filter's weights, in PyTorch's order.
+  std::vector<Chain> chains;  ///< They hold every tap once. There are none if no two taps would share an input.
+  int chain_step = 0;         ///< The taps of a chain are this many weights apart.
+
+ private:
+  void link_chains();
 };
 
 }  // namespace tilewright::cpu

@@ -103,6 +103,10 @@ bool multiplies(const Target& target, const GemmProblem& problem) {
   return !problem.is_packed && !problem.is_conv && rows_suit;
 }
 
+const Kernels& blocked_kernels_for(const GemmProblem& problem) {
+  return std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); })->kernels;
+}
+
 class DotProductRoute : public SimdRoute<GemmProblem> {
   [[nodiscard]] bool takes(const Target& target, const GemmProblem& problem) const final {
     return multiplies(target, problem);
@@ -140,9 +144,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    const auto blocked =
-        std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); });
-    return prefers_stream(problem, blocked->kernels) && problem.staged_bytes == 0;
+    return prefers_stream(problem, blocked_kernels_for(problem)) && problem.staged_bytes == 0;
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
@@ -203,6 +205,20 @@ class GroupedRoute final : public DotProductRoute {
   }
 };
 
+/// Calls `task` with a block and a range of pixels. Pixels are counted block by block, so that a range seldom loads
+/// two blocks' filters.
+void run_blocks_of_filters(int64_t blocks, int64_t pixels, double cycles,
+                           const std::function<void(int64_t, int64_t, int64_t)>& task) {
+  constexpr int64_t kUnit = 48;  // Fewer pixels would not repay loading the filters.
+  const int64_t units = ceil_div(pixels, kUnit);
+  run_ranges(blocks * units, cycles * static_cast<double>(lesser(pixels, kUnit)), [&](int64_t first, int64_t last) {
+    for (int64_t block = first / units; block * units < last; ++block) {
+      task(block, greater<int64_t>(first - (block * units), 0) * kUnit,
+           lesser((last - (block * units)) * kUnit, pixels));
+    }
+  });
+}
+
 class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "depthwise"; }
   [[nodiscard]] Features features() const override {
@@ -219,21 +235,64 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return problem.batch > 1;
+    // A group that fills a vector needs no copy of its inputs for each lane.
+    return problem.batch > 1 && (problem.n < targets().front().kernels.lanes || problem.conv.channels < 4);
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
-    // Each block of output channels has an index for each pixel, so that a range seldom loads two blocks' filters.
     const int64_t outputs = problem.batch * problem.n;
     const double cycles =
         static_cast<double>(lesser<int64_t>(outputs, kDepthwiseOutputs) * (problem.k + 16)) / kernels.lanes;
-    run_ranges(ceil_div(outputs, kDepthwiseOutputs) * problem.m, cycles, [&](int64_t first, int64_t last) {
-      for (int64_t block = first / problem.m; block * problem.m < last; ++block) {
-        const int64_t start = block * problem.m;
-        kernels.depthwise(problem, block * kDepthwiseOutputs, greater<int64_t>(first - start, 0),
-                          lesser(last - start, problem.m), scratch());
-      }
-    });
+    run_blocks_of_filters(ceil_div(outputs, kDepthwiseOutputs), problem.m, cycles,
+                          [&](int64_t block, int64_t first, int64_t last) {
+                            kernels.depthwise(problem, block * kDepthwiseOutputs, first, last, scratch());
+                          });
+  }
+};
+
+class PatchRoute final : public SimdRoute<GemmProblem> {
+  [[nodiscard]] std::string_view name() const override { return "patch"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs, Feature::convolution_3d} | kDenseConvolutions |
+           kUngatedEpilogue;
+  }
+
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
+    return problem.is_conv && problem.k <= kMaxPatchTaps
+               ? ""
+               : "it takes convolutions whose filters have at most 2048 weights";
+  }
+
+  /// `blocked` has more work for each strip of pixels, but less for each weight. Its share of that work falls as the
+  /// filters grow in number and depth.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+    const Kernels& kernels = blocked_kernels_for(problem);
+    if (prefers_stream(problem, kernels)) return false;
+    if (kernels.mma.is_amx) return problem.n < kAmxSide / 2;
+    const int64_t pixels = int64_t{problem.conv.out_height} * problem.conv.out_width;
+    return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels >= 512);
+  }
+
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    constexpr int kWeightWords = 64 * 1024;  // These stay in L2 beside the patch.
+    const int panel = kernels.lanes * kernels.panel_vectors;
+    const int64_t most = std::clamp<int64_t>(kWeightWords / problem.k / panel * panel, panel, kMaxPackedLines);
+    const int64_t filters = lesser(problem.n, round_up(ceil_div(problem.n, ceil_div(problem.n, most)), panel));
+    // Neighbouring groups share cache lines of the image and of the output.
+    const bool joins = problem.n % kernels.lanes == 0 && groups_adjoin(problem);
+    const int64_t groups =
+        joins ? std::clamp<int64_t>(lesser(most / problem.n, kMaxPatchTaps / problem.k), 1, problem.batch) : 1;
+    const int64_t across = ceil_div(problem.n, filters);
+    const auto cycles = static_cast<double>(groups * ceil_div(filters, kernels.lanes) * (problem.k + 8)) / 2;
+    run_blocks_of_filters(
+        ceil_div(problem.batch, groups) * across, problem.m, cycles, [&](int64_t index, int64_t first, int64_t last) {
+          const int64_t group = index / across * groups;
+          const int64_t filter = index % across * filters;
+          const FilterBlock block{group, filter, static_cast<int>(lesser(groups, problem.batch - group)),
+                                  static_cast<int>(lesser(filters, problem.n - filter))};
+          kernels.patch(problem, block, first, last, scratch());
+        });
   }
 };
 
@@ -347,6 +406,7 @@ class GroupNormLinesRoute final : public SimdRoute<GroupNormProblem> {
 void add_simd_routes(RouteTable& table) {
   if (targets().empty()) return;
   static const DepthwiseRoute depthwise;
+  static const PatchRoute patch;
   static const PlanarRoute planar;
   static const StreamRoute stream;
   static const BlockedRoute blocked;
@@ -355,7 +415,7 @@ void add_simd_routes(RouteTable& table) {
   static const QuantizeLinesRoute quantize_rows;
   static const NormLinesRoute rms_norm;
   static const GroupNormLinesRoute group_norm;
-  table.add(depthwise, planar, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
+  table.add(depthwise, patch, planar, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
 }
 
 }  // namespace tilewright::cpu

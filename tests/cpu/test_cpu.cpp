@@ -5,6 +5,7 @@
 #include "cpu/targets.hpp"
 #include "cpu/tiling.hpp"
 #include "model/checkpoint.hpp"
+#include "model/convolutions.hpp"
 #include "model/operations.hpp"
 #include "model/rows.hpp"
 #include "model/tensor.hpp"
@@ -141,6 +142,15 @@ TEST_F(Simd, SmallGroupsMatchTheReferenceInChannelsFirstOrder) {
   }
 }
 
+TEST_F(Simd, PatchMatchesTheReference) {
+  int runs = 0;
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    const auto kind = seed % 3 == 0 ? model::Convolution::volume : model::Convolution::flat;
+    runs += model::check_convolution(subject("patch:"), kind, seed % 2 == 0 ? DType::f32 : DType::f16, seed);
+  }
+  EXPECT_GE(runs, 6);
+}
+
 TEST_F(Simd, PlanarAgreesWithPlainLoops) {
   for (unsigned seed = 0; seed < 12; ++seed) {
     model::Random random(seed);
@@ -148,7 +158,8 @@ TEST_F(Simd, PlanarAgreesWithPlainLoops) {
     const Conv2dGeometry geometry{.stride = {random.between(1, 2), random.between(1, 2)},
                                   .padding = {reach, reach / 2, reach, reach},
                                   .groups = random.between(1, 2)};
-    const model::Shape image{1, 2 * geometry.groups, random.between(2, 5), seed < 6 ? 19 : 300};
+    const model::Shape image{1, 2 * geometry.groups, random.between(2, 5) + (seed % 4 == 2 ? 20 : 0),
+                             seed < 6 ? 19 : 300};
     const DType dtype = random.float_type();
     const model::Tensor x = model::Tensor({}, dtype, image).fill(random, 3);
     const model::Tensor weight =

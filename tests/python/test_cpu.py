@@ -35,7 +35,10 @@ def check_targets(routes, op, *args, expected=None, slack=0.0, **kwargs):
     if expected is None:
         expected = expected_of(op, *args, **kwargs)
     for algo in algos:
-        assert_matches(op(*args, **kwargs, algo=algo), expected, slack)
+        result = op(*args, **kwargs, algo=algo)
+        assert_matches(result, expected, slack)
+        result.fill_(torch.nan)
+        assert_matches(op(*args, **kwargs, algo=algo, out=result), expected, slack)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1300, 530, 530), (300, 2600, 530), (9, 4200, 300), (17, 70, 9000)])
@@ -100,6 +103,32 @@ def test_channels_first_convolutions_at_any_geometry(seed):
     check_targets("planar", op, *arguments, **extras)
 
 
+@pytest.mark.parametrize("seed", range(50))
+def test_patches_at_any_geometry(seed):
+    draw = random.Random(seed)
+    axes, dtype, groups = draw.choice([2, 2, 3]), draw.choice([BF16, F16, F32, F32]), draw.choice([1, 1, 2, 16])
+    taps = [draw.randint(1, 3) for _ in range(axes - 1)] + [draw.randint(2, 3)]
+    channels, filters = draw.choice([1, 3, 8, 16, 64]), draw.choice([1, 3, 4, 16, 35, 300 // groups])
+    stride, dilation = ([draw.choice([1, 1, 2, 5]) for _ in taps] for _ in range(2))
+    extents = draw.choice([(3, 1, 1), (2, 7, 21), (1, 40, 30), (1, 2, 1100 // groups)])[-axes:]
+    size = [(count - 1) * apart + extent for count, apart, extent in zip(taps, dilation, extents, strict=True)]
+    padding = [draw.randint(0, 2) for _ in range(2 * axes)]
+    x = integers((2, *size, groups * channels), dtype, "cpu").movedim(-1, 1)
+    w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), F32, "cpu")
+    op, arguments = tw.conv2d if axes == 2 else tw.conv3d, (x, w, bias, stride, padding, dilation, groups)
+    extras = {"activation": "relu", "residual": -op(*arguments).float().sign()} if seed % 3 == 0 else {}
+    check_targets(("patch", "blocked"), op, *arguments, **extras)
+
+
+@pytest.mark.parametrize("taps", [2, 3, 5, 7, 9])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=str)
+def test_depthwise_filters_of_any_height(taps, stride, layout):
+    x = integers((2, 48, 37, 41), F32, "cpu").contiguous(memory_format=layout)
+    w, bias = integers((48, 1, taps, 3), F32, "cpu"), integers((48,), F32, "cpu")
+    check_targets(("planar", "depthwise"), tw.conv2d, x, w, bias, stride, 1, 1, 48)
+
+
 def test_a_thin_channels_first_convolution_is_not_transposed():
     x, w = integers((2, 3, 40, 40), F32, "cpu"), integers((8, 3, 3, 3), F32, "cpu")
     check_targets("planar", tw.conv2d, x, w)
@@ -121,7 +150,7 @@ def test_small_groups_at_any_geometry(seed):
     w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), dtype, "cpu")
     arguments = x, w, bias, stride, [draw.randint(0, 3) for _ in range(4)], dilation, groups
     residual = integers(tw.conv2d(*arguments).shape, dtype, "cpu").contiguous(memory_format=CHANNELS_LAST)
-    for route in ("depthwise", "blocked"):
+    for route in ("depthwise", "patch", "blocked"):
         check_targets(route, tw.conv2d, *arguments, residual=residual if seed % 3 == 0 else None)
 
 

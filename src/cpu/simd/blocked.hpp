@@ -84,10 +84,7 @@ class BlockedTile {
       const int width = lesser(kPanelLines, width_ - line);
       float* panel = panel_at(chunk, line);
       for (int i = 0; i < width && !across; i += kLanes) {
-        const Strip strip = strip_of(packed_, line + i, kLanes, k);
-        for (int word = 0; word < words; word += 4) {
-          transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width) + i, width * 4);
-        }
+        pack_lines(strip_of(packed_, line + i, kLanes, k), words, panel + i, width);
       }
       if constexpr (requires { Op::arrange_panel; }) Op::arrange_panel(panel, width, words);
       if constexpr (Op::kCorrected) {

@@ -4,30 +4,13 @@
 #include <bit>
 
 #include "cpu/simd/epilogue.hpp"
+#include "cpu/simd/loaders.hpp"
+#include "cpu/simd/patch_tiles.hpp"
 #include "cpu/simd/transpose.hpp"
 #include "kernels/conv/im2col.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
-
-/// The input positions that a tile needs along one axis. They are a plain interval, unless a large stride or dilation
-/// would leave most of it unused. Then each tap has its own position for each output.
-struct PatchAxis {
-  PatchAxis(int outputs, int taps, int stride, int dilation) : outputs(outputs), stride(stride), dilation(dilation) {
-    const int64_t span = ((outputs - 1) * int64_t{stride}) + ((taps - 1) * int64_t{dilation}) + 1;
-    is_interval = span <= outputs * taps;
-    extent = is_interval ? static_cast<int>(span) : outputs * taps;
-  }
-
-  [[nodiscard]] int of_output(int output) const { return is_interval ? output * stride : output; }
-  [[nodiscard]] int of_tap(int tap) const { return tap * (is_interval ? dilation : outputs); }
-  [[nodiscard]] int64_t input_at(int position) const {
-    return is_interval ? position : (position % outputs * int64_t{stride}) + (position / outputs * int64_t{dilation});
-  }
-
-  int outputs, stride, dilation, extent;
-  bool is_interval;
-};
 
 /// A tile's inputs are first widened and padded into planes, one for each vector of outputs and each channel of a
 /// group. Every lane of a plane holds the input that its own output needs, so the main loop neither tests nor shuffles.
@@ -65,34 +48,52 @@ class Depthwise {
     int most_cols = lesser(width, kMostCols);
     int most_rows = lesser(conv_.out_height, kMostPixels / most_cols);
     const int planes = ceil_div(lesser(count_, patch_outputs_), kLanes) * conv_.channels;
-    while (planes * plane_words(down(most_rows), across(most_cols)) > kUsualPatchWords &&
+    while (planes * plane_words(down(conv_, most_rows), across(conv_, most_cols)) > kUsualPatchWords &&
            most_rows * most_cols > kRun) {
       (most_rows * 2 > most_cols ? most_rows : most_cols) /= 2;
     }
-    while (pixel < last) {
-      // A band has several lines only if they are whole, and in one image.
-      const auto cols = static_cast<int>(lesser(width - (pixel % width), last - pixel));
-      const int64_t lines = lesser((last - pixel) / width, conv_.out_height - (pixel / width % conv_.out_height));
-      const int rows = cols == width ? static_cast<int>(lesser<int64_t>(most_rows, lines)) : 1;
-      for (int col = 0; col < cols; col += most_cols)
-        tile(pixel + col, down(rows), across(lesser(most_cols, cols - col)));
-      pixel += int64_t{rows} * cols;
+    for_each_tile(*this, conv_, pixel, last, most_rows, most_cols);
+  }
+
+  void tile(int64_t first, const PatchAxis& y, const PatchAxis& x) const {
+    const auto load_planes = problem_.a.dtype == DType::f32    ? &Depthwise::load_patch<DType::f32>
+                             : problem_.a.dtype == DType::bf16 ? &Depthwise::load_patch<DType::bf16>
+                                                               : &Depthwise::load_patch<DType::f16>;
+    const im2col::Anchor anchor = im2col::anchor_of(conv_, first);
+    const int pitch = plane_words(y, x);
+    int taps[kMaxDepthwiseTaps];
+    im2col::Tap tap{};
+    for (int k = 0; k < problem_.k; ++k, tap = im2col::advance(conv_, tap, 1)) {
+      taps[k] = (((y.of_tap(tap.r) * x.extent) + x.of_tap(tap.s)) * kLanes) + (tap.c * pitch);
+    }
+    int pixels[kMostPixels] = {};
+    int count = 0;
+    for (int i = 0; i < y.outputs; ++i) {
+      for (int j = 0; j < x.outputs; ++j) pixels[count++] = ((y.of_output(i) * x.extent) + x.of_output(j)) * kLanes;
+    }
+    float* const sums = scratch_.packed + kTapWords;
+    for (int output = 0; output < count_; output += kLanes) {
+      if (output % patch_outputs_ == 0)
+        (this->*load_planes)(anchor, y, x, output, lesser(patch_outputs_, count_ - output));
+      const float* const plane = scratch_.acc + (output % patch_outputs_ / kLanes * conv_.channels * pitch);
+      for (int i = 0; i < count; i += kRun) multiply(plane, pixels + i, taps, output, sums + (i * kDepthwiseOutputs));
+    }
+    float* values = sums;
+    for (int64_t i = 0; i < y.outputs; ++i) {
+      for (int j = 0; j < x.outputs; ++j, values += kDepthwiseOutputs)
+        finish(first + (i * conv_.out_width) + j, values);
     }
   }
 
  private:
   static constexpr int kRun = 8;  ///< This many pixels share each load of a tap.
+  static constexpr int kRunInPlace = 4;
   static constexpr int kMostCols = 16;
   static constexpr int kMostPixels = 128;
   static constexpr int kUsualPatchWords = 48 * 1024;
   static constexpr int kTapWords = kMaxDepthwiseTaps * kDepthwiseOutputs;
   static_assert(kTapWords + (kMostPixels * kDepthwiseOutputs) <= kPackedWords);
   static_assert((kRun * kTapWords) + (kMaxDepthwiseFilters * kDepthwiseOutputs) <= kAccumulatorWords);
-
-  [[nodiscard]] PatchAxis down(int rows) const { return {rows, conv_.filter_height, conv_.stride_h, conv_.dilation_h}; }
-  [[nodiscard]] PatchAxis across(int cols) const {
-    return {cols, conv_.filter_width, conv_.stride_w, conv_.dilation_w};
-  }
 
   /// An odd number of vectors keeps the planes in different cache sets.
   static int plane_words(const PatchAxis& y, const PatchAxis& x) { return ((y.extent * x.extent) | 1) * kLanes; }
@@ -168,10 +169,7 @@ class Depthwise {
     const EpilogueParams& params = problem_.epilogue;
     activate(params.activation, values, count_);
     if (filters_ == 1) return write_out(params, &MatrixRef::batch_stride, group_, pixel, 0, values, count_, scratch_);
-    const auto is_evenly_spaced = [&](const MatrixRef& matrix) {
-      return matrix.data == nullptr || matrix.batch_stride == filters_ * matrix.col_stride;
-    };
-    if (is_evenly_spaced(params.out) && is_evenly_spaced(params.residual)) {
+    if (groups_adjoin(problem_)) {
       return write_out(params, &MatrixRef::col_stride, group_, pixel, 0, values, count_, scratch_);
     }
     for (int i = 0; i < count_; i += filters_) {
@@ -185,79 +183,77 @@ class Depthwise {
   /// Floats that few taps share are not worth a patch. Reading them where they lie also hides the wait for memory.
   [[nodiscard]] bool reads_in_place() const {
     return problem_.a.dtype == DType::f32 && filters_ == 1 && count_ % kLanes == 0 &&
-           problem_.k <= 9 * int64_t{lesser(conv_.stride_h, kRun)} * conv_.stride_w;
+           problem_.k <= 25 * int64_t{lesser(conv_.stride_h, kRun)} * conv_.stride_w;
   }
+
+  /// Where each tap finds the inputs of a few pixels: in the image, or in a line of zeros.
+  using Inputs = const float* [kMaxDepthwiseTaps][kRunInPlace];
 
   void run_in_place(int64_t first, int64_t last) const {
     const auto tap_count = static_cast<int>(problem_.k);
     im2col::Tap taps[kMaxDepthwiseTaps];
     int64_t offsets[kMaxDepthwiseTaps];
     for (int k = 0; k < tap_count; ++k) {
-      taps[k] = im2col::tap_of(conv_, k);
+      taps[k] = k == 0 ? im2col::Tap{} : im2col::advance(conv_, taps[k - 1], 1);
       offsets[k] = im2col::offset_of(conv_, taps[k]) + group_;
     }
     fill(scratch_.strip, kDepthwiseOutputs, 0.0F);
-    const float* inputs[kMaxDepthwiseTaps];
-    for (int64_t pixel = first; pixel < last; ++pixel) {
-      const im2col::Anchor anchor = im2col::anchor_of(conv_, pixel);
-      const bool inside =
-          im2col::in_image(conv_, anchor, taps[0]) && im2col::in_image(conv_, anchor, taps[tap_count - 1]);
-      for (int k = 0; k < tap_count; ++k) {
-        inputs[k] = inside || im2col::in_image(conv_, anchor, taps[k])
-                        ? static_cast<const float*>(problem_.a.data) + (anchor.offset + offsets[k])
-                        : scratch_.strip;
+    const auto* const image = static_cast<const float*>(problem_.a.data);
+    const MatrixRef& out = problem_.epilogue.out;
+    const bool is_direct = stores_plain_floats(problem_.epilogue, &MatrixRef::batch_stride);
+    const int64_t pitch = is_direct ? out.row_stride : kDepthwiseOutputs;
+    Inputs inputs;
+    im2col::Anchor anchor = im2col::anchor_of(conv_, first);
+    for (int64_t pixel = first; pixel < last; pixel += kRunInPlace) {
+      for (int i = 0; i < kRunInPlace; ++i, anchor = next_anchor(conv_, anchor, pixel + i)) {
+        if (im2col::in_image(conv_, anchor, taps[0]) && im2col::in_image(conv_, anchor, taps[tap_count - 1])) {
+          for (int k = 0; k < tap_count; ++k) inputs[k][i] = image + (anchor.offset + offsets[k]);
+          continue;
+        }
+        for (int k = 0; k < tap_count; ++k) {
+          inputs[k][i] =
+              im2col::in_image(conv_, anchor, taps[k]) ? image + (anchor.offset + offsets[k]) : scratch_.strip;
+        }
       }
+      const auto pixels = static_cast<int>(lesser<int64_t>(kRunInPlace, last - pixel));
+      float* const sums = is_direct ? static_cast<float*>(out.data) + offset_of(out, group_, pixel, 0) : scratch_.acc;
       int output = 0;
-      for (; output + kBundleLanes <= count_; output += kBundleLanes) multiply_pixel<kBundle>(inputs, output);
-      for (; output < count_; output += kLanes) multiply_pixel<1>(inputs, output);
-      finish(pixel, scratch_.acc);
+      for (; output + (2 * kLanes) <= count_; output += 2 * kLanes)
+        multiply_in_place<2>(inputs, output, pixels, sums, pitch);
+      if (output < count_) multiply_in_place<1>(inputs, output, pixels, sums, pitch);
+      for (int i = 0; i < pixels && !is_direct; ++i) finish(pixel + i, sums + (i * pitch));
     }
   }
 
   template <int Vectors>
-  TW_SIMD_INLINE void multiply_pixel(const float* const* inputs, int output) const {
-    Floats acc[Vectors];
+  TW_SIMD_INLINE void multiply_in_place(const Inputs& inputs, int64_t output, int pixels, float* sums,
+                                        int64_t pitch) const {
+    Floats acc[kRunInPlace][Vectors];
     TW_UNROLL_ALL
-    for (int v = 0; v < Vectors; ++v) acc[v] = load(scratch_.biases + output + (v * kLanes));
+    for (int i = 0; i < kRunInPlace * Vectors; ++i) {
+      acc[i / Vectors][i % Vectors] = load(scratch_.biases + output + (i % Vectors * kLanes));
+    }
+    const int64_t taps = problem_.k;
+    // The last tap is the first to meet each input.
+    const int64_t ahead = 2 * kRunInPlace * conv_.stride_w * conv_.pixel_stride;
+    TW_UNROLL_ALL
+    for (int i = 0; i < kRunInPlace; ++i) {
+      prefetch(reinterpret_cast<uintptr_t>(inputs[taps - 1][i]) + ((output + ahead) * sizeof(float)));
+      prefetch(reinterpret_cast<uintptr_t>(sums) + ((output + ((i + (2 * kRunInPlace)) * pitch)) * sizeof(float)));
+    }
     const float* weights = scratch_.packed + output;
-    for (int64_t k = 0; k < problem_.k; ++k, weights += kDepthwiseOutputs) {
+    for (int64_t k = 0; k < taps; ++k, weights += kDepthwiseOutputs) {
+      Floats weight[Vectors];
       TW_UNROLL_ALL
-      for (int v = 0; v < Vectors; ++v) {
-        acc[v] = mul_add(load(inputs[k] + output + (v * kLanes)), load(weights + (v * kLanes)), acc[v]);
+      for (int v = 0; v < Vectors; ++v) weight[v] = load(weights + (v * kLanes));
+      TW_UNROLL_ALL
+      for (int i = 0; i < kRunInPlace; ++i) {
+        TW_UNROLL_ALL
+        for (int v = 0; v < Vectors; ++v)
+          acc[i][v] = mul_add(load(inputs[k][i] + output + (v * kLanes)), weight[v], acc[i][v]);
       }
     }
-    TW_UNROLL_ALL
-    for (int v = 0; v < Vectors; ++v) store(acc[v], scratch_.acc + output + (v * kLanes));
-  }
-
-  void tile(int64_t first, const PatchAxis& y, const PatchAxis& x) const {
-    const auto load_planes = problem_.a.dtype == DType::f32    ? &Depthwise::load_patch<DType::f32>
-                             : problem_.a.dtype == DType::bf16 ? &Depthwise::load_patch<DType::bf16>
-                                                               : &Depthwise::load_patch<DType::f16>;
-    const im2col::Anchor anchor = im2col::anchor_of(conv_, first);
-    const int pitch = plane_words(y, x);
-    int taps[kMaxDepthwiseTaps];
-    im2col::Tap tap{};
-    for (int k = 0; k < problem_.k; ++k, tap = im2col::advance(conv_, tap, 1)) {
-      taps[k] = (((y.of_tap(tap.r) * x.extent) + x.of_tap(tap.s)) * kLanes) + (tap.c * pitch);
-    }
-    int pixels[kMostPixels] = {};
-    int count = 0;
-    for (int i = 0; i < y.outputs; ++i) {
-      for (int j = 0; j < x.outputs; ++j) pixels[count++] = ((y.of_output(i) * x.extent) + x.of_output(j)) * kLanes;
-    }
-    float* const sums = scratch_.packed + kTapWords;
-    for (int output = 0; output < count_; output += kLanes) {
-      if (output % patch_outputs_ == 0)
-        (this->*load_planes)(anchor, y, x, output, lesser(patch_outputs_, count_ - output));
-      const float* const plane = scratch_.acc + (output % patch_outputs_ / kLanes * conv_.channels * pitch);
-      for (int i = 0; i < count; i += kRun) multiply(plane, pixels + i, taps, output, sums + (i * kDepthwiseOutputs));
-    }
-    float* values = sums;
-    for (int64_t i = 0; i < y.outputs; ++i) {
-      for (int j = 0; j < x.outputs; ++j, values += kDepthwiseOutputs)
-        finish(first + (i * conv_.out_width) + j, values);
-    }
+    store_rows(acc, pixels, sums + output, pitch);
   }
 
   const GemmProblem& problem_;

@@ -48,6 +48,12 @@ TW_SIMD_INLINE void write_out(const EpilogueParams& params, int64_t MatrixRef::*
   narrow(values, count, params.out.data, params.out.dtype, offset_of(params.out, batch, row, col), params.out.*step);
 }
 
+/// Whether biased sums are the result, and neighbours along `step` can go to memory as vectors.
+inline bool stores_plain_floats(const EpilogueParams& params, int64_t MatrixRef::* step = &MatrixRef::col_stride) {
+  return params.activation == Activation::none && params.residual.data == nullptr && params.out.dtype == DType::f32 &&
+         params.out.*step == 1;
+}
+
 /// Finishes a tile row by row. A row has a sum for each column, and with a gated activation then each column's `up`
 /// sum.
 class TileEpilogue {
@@ -58,8 +64,7 @@ class TileEpilogue {
         scratch_(scratch),
         gated_(problem.gated()),
         integers_(!problem.is_packed && problem.a.dtype == DType::i8),
-        direct_(params_.activation == Activation::none && params_.residual.data == nullptr &&
-                params_.out.dtype == DType::f32 && params_.out.col_stride == 1 && tile.cols >= kLanes) {
+        direct_(stores_plain_floats(params_) && tile.cols >= kLanes) {
     for (int half = 0; half < (gated_ ? 2 : 1); ++half) {
       const int64_t first = tile.col + (half * params_.up_offset);
       load_terms(params_.col_scale, tile.batch, first, tile.cols, 1.0F, scratch.col_scales + (half * tile.cols));

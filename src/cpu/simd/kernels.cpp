@@ -5,6 +5,7 @@
 #include "cpu/simd/conv1d.hpp"
 #include "cpu/simd/depthwise.hpp"
 #include "cpu/simd/group_norm.hpp"
+#include "cpu/simd/patch.hpp"
 #include "cpu/simd/planar.hpp"
 #include "cpu/simd/quantize.hpp"
 #include "cpu/simd/rms_norm.hpp"
@@ -23,6 +24,7 @@ extern constinit const InstructionSet instruction_set{
                 .blocked = blocked,
                 .stream = stream,
                 .depthwise = depthwise,
+                .patch = patch,
                 .planar = planar,
                 .conv1d = conv1d_tile,
                 .conv1d_states = conv1d_states,

@@ -40,6 +40,11 @@ template <int Parity>
 constexpr int every_other(int i, int /*count*/, int /*block*/) {
   return (2 * i) + Parity;
 }
+template <int Parity>
+constexpr int every_other_in_blocks(int i, int count, int block) {
+  return (i / block * block) + (i % block / (block / 2) * count) + (i % (block / 2) * 2) + Parity;
+}
+constexpr int evens_then_odds(int i, int count, int /*block*/) { return (2 * i % count) + (2 * i / count); }
 constexpr int alternating(int i, int count, int /*block*/) { return i + (i % 2 * count); }
 template <int Distance>
 constexpr int exchanged(int i, int /*count*/, int /*block*/) {
@@ -62,6 +67,16 @@ TW_SIMD_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, I..
 template <Pattern Source, class Vector>
 TW_SIMD_INLINE Vector shuffle(Vector a, Vector b) {
   return shuffle<Source>(a, b, std::make_integer_sequence<int, sizeof(a) / sizeof(a[0])>());
+}
+
+/// AVX2 has no instruction for this, and GCC would choose two permutations of single floats, which are slow on AMD's
+/// cores.
+template <int Parity>
+TW_SIMD_INLINE Floats every_other_float(Floats a, Floats b) {
+  if constexpr (kBlocks != 2) return shuffle<every_other<Parity>>(a, b);
+  using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
+  const auto pairs = as<Pairs>(shuffle<every_other_in_blocks<Parity>>(a, b));
+  return as<Floats>(shuffle<evens_then_odds>(pairs, pairs));
 }
 
 template <class Vector, int Distance = kLanes / 2>

@@ -134,6 +134,12 @@ TW_SIMD_INLINE int32_t last_anchor_x(const ConvGeometry& conv) {
   return ((conv.out_width - 1) * conv.stride_w) - conv.pad_left;
 }
 
+/// The anchor of `row`, from that of the row before it. Within a line this takes no division.
+TW_SIMD_INLINE im2col::Anchor next_anchor(const ConvGeometry& conv, im2col::Anchor before, int64_t row) {
+  if (before.x >= last_anchor_x(conv)) return im2col::anchor_of(conv, row);
+  return {before.offset + (conv.stride_w * conv.pixel_stride), before.z, before.y, before.x + conv.stride_w};
+}
+
 /// Evenly spaced lines of at least one vector each.
 template <DType Type>
 TW_SIMD_INLINE void widen_lines(const uint8_t* from, int64_t spacing, int lines, int64_t count, float* to,
@@ -157,14 +163,9 @@ template <DType Type>
 void gather_patches(const ConvGeometry conv, const uint8_t* image, int64_t row, int rows, int64_t k, int count,
                     float* to, int pitch) {
   im2col::Anchor anchors[2 * kAmxSide];
-  const int32_t last_x = last_anchor_x(conv);
-  for (int i = 0; i < rows; ++i) {
-    anchors[i] = i == 0 || anchors[i - 1].x == last_x
-                     ? im2col::anchor_of(conv, row + i)
-                     : im2col::Anchor{anchors[i - 1].offset + (conv.stride_w * conv.pixel_stride), anchors[i - 1].z,
-                                      anchors[i - 1].y, anchors[i - 1].x + conv.stride_w};
-  }
-  const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_x;
+  anchors[0] = im2col::anchor_of(conv, row);
+  for (int i = 1; i < rows; ++i) anchors[i] = next_anchor(conv, anchors[i - 1], row + i);
+  const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_anchor_x(conv);
   const bool touching = taps_touch(conv);
   im2col::Tap tap = im2col::tap_of(conv, k);
   for (int done = 0; done < count;) {

@@ -2,12 +2,20 @@
 #pragma once
 
 #include "cpu/simd/loaders.hpp"
+#include "cpu/simd/transpose.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanel = kPanelVectors * kLanes;
+
+/// Turns a vector's worth of lines into the lanes of a panel that is `width` wide. It takes words in fours.
+TW_SIMD_INLINE void pack_lines(Strip strip, int words, float* panel, int width) {
+  for (int word = 0; word < words; word += 4) {
+    transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width), width * 4);
+  }
+}
 
 /// An op whose one instruction adds the product of a broadcast word and a packed one to a sum.
 template <void (*Accumulate)(Floats, Floats, Floats&)>

@@ -48,6 +48,7 @@ class PlanarTile {
 
  private:
   static constexpr int kMostFilters = 6;
+  static constexpr int kColumn = 8;  ///< `multiply_columns` sums this many rows at once.
   static constexpr int kSumsPitch = PlanarConv::kMostPixels + PlanarConv::kOverrun + kLanes;
   static constexpr int kWeightsPitch = PlanarConv::kMostTaps + kMaxLanes;  ///< The rows fall in different cache sets.
   static_assert(kMostFilters * (kSumsPitch + kWeightsPitch) <= kPackedWords);
@@ -91,8 +92,11 @@ class PlanarTile {
           continue;
         }
         clear(line, first);
-        widen_as<Type>(address(image.data, Type, start + (row * image.strides[3])), image.strides[4], last - first,
-                       line + first);
+        const uint8_t* const from = address(image.data, Type, start + (row * image.strides[3]));
+        widen_as<Type>(from, image.strides[4], last - first, line + first);
+        // The next channel's rows are too short for the hardware to follow.
+        const uintptr_t next = reinterpret_cast<uintptr_t>(from) + (image.strides[1] * size_of(Type));
+        for (int byte = 0; byte < (last - first) * size_of(Type); byte += 64) prefetch(next + byte);
         clear(line + last, span - last);
       }
       if (x.stride == 2) take_every_other<0>(lines, rows * pitch, plane);
@@ -105,7 +109,7 @@ class PlanarTile {
   template <int Parity>
   static TW_SIMD_INLINE void take_every_other(const float* from, int count, float* to) {
     for (int64_t i = 0; i < count; i += kLanes) {
-      store(shuffle<every_other<Parity>>(load(from + (2 * i)), load(from + (2 * i) + kLanes)), to + i);
+      store(every_other_float<Parity>(load(from + (2 * i)), load(from + (2 * i) + kLanes)), to + i);
     }
   }
 
@@ -123,7 +127,11 @@ class PlanarTile {
             weights + (int64_t{i} * kWeightsPitch));
       biases[i] = element_or(conv_.problem.epilogue.bias, group_, filter + i, 0.0F);
     }
-    multiply<Filters, Vectors>(weights, biases);
+    if (Filters == 1 && !plan_.chains.empty() && rows_ >= kColumn && cols_ >= kLanes) {
+      multiply_columns(weights, biases[0]);
+    } else {
+      multiply<Filters, Vectors>(weights, biases);
+    }
     for (int i = 0; i < Filters; ++i) finish(first + i, scratch_.packed + (int64_t{i} * kSumsPitch));
     return filter + Filters;
   }
@@ -157,6 +165,44 @@ class PlanarTile {
       for (int i = 0; i < Filters; ++i) {
         TW_UNROLL_ALL
         for (int v = 0; v < Vectors; ++v) store(acc[i][v], scratch_.packed + (i * kSumsPitch) + pixel + (v * kLanes));
+      }
+    }
+  }
+
+  /// A lone filter would load an unaligned vector for every product, so rows of outputs share their loads instead. The
+  /// last rows and columns overlap those before them.
+  TW_NOINLINE void multiply_columns(const float* weights, float bias) const {
+    const int64_t pitch = plan_.pitch();
+    for (int row = 0; row < rows_; row += kColumn) {
+      for (int col = 0; col < cols_; col += kLanes) {
+        const int64_t pixel = (lesser(row, rows_ - kColumn) * pitch) + lesser(col, cols_ - kLanes);
+        Floats acc[kColumn][1];
+        TW_UNROLL_ALL
+        for (auto& sum : acc) sum[0] = splat(bias);
+        for (const PlanarConv::Chain& chain : plan_.chains) {
+          add_chain(chain.length, scratch_.acc + pixel + chain.offset, pitch, weights + chain.tap, acc);
+        }
+        store_rows(acc, kColumn, scratch_.packed + pixel, pitch);
+      }
+    }
+  }
+
+  template <int Length = PlanarConv::Chain::kLongest>
+  TW_SIMD_INLINE void add_chain(int length, const float* inputs, int64_t pitch, const float* weights,
+                                Floats (&acc)[kColumn][1]) const {
+    if constexpr (Length > 1) {
+      if (length < Length) return add_chain<Length - 1>(length, inputs, pitch, weights, acc);
+    }
+    Floats taps[Length];
+    TW_UNROLL_ALL
+    for (int r = 0; r < Length; ++r, weights += plan_.chain_step) taps[r] = splat(*weights);
+    TW_UNROLL_ALL
+    for (int i = 0; i < kColumn + Length - 1; ++i, inputs += pitch) {
+      asm("" : "+r"(inputs));  // Otherwise GCC keeps an offset for each row on the stack.
+      const Floats values = load(inputs);
+      TW_UNROLL_ALL
+      for (int r = 0; r < Length; ++r) {
+        if (i - r >= 0 && i - r < kColumn) accumulate(taps[r], values, acc[i - r][0]);
       }
     }
   }

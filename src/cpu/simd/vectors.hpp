@@ -122,6 +122,17 @@ inline void narrow(const float* from, int count, void* data, DType dtype, int64_
   }
 }
 
+/// Stores the first `rows` rows of a microkernel's sums, or all if there are fewer.
+template <int Rows, int Vectors>
+TW_SIMD_INLINE void store_rows(const Floats (&acc)[Rows][Vectors], int rows, float* to, int64_t pitch) {
+  TW_UNROLL_ALL
+  for (int i = 0; i < Rows; ++i) {
+    if (i >= rows) return;
+    TW_UNROLL_ALL
+    for (int v = 0; v < Vectors; ++v) store(acc[i][v], to + (i * pitch) + (v * kLanes));
+  }
+}
+
 inline void fill(float* to, int64_t count, float value) {
   const int64_t whole = count / kLanes * kLanes;
   for (int64_t i = 0; i < whole; i += kLanes) store(splat(value), to + i);
