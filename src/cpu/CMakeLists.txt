@@ -2,6 +2,7 @@ target_sources(tilewright PRIVATE
   backend.cpp
   copy.cpp
   direct.cpp
+  filter_blocks.cpp
   group_norm.cpp
   loops.cpp
   pages.cpp

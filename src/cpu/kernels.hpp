@@ -56,10 +56,10 @@ inline constexpr int kMaxDepthwiseTaps = 128;
 inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
 inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
 
-inline constexpr int kMaxPatchTaps = 2048;  ///< The filters of a block's groups together have at most this many.
+inline constexpr int kMaxIndirectDepth = 2048;  ///< This bounds k times the groups of a block.
 
-/// The same filters of some groups of a convolution. If there are several groups, the filters are all of them, and fill
-/// whole vectors.
+/// The same filters of some groups of a convolution, or weight rows of one batch entry. If there are several groups,
+/// the filters are all of them, and fill whole vectors.
 struct FilterBlock {
   int64_t group, filter;
   int groups, filters;
@@ -123,6 +123,7 @@ struct Kernels {
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
   void (*depthwise)(const GemmProblem&, int64_t first_output, int64_t first_pixel, int64_t last_pixel, Scratch&);
   void (*patch)(const GemmProblem&, const FilterBlock&, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  void (*shallow)(const GemmProblem&, const FilterBlock&, int64_t first_row, int64_t last_row, Scratch&);
   void (*planar)(const PlanarConv&, int64_t first_tile, int64_t last_tile, Scratch&);
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <memory>
 
+#include "cpu/filter_blocks.hpp"
 #include "cpu/group_norm.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/pages.hpp"
@@ -103,8 +104,8 @@ bool multiplies(const Target& target, const GemmProblem& problem) {
   return !problem.is_packed && !problem.is_conv && rows_suit;
 }
 
-const Kernels& blocked_kernels_for(const GemmProblem& problem) {
-  return std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); })->kernels;
+const Target& blocked_target_for(const GemmProblem& problem) {
+  return *std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); });
 }
 
 class DotProductRoute : public SimdRoute<GemmProblem> {
@@ -144,7 +145,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return prefers_stream(problem, blocked_kernels_for(problem)) && problem.staged_bytes == 0;
+    return prefers_stream(problem, blocked_target_for(problem).kernels) && problem.staged_bytes == 0;
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
@@ -205,20 +206,6 @@ class GroupedRoute final : public DotProductRoute {
   }
 };
 
-/// Calls `task` with a block and a range of pixels. Pixels are counted block by block, so that a range seldom loads
-/// two blocks' filters.
-void run_blocks_of_filters(int64_t blocks, int64_t pixels, double cycles,
-                           const std::function<void(int64_t, int64_t, int64_t)>& task) {
-  constexpr int64_t kUnit = 48;  // Fewer pixels would not repay loading the filters.
-  const int64_t units = ceil_div(pixels, kUnit);
-  run_ranges(blocks * units, cycles * static_cast<double>(lesser(pixels, kUnit)), [&](int64_t first, int64_t last) {
-    for (int64_t block = first / units; block * units < last; ++block) {
-      task(block, greater<int64_t>(first - (block * units), 0) * kUnit,
-           lesser((last - (block * units)) * kUnit, pixels));
-    }
-  });
-}
-
 class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] std::string_view name() const override { return "depthwise"; }
   [[nodiscard]] Features features() const override {
@@ -243,10 +230,10 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
     const int64_t outputs = problem.batch * problem.n;
     const double cycles =
         static_cast<double>(lesser<int64_t>(outputs, kDepthwiseOutputs) * (problem.k + 16)) / kernels.lanes;
-    run_blocks_of_filters(ceil_div(outputs, kDepthwiseOutputs), problem.m, cycles,
-                          [&](int64_t block, int64_t first, int64_t last) {
-                            kernels.depthwise(problem, block * kDepthwiseOutputs, first, last, scratch());
-                          });
+    run_blocks_of_rows(ceil_div(outputs, kDepthwiseOutputs), problem.m, cycles,
+                       [&](int64_t block, int64_t first, int64_t last) {
+                         kernels.depthwise(problem, block * kDepthwiseOutputs, first, last, scratch());
+                       });
   }
 };
 
@@ -259,7 +246,7 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
-    return problem.is_conv && problem.k <= kMaxPatchTaps
+    return problem.is_conv && problem.k <= kMaxIndirectDepth
                ? ""
                : "it takes convolutions whose filters have at most 2048 weights";
   }
@@ -267,7 +254,7 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
   /// `blocked` has more work for each strip of pixels, but less for each weight. Its share of that work falls as the
   /// filters grow in number and depth.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    const Kernels& kernels = blocked_kernels_for(problem);
+    const Kernels& kernels = blocked_target_for(problem).kernels;
     if (prefers_stream(problem, kernels)) return false;
     if (kernels.mma.is_amx) return problem.n < kAmxSide / 2;
     const int64_t pixels = int64_t{problem.conv.out_height} * problem.conv.out_width;
@@ -275,24 +262,30 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
-    constexpr int kWeightWords = 64 * 1024;  // These stay in L2 beside the patch.
-    const int panel = kernels.lanes * kernels.panel_vectors;
-    const int64_t most = std::clamp<int64_t>(kWeightWords / problem.k / panel * panel, panel, kMaxPackedLines);
-    const int64_t filters = lesser(problem.n, round_up(ceil_div(problem.n, ceil_div(problem.n, most)), panel));
-    // Neighbouring groups share cache lines of the image and of the output.
-    const bool joins = problem.n % kernels.lanes == 0 && groups_adjoin(problem);
-    const int64_t groups =
-        joins ? std::clamp<int64_t>(lesser(most / problem.n, kMaxPatchTaps / problem.k), 1, problem.batch) : 1;
-    const int64_t across = ceil_div(problem.n, filters);
-    const auto cycles = static_cast<double>(groups * ceil_div(filters, kernels.lanes) * (problem.k + 8)) / 2;
-    run_blocks_of_filters(
-        ceil_div(problem.batch, groups) * across, problem.m, cycles, [&](int64_t index, int64_t first, int64_t last) {
-          const int64_t group = index / across * groups;
-          const int64_t filter = index % across * filters;
-          const FilterBlock block{group, filter, static_cast<int>(lesser(groups, problem.batch - group)),
-                                  static_cast<int>(lesser(filters, problem.n - filter))};
-          kernels.patch(problem, block, first, last, scratch());
-        });
+    run_filter_blocks(problem, kernels, kernels.patch, scratch);
+  }
+};
+
+class ShallowRoute final : public SimdRoute<GemmProblem> {
+  [[nodiscard]] std::string_view name() const override { return "shallow"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs} | kDenseProducts | kUngatedEpilogue;
+  }
+
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
+    return problem.k > 0 && problem.k <= kChunk ? "" : "K must be from 1 to 256";
+  }
+
+  /// `stream` adds up a vector's lanes for each output, which only rows of several vectors repay.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+    const Target& target = blocked_target_for(problem);
+    const bool streams = can_stream(problem) && prefers_stream(problem, target.kernels) && problem.k >= 32 * problem.m;
+    return !target.dot_type && !streams;
+  }
+
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    run_filter_blocks(problem, kernels, kernels.shallow, scratch);
   }
 };
 
@@ -407,6 +400,7 @@ void add_simd_routes(RouteTable& table) {
   if (targets().empty()) return;
   static const DepthwiseRoute depthwise;
   static const PatchRoute patch;
+  static const ShallowRoute shallow;
   static const PlanarRoute planar;
   static const StreamRoute stream;
   static const BlockedRoute blocked;
@@ -415,7 +409,7 @@ void add_simd_routes(RouteTable& table) {
   static const QuantizeLinesRoute quantize_rows;
   static const NormLinesRoute rms_norm;
   static const GroupNormLinesRoute group_norm;
-  table.add(depthwise, patch, planar, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
+  table.add(depthwise, patch, planar, shallow, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
 }
 
 }  // namespace tilewright::cpu

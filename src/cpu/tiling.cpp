@@ -14,7 +14,8 @@ struct Side {
 
 Side side_of(int64_t extent, int lines_each, const MatrixRef& matrix, bool contiguous) {
   if (contiguous || matrix.col_stride == 1) return {extent, lines_each, 0.8, 0.25};
-  return {extent, lines_each, matrix.row_stride == 1 && lines_each == 1 ? 0.5 : 3.0, 2.5};
+  if (matrix.row_stride != 1) return {extent, lines_each, 3.0, 2.5};
+  return {extent, lines_each, lines_each == 1 ? 0.5 : 3.0, matrix.dtype == DType::f32 ? 0.8 : 2.5};
 }
 
 struct Cut {

@@ -23,6 +23,17 @@ class Simd : public testing::Test {
 
 TEST_F(Simd, BlockedMatchesTheReference) { model::check_every_product(subject("blocked:"), 1, /*with_fp32=*/true); }
 
+TEST_F(Simd, ShallowMatchesTheReference) {
+  model::Subject shallow = subject("shallow:");
+  shallow.most_depth = kChunk;
+  int runs = 0;
+  for (unsigned seed = 0; seed < 16; ++seed) {
+    const DType input = seed % 4 == 0 ? DType::f16 : DType::f32;
+    runs += model::check_linear(shallow, input, seed) + model::check_batched_matmul(shallow, input, seed);
+  }
+  EXPECT_GE(runs, 16);
+}
+
 TEST_F(Simd, StreamDecodesEveryFormat) {
   unsigned seed = 0;
   for (const WeightFormat format : model::kFormats) {

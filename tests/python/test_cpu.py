@@ -50,6 +50,26 @@ def test_products_cross_every_cache_block(m, n, k, activation, transposed):
     check_targets("blocked", tw.linear, x, w, **terms, slack=1e-5 if activation else 0)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_shallow_products_at_any_shape_and_layout(seed):
+    draw = random.Random(seed)
+    m, n = draw.choice([1, 2, 7, 9, 13, 23, 50, 203]), draw.choice([1, 3, 4, 8, 17, 34, 64, 75, 600])
+    k, dtype = draw.choice([1, 3, 4, 17, 32, 256]), draw.choice([F32, F32, F32, BF16, F16])
+
+    def matrix(rows, cols):
+        layouts = [
+            integers((3, rows, cols), dtype, "cpu"),
+            integers((3, cols, rows), dtype, "cpu").mT,
+            integers((3, rows, 2 * cols), dtype, "cpu")[..., ::2],
+        ]
+        return draw.choice(layouts)
+
+    x, w = matrix(m, k), matrix(n, k)
+    check_targets(("shallow", "blocked"), tw.matmul, x, w.mT)
+    extras = {"activation": "relu", "residual": matrix(m, n)[0]} if seed % 3 == 0 else {}
+    check_targets(("shallow", "blocked"), tw.linear, x[0], w[0], integers((n,), F32, "cpu"), **extras)
+
+
 def test_int8_extremes_are_exact():
     a, w = (torch.randint(0, 2, (rows, 1111)).mul(255).sub(128).to(I8) for rows in (37, 300))
     check_targets(("blocked", "stream"), tw.scaled_linear, a, w, torch.ones(()), torch.ones(()))

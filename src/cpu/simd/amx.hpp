@@ -13,7 +13,7 @@ struct Share {
 
   TW_SIMD_INLINE void prefetch_step(int step) const {
     uintptr_t at = ahead.start + (first * ahead.line_bytes) + (step * ahead.bytes_in_16_words);
-    for (int i = 0; i < lines; ++i, at += ahead.line_bytes) prefetch(at);
+    for (int i = 0; i < lines && ahead.start != 0; ++i, at += ahead.line_bytes) prefetch(at);
   }
 };
 

@@ -22,27 +22,28 @@ class BlockedTile {
         packed_(problem, tile, packs_weights, Op::kAsStored),
         broadcast_(problem, tile, !packs_weights, Op::kAsStored),
         width_(round_up(packed_.count(), kLineUnit)),
+        line_words_(k_ < depth_ ? words_at(0) : kChunk),
+        block_depth_(kBlockLines / width_ * depth_),
         epilogue_(problem, tile, scratch),
+        fuses_epilogue_(std::is_same_v<Op, FloatOp> && packs_weights && epilogue_.only_adds_biases()),
         scratch_(scratch) {}
 
   void run() {
-    const int64_t block = block_depth();
-    for (int64_t begin = 0; begin == 0 || begin < k_; begin += block) {
-      const int64_t end = lesser(k_, begin + block);
+    for (int64_t begin = 0; begin == 0 || begin < k_; begin += block_depth_) {
+      const int64_t end = lesser(k_, begin + block_depth_);
       const auto chunks = static_cast<int>(greater<int64_t>(1, ceil_div(end - begin, depth_)));
       for (int chunk = 0; chunk < chunks; ++chunk) pack(chunk, begin + (chunk * depth_));
       for (int line = 0; line < broadcast_.count(); line += Op::kStrip) {
-        float* acc = scratch_.acc + (packs_weights_ && k_ <= block ? 0 : line * width_);
+        float* acc = scratch_.acc + (packs_weights_ && k_ <= block_depth_ ? 0 : line * width_);
         const int lines = lesser(Op::kStrip, broadcast_.count() - line);
-        for (int i = 0; packs_weights_ && end == k_ && i < lines; ++i) epilogue_.prepare(line + i);
+        if (packs_weights_ && end == k_) epilogue_.prepare(line + Op::kStrip, Op::kStrip);
         for (int chunk = 0; chunk < chunks; ++chunk) {
           const int64_t k = begin + (chunk * depth_);
           multiply_strip(
               line, chunk, k, acc,
               chunk + 1 < chunks ? broadcast_.ahead(line, k + depth_) : broadcast_.ahead(line + Op::kStrip, begin));
         }
-        if (!packs_weights_ || end < k_) continue;
-        for (int i = 0; i < lines; ++i) epilogue_.finish(line + i, acc + (i * width_));
+        if (packs_weights_ && end == k_ && !fuses_epilogue_) epilogue_.finish(line, lines, acc, width_);
       }
     }
     if (!packs_weights_) finish_transposed();
@@ -61,12 +62,10 @@ class BlockedTile {
     return static_cast<int>(run / ceil_div(run, kChunk));
   }
 
-  /// A narrow block is deeper, so that the broadcast operand is read in longer runs.
-  [[nodiscard]] int64_t block_depth() const { return kBlockLines / width_ * depth_; }
   [[nodiscard]] int depth_at(int64_t k) const { return static_cast<int>(lesser<int64_t>(depth_, k_ - k)); }
   [[nodiscard]] int words_at(int64_t k) const { return round_up(ceil_div(depth_at(k), Op::kPerWord), kWordUnit); }
   [[nodiscard]] float* panel_at(int chunk, int line) const {
-    return scratch_.packed + (((chunk * width_) + line) * kChunk);
+    return scratch_.packed + (((chunk * width_) + line) * line_words_);
   }
 
   /// A chunk of `count` lines, where they lie if that will do, and otherwise in the scratch strip.
@@ -97,12 +96,8 @@ class BlockedTile {
 
   void pack_across(int chunk, int64_t k, int words) {
     for (int word = 0; word < words; ++word) {
-      packed_.load_across(width_, k + (word * Op::kPerWord), scratch_.strip);
-      for (int lane = 0; lane < width_; lane += kLanes) {
-        const int line = lane / kPanelLines * kPanelLines;
-        store(load(scratch_.strip + lane),
-              panel_at(chunk, line) + (word * lesser(kPanelLines, width_ - line)) + lane - line);
-      }
+      const float* const from = packed_.across(width_, k + (word * Op::kPerWord), scratch_.strip);
+      pack_word<kPanelLines>(from, width_ - kLanes, word, panel_at(chunk, 0), line_words_);
     }
   }
 
@@ -114,7 +109,7 @@ class BlockedTile {
     const int lines = round_up(lesser(Op::kStrip, broadcast_.count() - line), kAmxSide);
     const int panels = ceil_div(width_, kPanelLines);
     const int strips = ceil_div(broadcast_.count(), Op::kStrip);
-    const int64_t next = k + block_depth();
+    const int64_t next = k + block_depth_;
     const int of_strip = ceil_div(Op::kStrip, panels);
     const int of_panel = next < k_ ? ceil_div(kPanelLines, strips) : 0;
     // A copy is aligned and fills L1's sets evenly, which pays if several panels read it.
@@ -152,12 +147,18 @@ class BlockedTile {
                     .first = k == 0,
                     .line_corrections = corrections,
                     .ahead = ahead};
+    float* const out = fuses_epilogue_ && k + depth_ >= k_ ? epilogue_.row_of_out(line) : nullptr;
+    product.out_pitch = epilogue_.out_pitch();
+    product.rows = broadcast_.count() - line;
+    const bool packs_again = k + block_depth_ < k_;
     for (int lane = 0; lane < width_; lane += kPanel) {
+      product.out = out != nullptr ? out + lane : nullptr;
+      product.biases = scratch_.biases + lane;
       product.panel = panel_at(chunk, lane);
       product.acc = acc + lane;
       product.lane_corrections = scratch_.corrections + (chunk * width_) + lane;
       multiply_panel<Op>(product, width_ - lane);
-      product.ahead = packed_ahead(line, lane, k);
+      product.ahead = packs_again ? packed_ahead(line, lane, k) : Ahead{};
     }
   }
 
@@ -166,9 +167,7 @@ class BlockedTile {
   [[nodiscard]] Ahead packed_ahead(int line, int lane, int64_t k) const {
     const int strips_left = (broadcast_.count() - 1 - line) / Op::kStrip;
     const int first = ((strips_left * (ceil_div(width_, kPanel) - 1)) + (lane / kPanel)) * Op::kStrip;
-    const int64_t next = k + block_depth();
-    if (first >= packed_.count() || next >= k_) return {.start = reinterpret_cast<uintptr_t>(scratch_.strip)};
-    return packed_.ahead(first, next);
+    return first < packed_.count() ? packed_.ahead(first, k + block_depth_) : Ahead{};
   }
 
   void finish_transposed() {
@@ -177,9 +176,7 @@ class BlockedTile {
       for (int line = 0; line < broadcast_.count(); line += kLanes) {
         transpose_blocks<Floats>(scratch_.acc + (line * width_) + row, width_ * 4, scratch_.turned + line, kPitch * 4);
       }
-      for (int i = 0; i < lesser(4, packed_.count() - row); ++i) {
-        epilogue_.finish(row + i, scratch_.turned + (i * kPitch));
-      }
+      epilogue_.finish(row, lesser(4, packed_.count() - row), scratch_.turned, kPitch);
     }
   }
 
@@ -187,8 +184,11 @@ class BlockedTile {
   int depth_;  ///< This is a chunk's extent along k.
   bool packs_weights_;
   Lines packed_, broadcast_;
-  int width_;  ///< This counts the packed rows, rounded up to whole vectors.
+  int width_;       ///< This counts the packed rows, rounded up to whole vectors.
+  int line_words_;  ///< A packed line has room for this many. Shallow panels touch, so that they share no cache sets.
+  int64_t block_depth_;  ///< A narrow block is deeper, so that the broadcast operand is read in longer runs.
   TileEpilogue epilogue_;
+  bool fuses_epilogue_;  ///< If true, the microkernel stores the results.
   Scratch& scratch_;
 };
 

@@ -72,26 +72,55 @@ class TileEpilogue {
     }
   }
 
-  /// Fetches the memory that a row's results will go to.
-  void prepare(int row) const {
+  /// Fetches the memory that some rows' results will go to.
+  void prepare(int row, int rows) const {
     const MatrixRef& out = params_.out;
+    if (out.col_stride != 1) return;
     const int size = size_of(out.dtype);
-    const uintptr_t start =
+    uintptr_t start =
         reinterpret_cast<uintptr_t>(out.data) + (offset_of(out, tile_.batch, tile_.row + row, tile_.col) * size);
-    for (int byte = 0; out.col_stride == 1 && byte < tile_.cols * size; byte += 64) prefetch(start + byte);
+    for (int i = 0; i < rows; ++i, start += out.row_stride * size) {
+      for (int byte = 0; byte < tile_.cols * size; byte += 64) prefetch(start + byte);
+    }
   }
 
-  void finish(int row, const float* acc) const {
-    alignas(64) float values[kMaxLines + kSlack];
-    const int cols = tile_.cols;
-    const Floats row_scale = splat(element_or(params_.row_scale, tile_.batch, tile_.row + row, 1.0F));
-    if (direct_) {
-      float* const out =
-          static_cast<float*>(params_.out.data) + offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col);
-      for (int i = 0; i < cols - kLanes; i += kLanes) store(biased(acc, i, row_scale), out + i);
-      store(biased(acc, cols - kLanes, row_scale), out + cols - kLanes);
+  /// Whether a row of results is whole vectors of sums plus biases, which a microkernel can store by itself.
+  [[nodiscard]] bool only_adds_biases() const {
+    return direct_ && tile_.cols % kLanes == 0 && params_.row_scale.data == nullptr &&
+           params_.col_scale.data == nullptr;
+  }
+
+  /// These two are for an output of floats.
+  [[nodiscard]] float* row_of_out(int row) const {
+    return static_cast<float*>(params_.out.data) + offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col);
+  }
+  [[nodiscard]] int64_t out_pitch() const { return params_.out.row_stride; }
+
+  void finish(int row, int rows, const float* acc, int64_t pitch) const {
+    if (!direct_) {
+      for (int i = 0; i < rows; ++i) finish_row(row + i, acc + (i * pitch));
       return;
     }
+    const TileEpilogue own = *this;  // The stores cannot alias a local copy.
+    const int last = tile_.cols - kLanes;
+    const int64_t step = out_pitch();
+    float* out = row_of_out(row);
+    for (int i = 0; i < rows; ++i, acc += pitch, out += step) {
+      const Floats row_scale = scale_of(row + i);
+      for (int col = 0; col < last; col += kLanes) store(own.biased(acc, col, row_scale), out + col);
+      store(own.biased(acc, last, row_scale), out + last);
+    }
+  }
+
+ private:
+  [[nodiscard]] TW_SIMD_INLINE Floats scale_of(int row) const {
+    return splat(element_or(params_.row_scale, tile_.batch, tile_.row + row, 1.0F));
+  }
+
+  void finish_row(int row, const float* acc) const {
+    alignas(64) float values[kMaxLines + kSlack];
+    const int cols = tile_.cols;
+    const Floats row_scale = scale_of(row);
     for (int i = 0; i < cols; i += kLanes) store(biased(acc, i, row_scale), values + i);
     alignas(64) float up[kMaxLines + kSlack];
     for (int i = 0; gated_ && i < cols; i += kLanes) store(biased(acc, cols + i, row_scale), up + i);
@@ -99,7 +128,6 @@ class TileEpilogue {
     write_out(params_, &MatrixRef::col_stride, tile_.batch, tile_.row + row, tile_.col, values, cols, scratch_);
   }
 
- private:
   TW_SIMD_INLINE Floats biased(const float* acc, int i, Floats row_scale) const {
     const Floats sum = integers_ ? int32_to_floats(load<Words>(acc + i)) : load(acc + i);
     return mul_add(sum * row_scale, load(scratch_.col_scales + i), load(scratch_.biases + i));

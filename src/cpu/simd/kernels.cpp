@@ -25,6 +25,7 @@ extern constinit const InstructionSet instruction_set{
                 .stream = stream,
                 .depthwise = depthwise,
                 .patch = patch,
+                .shallow = shallow,
                 .planar = planar,
                 .conv1d = conv1d_tile,
                 .conv1d_states = conv1d_states,

@@ -2,7 +2,7 @@
 // or as many of the operand's own elements as fit.
 #pragma once
 
-#include "cpu/simd/vectors.hpp"
+#include "cpu/simd/transpose.hpp"
 #include "kernels/conv/im2col.hpp"
 
 TW_BEGIN_TARGET;
@@ -216,7 +216,7 @@ struct Strip {
   int64_t pitch = 0;
 };
 
-/// Where a strip's next lines lie, for the microkernel to prefetch.
+/// Where a strip's next lines lie, for the microkernel to prefetch. A start of 0 asks for nothing.
 struct Ahead {
   uintptr_t start = 0;
   int64_t line_bytes = 0;
@@ -249,7 +249,8 @@ class Lines {
     const int present = greater(0, lesser(lines, count_ - line));
     const bool integers = !packed_ && matrix_.dtype == DType::i8;
     if (patches_ && present > 0) load_patches(line, present, k, depth, to, pitch);
-    for (int i = 0; i < present && !patches_ && depth > 0; ++i) {
+    const int done = patches_ || depth == 0 ? present : load_floats(line, present, k, depth, to, pitch);
+    for (int i = done; i < present; ++i) {
       const int64_t offset = offset_of(matrix_, batch_, row_of(line + i), k);
       if (packed_ && as_stored_) {
         decode_to_bf16(row_of(line + i), k, depth, to + (i * pitch));
@@ -272,26 +273,17 @@ class Lines {
     }
   }
 
+  /// The operand's own memory, if it has rows of floats that are all there, and otherwise null.
+  [[nodiscard]] Strip rows_in_place(int line, int lines, int64_t k) const {
+    if (packed_ || patches_ || matrix_.dtype != DType::f32 || matrix_.col_stride != 1 || line + lines > half_)
+      return {};
+    return {static_cast<const float*>(matrix_.data) + offset_of(matrix_, batch_, first_ + line, k), matrix_.row_stride};
+  }
+
   /// The operand's own memory, if that already is what `load` would make, and otherwise null.
   [[nodiscard]] Strip in_place(int line, int lines, int64_t k, int depth) const {
-    if (packed_ || matrix_.dtype != DType::f32 || depth == 0 || depth % 4 != 0 || line + lines > half_) return {};
-    const auto* const data = static_cast<const float*>(matrix_.data);
-    Strip strip;
-    if (patches_) {
-      const ConvGeometry& conv = problem_.conv;
-      const im2col::Anchor anchor = im2col::anchor_of(conv, first_ + line);
-      const im2col::Tap tap = im2col::tap_of(conv, k);
-      const int64_t reach = (lines - 1) * int64_t{conv.stride_w};
-      const int taps = ceil_div(tap.c + depth, conv.channels);
-      if (taps > (taps_touch(conv) ? conv.filter_width - tap.s : 1) || anchor.x + reach > last_anchor_x(conv) ||
-          !im2col::in_image(conv, anchor, tap) || anchor.x + (tap.s * conv.dilation_w) + reach + taps > conv.width) {
-        return {};
-      }
-      strip = {data + (batch_ * matrix_.batch_stride) + (anchor.offset + im2col::offset_of(conv, tap)),
-               conv.stride_w * conv.pixel_stride};
-    } else if (matrix_.col_stride == 1) {
-      strip = {data + offset_of(matrix_, batch_, first_ + line, k), matrix_.row_stride};
-    }
+    if (depth == 0 || depth % 4 != 0) return {};
+    const Strip strip = patches_ ? patches_in_place(line, lines, k, depth) : rows_in_place(line, lines, k);
     constexpr int kCacheWayWords = 1024;  // Rows this far apart would evict each other from L1.
     return strip.pitch % kCacheWayWords != 0 ? strip : Strip{};
   }
@@ -314,11 +306,17 @@ class Lines {
            (as_stored_ || matrix_.dtype != DType::i8) && block_scales_.data == nullptr;
   }
 
-  /// The word that starts at k, from each of the first `lines` lines.
-  void load_across(int lines, int64_t k, float* to) const {
+  /// The word that starts at k, from each of the first `lines` lines: where they lie if that will do, or else in `to`.
+  [[nodiscard]] TW_SIMD_INLINE const float* across(int lines, int64_t k, float* to) const {
     const int present = k < problem_.k ? count_ : 0;
     if (present > 0) {
       const int64_t offset = offset_of(matrix_, batch_, first_, k);
+      constexpr int kAhead = 4;  // The runs may lie too far apart for the hardware to follow.
+      const int size = size_of(matrix_.dtype);
+      const uintptr_t ahead =
+          reinterpret_cast<uintptr_t>(matrix_.data) + ((offset + (kAhead * per_word() * matrix_.col_stride)) * size);
+      for (int byte = 0; byte < present * size; byte += 64) prefetch(ahead + byte);
+      if (matrix_.dtype == DType::f32 && present == lines) return static_cast<const float*>(matrix_.data) + offset;
       if (as_stored_) {
         const auto depth = static_cast<int>(lesser<int64_t>(per_word(), problem_.k - k));
         (matrix_.dtype == DType::i8 ? interleave_elements<uint8_t>
@@ -329,6 +327,7 @@ class Lines {
       }
     }
     if (present < lines) fill(to + present, lines - present, 0.0F);
+    return to;
   }
 
   /// The addresses may lie outside the operand, so they are integers.
@@ -340,7 +339,7 @@ class Lines {
               pitch * format.bits / 8, 2 * format.bits * per_word()};
     }
     if (patches_) return patches_ahead(line, k);
-    if (matrix_.col_stride != 1) return {reinterpret_cast<uintptr_t>(this), 0, 0};
+    if (matrix_.col_stride != 1) return {};
     const int size = size_of(matrix_.dtype);
     return {reinterpret_cast<uintptr_t>(matrix_.data) + (offset_of(matrix_, batch_, row_of(line), k) * size),
             matrix_.row_stride * size, 16 * size * per_word()};
@@ -350,6 +349,41 @@ class Lines {
   [[nodiscard]] int per_word() const {
     if (as_stored_) return !packed_ && matrix_.dtype == DType::i8 ? 4 : 2;
     return !packed_ && matrix_.dtype == DType::i8 ? 2 : 1;
+  }
+
+  [[nodiscard]] Strip patches_in_place(int line, int lines, int64_t k, int depth) const {
+    if (matrix_.dtype != DType::f32 || line + lines > half_) return {};
+    const ConvGeometry& conv = problem_.conv;
+    const im2col::Anchor anchor = im2col::anchor_of(conv, first_ + line);
+    const im2col::Tap tap = im2col::tap_of(conv, k);
+    const int64_t reach = (lines - 1) * int64_t{conv.stride_w};
+    const int taps = ceil_div(tap.c + depth, conv.channels);
+    if (taps > (taps_touch(conv) ? conv.filter_width - tap.s : 1) || anchor.x + reach > last_anchor_x(conv) ||
+        !im2col::in_image(conv, anchor, tap) || anchor.x + (tap.s * conv.dilation_w) + reach + taps > conv.width) {
+      return {};
+    }
+    const int64_t offset = (batch_ * matrix_.batch_stride) + anchor.offset + im2col::offset_of(conv, tap);
+    return {static_cast<const float*>(matrix_.data) + offset, conv.stride_w * conv.pixel_stride};
+  }
+
+  /// Takes floats that need no work for each line, and returns how many of the lines those were.
+  int load_floats(int line, int lines, int64_t k, int depth, float* to, int pitch) const {
+    if (packed_ || matrix_.dtype != DType::f32 || line + lines > half_) return 0;
+    const float* const from = static_cast<const float*>(matrix_.data) + offset_of(matrix_, batch_, first_ + line, k);
+    if (matrix_.col_stride == 1 && depth >= kLanes) {
+      widen_lines<DType::f32>(reinterpret_cast<const uint8_t*>(from), matrix_.row_stride, lines, depth, to, pitch);
+      return lines;
+    }
+    if (matrix_.row_stride != 1 || lines < 4 || depth < 4) return 0;
+    // The last squares overlap those before them.
+    for (int next = 0; next < depth; next += 4) {
+      const int l = lesser(next, depth - 4);
+      for (int i = 0; i < lines; i += 4) {
+        const int row = lesser(i, lines - 4);
+        transpose_four(from + (l * matrix_.col_stride) + row, matrix_.col_stride, 4, to + (row * pitch) + l, pitch);
+      }
+    }
+    return lines;
   }
 
   void load_patches(int line, int lines, int64_t k, int depth, float* to, int pitch) const {

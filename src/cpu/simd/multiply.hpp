@@ -10,11 +10,30 @@ namespace tilewright::cpu::TILEWRIGHT_TARGET {
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanel = kPanelVectors * kLanes;
 
-/// Turns a vector's worth of lines into the lanes of a panel that is `width` wide. It takes words in fours.
+/// Turns a vector's worth of lines into the lanes of a panel that is `width` wide. The last four words overlap those
+/// before them.
 TW_SIMD_INLINE void pack_lines(Strip strip, int words, float* panel, int width) {
-  for (int word = 0; word < words; word += 4) {
+  for (int next = 0; next < words && words >= 4; next += 4) {
+    const int word = lesser(next, words - 4);
     transpose_blocks<Floats>(strip.words + word, strip.pitch * 4, panel + (word * width), width * 4);
   }
+  for (int word = 0; word < words && words < 4; ++word) {
+    for (int i = 0; i < kLanes; ++i) panel[(word * width) + i] = strip.words[(i * strip.pitch) + word];
+  }
+}
+
+/// Deals one word of each line to panels of `Panel` lines, which have room for `line_words` words of each. The last
+/// vector starts at line `last_vector`, so it may overlap the one before.
+template <int Panel>
+TW_SIMD_INLINE void pack_word(const float* from, int last_vector, int word, float* panels, int line_words) {
+  int line = 0;
+  for (; line + Panel - kLanes <= last_vector; line += Panel, panels += Panel * line_words) {
+    TW_UNROLL_ALL
+    for (int i = 0; i < Panel; i += kLanes) store(load(from + line + i), panels + (word * Panel) + i);
+  }
+  const int width = round_up(last_vector + kLanes, kLanes) - line;
+  for (int i = 0; i < width; i += kLanes)
+    store(load(from + lesser(line + i, last_vector)), panels + (word * width) + i);
 }
 
 /// An op whose one instruction adds the product of a broadcast word and a packed one to a sum.
@@ -207,7 +226,21 @@ struct Product {
   const float* line_corrections;
   const float* lane_corrections;
   Ahead ahead;
+  /// If this is set, the first `rows` rows of sums go there with their biases, and not to the accumulators.
+  float* out = nullptr;
+  int64_t out_pitch = 0;
+  const float* biases = nullptr;
+  int rows = 0;
 };
+
+template <class Op, int Vectors>
+TW_SIMD_INLINE void add_rows(const float* from, int64_t pitch, Floats (&acc)[Op::kStrip][Vectors]) {
+  TW_UNROLL_ALL
+  for (int i = 0; i < Op::kStrip; ++i) {
+    TW_UNROLL_ALL
+    for (int v = 0; v < Vectors; ++v) acc[i][v] = Op::add(acc[i][v], load(from + (i * pitch) + (v * kLanes)));
+  }
+}
 
 template <class Op, int Vectors>
 TW_NOINLINE void multiply(const Product& product) {
@@ -220,7 +253,7 @@ TW_NOINLINE void multiply(const Product& product) {
       if constexpr (Op::kCorrected) {
         acc[i][v] = Op::add(splat(product.line_corrections[i]), load(product.lane_corrections + (v * kLanes)));
       }
-      __builtin_prefetch(product.acc + (i * product.pitch) + (v * kLanes));
+      if (!product.first && v * kLanes % 16 == 0) __builtin_prefetch(product.acc + (i * product.pitch) + (v * kLanes));
     }
   }
   const float* lines[Op::kStrip];
@@ -229,8 +262,10 @@ TW_NOINLINE void multiply(const Product& product) {
   const float* panel = product.panel;
   uintptr_t ahead = product.ahead.start;
   for (const float* const end = lines[0] + product.words; lines[0] < end; ahead += product.ahead.bytes_in_16_words) {
-    TW_UNROLL_ALL
-    for (int i = 0; i < Op::kStrip; ++i) prefetch(ahead + (i * product.ahead.line_bytes));
+    if (ahead != 0) {
+      TW_UNROLL_ALL
+      for (int i = 0; i < Op::kStrip; ++i) prefetch(ahead + (i * product.ahead.line_bytes));
+    }
     const float* const pause = end - lines[0] > 16 ? lines[0] + 16 : end;
     do {
       TW_UNROLL_ALL
@@ -246,17 +281,12 @@ TW_NOINLINE void multiply(const Product& product) {
     } while (lines[0] < pause);
   }
   if constexpr (requires { Op::restore_rows(acc); }) Op::restore_rows(acc);
-  float* const target = product.acc;
-  const int64_t pitch = product.pitch;
-  const bool first = product.first;
-  TW_UNROLL_ALL
-  for (int i = 0; i < Op::kStrip; ++i) {
-    TW_UNROLL_ALL
-    for (int v = 0; v < Vectors; ++v) {
-      float* at = target + (i * pitch) + (v * kLanes);
-      store(first ? acc[i][v] : Op::add(acc[i][v], load(at)), at);
-    }
+  if (!product.first) add_rows<Op>(product.acc, product.pitch, acc);
+  if (std::is_same_v<Op, FloatOp> && product.out != nullptr) {
+    add_rows<Op>(product.biases, 0, acc);
+    return store_rows(acc, product.rows, product.out, product.out_pitch);
   }
+  store_rows(acc, Op::kStrip, product.acc, product.pitch);
 }
 
 template <class Op, int Vectors = kPanelVectors>

@@ -41,7 +41,7 @@ class StreamTile {
       if (whole < depth) add_tails(k, depth, whole);
     }
     const TileEpilogue epilogue(problem_, tile_, scratch_);
-    for (int i = 0; i < tile_.rows; ++i) epilogue.finish(i, acc_of(i));
+    epilogue.finish(0, tile_.rows, acc_of(0), acc_of(1) - acc_of(0));
   }
 
  private:
@@ -200,7 +200,7 @@ void stream_across(const GemmProblem& problem, const Tile& tile, Scratch& scratc
     }
   }
   const TileEpilogue epilogue(problem, tile, scratch);
-  for (int i = 0; i < tile.rows; ++i) epilogue.finish(i, scratch.acc + (i * kPitch));
+  epilogue.finish(0, tile.rows, scratch.acc, kPitch);
 }
 
 /// Each family of formats has an overload.

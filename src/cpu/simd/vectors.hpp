@@ -122,14 +122,16 @@ inline void narrow(const float* from, int count, void* data, DType dtype, int64_
   }
 }
 
-/// Stores the first `rows` rows of a microkernel's sums, or all if there are fewer.
+/// Stores the first `rows` rows of a microkernel's sums, or all if there are fewer. The last vector may overlap the one
+/// before.
 template <int Rows, int Vectors>
-TW_SIMD_INLINE void store_rows(const Floats (&acc)[Rows][Vectors], int rows, float* to, int64_t pitch) {
+TW_SIMD_INLINE void store_rows(const Floats (&acc)[Rows][Vectors], int rows, float* to, int64_t pitch,
+                               int last_vector = (Vectors - 1) * kLanes) {
   TW_UNROLL_ALL
   for (int i = 0; i < Rows; ++i) {
     if (i >= rows) return;
     TW_UNROLL_ALL
-    for (int v = 0; v < Vectors; ++v) store(acc[i][v], to + (i * pitch) + (v * kLanes));
+    for (int v = 0; v < Vectors; ++v) store(acc[i][v], to + (i * pitch) + (v + 1 < Vectors ? v * kLanes : last_vector));
   }
 }
 
