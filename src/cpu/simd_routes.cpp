@@ -87,8 +87,10 @@ bool prefers_stream(const GemmProblem& problem, const Kernels& kernels) {
   return problem.m <= most && !problem.batch_invariant;
 }
 
-/// AMX is so much faster than fp32 that it repays any loader, but patches are gathered as whole pairs of channels.
+/// AMX is so much faster than fp32 that it repays any loader. But block scales may not be rounded into bf16 weights,
+/// and patches are gathered as whole pairs of channels.
 bool suits_amx(const GemmProblem& problem) {
+  if (problem.is_packed) return problem.packed.block_scales == nullptr;
   const ConvGeometry& conv = problem.conv;
   return !problem.is_conv ||
          (conv.channels | conv.pixel_stride | conv.row_stride | conv.frame_stride | conv.image_stride) % 2 == 0;
