@@ -98,7 +98,7 @@ void PlanarConv::link_chains() {
     for (int phase = 0; phase < y.stride; ++phase) {
       int first = start + (phase * width);
       for (int left = ceil_div(height - phase, y.stride); left > 0;) {
-        const int length = ceil_div(left, ceil_div(left, Chain::kLongest));
+        const int length = chain_length(left);
         for (int tap = first; tap < first + width; ++tap) chains.push_back({offsets[tap], tap, length});
         first += length * chain_step;
         left -= length;

@@ -13,6 +13,11 @@
 
 namespace tilewright::cpu {
 
+inline constexpr int kLongestChain = 4;
+
+/// How many of `taps` neighbouring taps the next chain takes, so that the chains come out even.
+constexpr int chain_length(int taps) { return ceil_div(taps, ceil_div(taps, kLongestChain)); }
+
 struct PlanarConv {
   /// The kernel reads and writes this many floats past the end of a patch or of a filter's sums.
   static constexpr int kOverrun = 256;
@@ -31,7 +36,6 @@ struct PlanarConv {
 
   /// Taps that lie one below another in a plane, so that the outputs of a column share their inputs.
   struct Chain {
-    static constexpr int kLongest = 4;
     int offset, tap, length;  ///< The offset and the tap are the first one's.
   };
 

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cpu/simd/chains.hpp"
 #include "cpu/simd/epilogue.hpp"
 #include "cpu/simd/loaders.hpp"
 #include "cpu/simd/patch_tiles.hpp"
@@ -72,11 +73,14 @@ class Depthwise {
       for (int j = 0; j < x.outputs; ++j) pixels[count++] = ((y.of_output(i) * x.extent) + x.of_output(j)) * kLanes;
     }
     float* const sums = scratch_.packed + kTapWords;
+    const bool chains = is_chained() && x.outputs >= kChainOutputs;
     for (int output = 0; output < count_; output += kLanes) {
       if (output % patch_outputs_ == 0)
         (this->*load_planes)(anchor, y, x, output, lesser(patch_outputs_, count_ - output));
       const float* const plane = scratch_.acc + (output % patch_outputs_ / kLanes * conv_.channels * pitch);
-      for (int i = 0; i < count; i += kRun) multiply(plane, pixels + i, taps, output, sums + (i * kDepthwiseOutputs));
+      if (chains) multiply_rows(plane, y, x, output, sums);
+      for (int i = 0; i < count && !chains; i += kRun)
+        multiply(plane, pixels + i, taps, output, sums + (i * kDepthwiseOutputs));
     }
     float* values = sums;
     for (int64_t i = 0; i < y.outputs; ++i) {
@@ -163,6 +167,36 @@ class Depthwise {
     }
     TW_UNROLL_ALL
     for (int i = 0; i < kRun; ++i) store(acc[i], sums + (i * kDepthwiseOutputs) + output);
+  }
+
+  [[nodiscard]] bool is_chained() const {
+    return conv_.channels == 1 && conv_.stride_w == 1 && conv_.dilation_w == 1 && conv_.filter_width > 1;
+  }
+
+  /// It adds the taps in the same order as `multiply`, so the bits are the same. A row's last outputs overlap those
+  /// before them.
+  TW_NOINLINE void multiply_rows(const float* plane, const PatchAxis& y, const PatchAxis& x, int output,
+                                 float* sums) const {
+    const int height = conv_.filter_height;
+    const int width = conv_.filter_width;
+    const int longest = chain_length(width);
+    for (int i = 0; i < y.outputs; ++i) {
+      for (int next = 0; next < x.outputs; next += kChainOutputs) {
+        const int j = lesser(next, x.outputs - kChainOutputs);
+        Floats acc[kChainOutputs][1];
+        TW_UNROLL_ALL
+        for (auto& sum : acc) sum[0] = load(scratch_.biases + output);
+        for (int r = 0; r < height; ++r) {
+          const float* const inputs = plane + ((((y.of_output(i) + y.of_tap(r)) * x.extent) + j) * kLanes);
+          const float* const weights = scratch_.packed + (r * width * kDepthwiseOutputs) + output;
+          for (int s = 0; s < width; s += longest) {
+            add_chain<Floats>(lesser(longest, width - s), inputs + (s * kLanes), kLanes,
+                              weights + (s * kDepthwiseOutputs), kDepthwiseOutputs, acc);
+          }
+        }
+        store_rows(acc, kChainOutputs, sums + (((i * x.outputs) + j) * kDepthwiseOutputs) + output, kDepthwiseOutputs);
+      }
+    }
   }
 
   void finish(int64_t pixel, float* values) const {

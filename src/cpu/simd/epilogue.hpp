@@ -49,9 +49,12 @@ TW_SIMD_INLINE void write_out(const EpilogueParams& params, int64_t MatrixRef::*
 }
 
 /// Whether biased sums are the result, and neighbours along `step` can go to memory as vectors.
+inline bool stores_biased_sums(const EpilogueParams& params, int64_t MatrixRef::* step = &MatrixRef::col_stride) {
+  return params.activation == Activation::none && params.residual.data == nullptr && params.out.*step == 1;
+}
+
 inline bool stores_plain_floats(const EpilogueParams& params, int64_t MatrixRef::* step = &MatrixRef::col_stride) {
-  return params.activation == Activation::none && params.residual.data == nullptr && params.out.dtype == DType::f32 &&
-         params.out.*step == 1;
+  return stores_biased_sums(params, step) && params.out.dtype == DType::f32;
 }
 
 /// Finishes a tile row by row. A row has a sum for each column, and with a gated activation then each column's `up`
@@ -64,7 +67,8 @@ class TileEpilogue {
         scratch_(scratch),
         gated_(problem.gated()),
         integers_(!problem.is_packed && problem.a.dtype == DType::i8),
-        direct_(stores_plain_floats(params_) && tile.cols >= kLanes) {
+        direct_(stores_biased_sums(params_) && params_.out.dtype != DType::f16 &&
+                tile.cols * size_of(params_.out.dtype) >= kVectorBytes) {
     for (int half = 0; half < (gated_ ? 2 : 1); ++half) {
       const int64_t first = tile.col + (half * params_.up_offset);
       load_terms(params_.col_scale, tile.batch, first, tile.cols, 1.0F, scratch.col_scales + (half * tile.cols));
@@ -86,7 +90,7 @@ class TileEpilogue {
 
   /// Whether a row of results is whole vectors of sums plus biases, which a microkernel can store by itself.
   [[nodiscard]] bool only_adds_biases() const {
-    return direct_ && tile_.cols % kLanes == 0 && params_.row_scale.data == nullptr &&
+    return stores_plain_floats(params_) && tile_.cols % kLanes == 0 && params_.row_scale.data == nullptr &&
            params_.col_scale.data == nullptr;
   }
 
@@ -97,24 +101,40 @@ class TileEpilogue {
   [[nodiscard]] int64_t out_pitch() const { return params_.out.row_stride; }
 
   void finish(int row, int rows, const float* acc, int64_t pitch) const {
-    if (!direct_) {
-      for (int i = 0; i < rows; ++i) finish_row(row + i, acc + (i * pitch));
-      return;
+    if (direct_) {
+      return params_.out.dtype == DType::f32 ? store_biased<DType::f32>(row, rows, acc, pitch)
+                                             : store_biased<DType::bf16>(row, rows, acc, pitch);
     }
-    const TileEpilogue own = *this;  // The stores cannot alias a local copy.
-    const int last = tile_.cols - kLanes;
-    const int64_t step = out_pitch();
-    float* out = row_of_out(row);
-    for (int i = 0; i < rows; ++i, acc += pitch, out += step) {
-      const Floats row_scale = scale_of(row + i);
-      for (int col = 0; col < last; col += kLanes) store(own.biased(acc, col, row_scale), out + col);
-      store(own.biased(acc, last, row_scale), out + last);
-    }
+    for (int i = 0; i < rows; ++i) finish_row(row + i, acc + (i * pitch));
   }
 
  private:
   [[nodiscard]] TW_SIMD_INLINE Floats scale_of(int row) const {
     return splat(element_or(params_.row_scale, tile_.batch, tile_.row + row, 1.0F));
+  }
+
+  /// A row's last vector overlaps the one before.
+  template <DType Type>
+  void store_biased(int row, int rows, const float* acc, int64_t pitch) const {
+    constexpr int kSize = size_of(Type);
+    constexpr int kStep = kVectorBytes / kSize;
+    const TileEpilogue own = *this;  // The stores cannot alias a local copy.
+    const int cols = tile_.cols;
+    const int64_t step = out_pitch() * kSize;
+    auto* out = static_cast<uint8_t*>(params_.out.data) +
+                (offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col) * kSize);
+    for (int i = 0; i < rows; ++i, acc += pitch, out += step) {
+      const Floats row_scale = scale_of(row + i);
+      for (int next = 0; next < cols; next += kStep) {
+        const int col = lesser(next, cols - kStep);
+        if constexpr (Type == DType::f32) {
+          store(own.biased(acc, col, row_scale), out + (col * kSize));
+        } else {
+          store_two_as_bf16(own.biased(acc, col, row_scale), own.biased(acc, col + kLanes, row_scale),
+                            out + (col * kSize));
+        }
+      }
+    }
   }
 
   void finish_row(int row, const float* acc) const {

@@ -93,6 +93,16 @@ TW_SIMD_INLINE uint32_t largest_lane(Words values) {
   return values[0];
 }
 
+/// The low four bits of each index pick one of the table's floats.
+TW_SIMD_INLINE Floats look_up_sixteen(const Floats (&table)[16 / kLanes], Words indices) {
+  Floats found = look_up(table[0], indices);
+  TW_UNROLL_ALL
+  for (unsigned part = 1; part < 16 / kLanes; ++part) {
+    found = (indices & 15U) / kLanes == part ? look_up(table[part], indices) : found;
+  }
+  return found;
+}
+
 TW_SIMD_INLINE Words lane_numbers() {
   static constexpr uint32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Words>(kNumbers);

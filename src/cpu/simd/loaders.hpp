@@ -2,6 +2,7 @@
 // or as many of the operand's own elements as fit.
 #pragma once
 
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/transpose.hpp"
 #include "kernels/conv/im2col.hpp"
 
@@ -49,82 +50,6 @@ void interleave_elements(const uint8_t* from, int64_t stride, int depth, int cou
     store(words, to + i);
   }
   for (; i < count; ++i) copy_elements<Element>(from + (i * kSize), stride, depth, to + i);
-}
-
-TW_SIMD_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
-  return weight.codes + (((row * row_pitch(weight.k, format)) + k) * format.bits / 8);
-}
-
-/// The scales of the groups that hold elements [k, k + count) of a row.
-template <class Scales>
-void load_group_scales(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
-                       float* to) {
-  constexpr FormatInfo kInfo = format.info();
-  const uint8_t* bytes = weight.group_scales + (((row * weight.k) + k) / kInfo.group_size);
-  if constexpr (kInfo.scale_type == DType::e4m3) {
-    widen_as<DType::e4m3>(bytes, 1, count / kInfo.group_size, to);
-  } else {
-    for (int i = 0; i < count / kInfo.group_size; ++i) to[i] = Scales::value(bytes[i]);
-  }
-}
-
-/// Each family of formats has an overload, which decodes at most a chunk of whole groups.
-template <class Scales>
-void decode_weights(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
-                    float* to) {
-  alignas(16) static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  const auto table = load<ByteBlock>(kDoubled);
-  const uint8_t* codes = codes_at(weight, format.info(), row, k);
-  alignas(64) uint8_t doubled[kChunk];
-  for (int i = 0; i < count; i += 16) {
-    const auto bytes = as<ByteBlock>(PairBlock{load<uint64_t>(codes + (i / 2)), 0});
-    store(look_up(table, shuffle<interleaved<0>>(bytes & 15, bytes >> 4)), doubled + i);
-  }
-  float scales[kChunk / 16];
-  load_group_scales(format, weight, row, k, count, scales);
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats scale = splat(scales[i / format.info().group_size]);
-    store((load_as<DType::i8>(doubled + i) * splat(0.5F)) * scale, to + i);
-  }
-}
-
-/// Rows are padded to whole runs of 32 codes, which this writes whole. No run crosses a group.
-template <class Format>
-  requires(Format::info().scaling == Scaling::affine_groups)
-void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
-  constexpr int kRun = group_word::kShortestSpan;
-  const uint8_t* codes = codes_at(weight, Format::info(), row, k);
-  const uint32_t* words = weight.group_words + group_word_index(weight, WeightLayout::rows, row, 0);
-  const int span = weight.group_span;
-  alignas(64) uint8_t steps[kChunk];
-  for (int i = 0; i < count; i += kRun) {
-    const auto zero = static_cast<uint8_t>(group_word::zero_of(words[group_word::entry_of(k + i, span)]));
-    const auto bytes = load<ByteBlock>(codes + (i / 2));
-    const ByteBlock even = (bytes & 15) - zero;
-    const ByteBlock odd = (bytes >> 4) - zero;
-    store(shuffle<interleaved<0>>(even, odd), steps + i);
-    store(shuffle<interleaved<1>>(even, odd), steps + i + (kRun / 2));
-  }
-  for (int i = 0; i < count; i += kRun) {
-    const Floats scale = splat(group_word::scale_of(words[group_word::entry_of(k + i, span)]));
-    TW_UNROLL_ALL
-    for (int l = 0; l < kRun; l += kLanes) store(load_as<DType::i8>(steps + i + l) * scale, to + i + l);
-  }
-}
-
-/// The scale of element k of a dense operand, in row `row` of its block scales.
-TW_SIMD_INLINE float block_scale_in(const MatrixRef& scales, int64_t row, int64_t k) {
-  return static_cast<const float*>(scales.data)[offset_of(scales, 0, row, k / kScaleBlock)];
-}
-
-/// The chunk starts on a scale block's boundary, or lies within one block.
-template <class Format>
-  requires(Format::info().bits == 8)
-void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
-  widen(weight.codes, Format::info().code_type, (row * weight.k) + k, 1, count, to);
-  for (int i = 0; weight.block_scales != nullptr && i < count; i += kLanes) {
-    store(load(to + i) * splat(block_scale_at(weight, row, k + i)), to + i);
-  }
 }
 
 TW_SIMD_INLINE bool taps_touch(const ConvGeometry& conv) {
@@ -252,10 +177,11 @@ class Lines {
     const int done = patches_ || depth == 0 ? present : load_floats(line, present, k, depth, to, pitch);
     for (int i = done; i < present; ++i) {
       const int64_t offset = offset_of(matrix_, batch_, row_of(line + i), k);
-      if (packed_ && as_stored_) {
-        decode_to_bf16(row_of(line + i), k, depth, to + (i * pitch));
-      } else if (packed_) {
-        decode(row_of(line + i), k, depth, to + (i * pitch));
+      if (packed_) {
+        visit(problem_.packed.format, [&](auto format) {
+          if (as_stored_) return decode_to_bf16(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
+          decode_weights(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
+        });
       } else if (as_stored_) {
         (integers ? copy_elements<uint8_t> : copy_elements<uint16_t>)(address(matrix_.data, matrix_.dtype, offset),
                                                                       matrix_.col_stride, depth, to + (i * pitch));
@@ -396,20 +322,6 @@ class Lines {
                         : matrix_.dtype == DType::bf16 ? gather_patches<DType::bf16>
                                                        : gather_patches<DType::f16>;
     gather(problem_.conv, image, first_ + line, lines, k, depth, to, pitch);
-  }
-
-  void decode(int64_t row, int64_t k, int depth, float* to) const {
-    visit(problem_.packed.format, [&](auto format) { decode_weights(format, problem_.packed, row, k, depth, to); });
-  }
-
-  void decode_to_bf16(int64_t row, int64_t k, int depth, float* to) const {
-    alignas(64) float values[kChunk];
-    to[(depth - 1) / 2] = 0.0F;
-    for (int done = 0; done < depth; done += kChunk) {
-      const int count = lesser(kChunk, depth - done);
-      decode(row, k + done, count, values);
-      narrow(values, count, to, DType::bf16, done, 1);
-    }
   }
 
   /// k is a multiple of the lanes, so no vector crosses a block. The last one may reach into the line's padding.

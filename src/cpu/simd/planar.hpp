@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/views.hpp"
+#include "cpu/simd/chains.hpp"
 #include "cpu/simd/epilogue.hpp"
 
 TW_BEGIN_TARGET;
@@ -48,7 +49,6 @@ class PlanarTile {
 
  private:
   static constexpr int kMostFilters = 6;
-  static constexpr int kColumn = 8;  ///< `multiply_columns` sums this many rows at once.
   static constexpr int kSumsPitch = PlanarConv::kMostPixels + PlanarConv::kOverrun + kLanes;
   static constexpr int kWeightsPitch = PlanarConv::kMostTaps + kMaxLanes;  ///< The rows fall in different cache sets.
   static_assert(kMostFilters * (kSumsPitch + kWeightsPitch) <= kPackedWords);
@@ -127,7 +127,7 @@ class PlanarTile {
             weights + (int64_t{i} * kWeightsPitch));
       biases[i] = element_or(conv_.problem.epilogue.bias, group_, filter + i, 0.0F);
     }
-    if (Filters == 1 && !plan_.chains.empty() && rows_ >= kColumn && cols_ >= kLanes) {
+    if (Filters == 1 && !plan_.chains.empty() && rows_ >= kChainOutputs && cols_ >= kLanes) {
       multiply_columns(weights, biases[0]);
     } else {
       multiply<Filters, Vectors>(weights, biases);
@@ -169,40 +169,20 @@ class PlanarTile {
     }
   }
 
-  /// A lone filter would load an unaligned vector for every product, so rows of outputs share their loads instead. The
-  /// last rows and columns overlap those before them.
+  /// For a lone filter. The last rows and columns overlap those before them.
   TW_NOINLINE void multiply_columns(const float* weights, float bias) const {
     const int64_t pitch = plan_.pitch();
-    for (int row = 0; row < rows_; row += kColumn) {
+    for (int row = 0; row < rows_; row += kChainOutputs) {
       for (int col = 0; col < cols_; col += kLanes) {
-        const int64_t pixel = (lesser(row, rows_ - kColumn) * pitch) + lesser(col, cols_ - kLanes);
-        Floats acc[kColumn][1];
+        const int64_t pixel = (lesser(row, rows_ - kChainOutputs) * pitch) + lesser(col, cols_ - kLanes);
+        Floats acc[kChainOutputs][1];
         TW_UNROLL_ALL
         for (auto& sum : acc) sum[0] = splat(bias);
         for (const PlanarConv::Chain& chain : plan_.chains) {
-          add_chain(chain.length, scratch_.acc + pixel + chain.offset, pitch, weights + chain.tap, acc);
+          add_chain<float>(chain.length, scratch_.acc + pixel + chain.offset, pitch, weights + chain.tap,
+                           plan_.chain_step, acc);
         }
-        store_rows(acc, kColumn, scratch_.packed + pixel, pitch);
-      }
-    }
-  }
-
-  template <int Length = PlanarConv::Chain::kLongest>
-  TW_SIMD_INLINE void add_chain(int length, const float* inputs, int64_t pitch, const float* weights,
-                                Floats (&acc)[kColumn][1]) const {
-    if constexpr (Length > 1) {
-      if (length < Length) return add_chain<Length - 1>(length, inputs, pitch, weights, acc);
-    }
-    Floats taps[Length];
-    TW_UNROLL_ALL
-    for (int r = 0; r < Length; ++r, weights += plan_.chain_step) taps[r] = splat(*weights);
-    TW_UNROLL_ALL
-    for (int i = 0; i < kColumn + Length - 1; ++i, inputs += pitch) {
-      asm("" : "+r"(inputs));  // Otherwise GCC keeps an offset for each row on the stack.
-      const Floats values = load(inputs);
-      TW_UNROLL_ALL
-      for (int r = 0; r < Length; ++r) {
-        if (i - r >= 0 && i - r < kColumn) accumulate(taps[r], values, acc[i - r][0]);
+        store_rows(acc, kChainOutputs, scratch_.packed + pixel, pitch);
       }
     }
   }

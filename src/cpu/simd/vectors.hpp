@@ -63,6 +63,10 @@ TW_SIMD_INLINE void store_as(Floats values, uint8_t* to) {
   }
 }
 
+TW_SIMD_INLINE void store_two_as_bf16(Floats low, Floats high, uint8_t* to) {
+  store(shuffle<every_other<1>>(as<Shorts>(round_to_bf16(low)), as<Shorts>(round_to_bf16(high))), to);
+}
+
 template <DType Type>
 TW_SIMD_INLINE void widen_as(const uint8_t* from, int64_t stride, int count, float* to) {
   constexpr int kSize = size_of(Type);
@@ -101,9 +105,7 @@ TW_SIMD_INLINE void narrow_as(const float* from, int count, uint8_t* to, int64_t
   if (stride == 1 && count >= kLanes) {
     int64_t i = 0;
     for (; Type == DType::bf16 && i + (2 * kLanes) <= count; i += 2 * kLanes) {
-      const auto low = as<Shorts>(round_to_bf16(load(from + i)));
-      const auto high = as<Shorts>(round_to_bf16(load(from + i + kLanes)));
-      store(shuffle<every_other<1>>(low, high), to + (i * kSize));
+      store_two_as_bf16(load(from + i), load(from + i + kLanes), to + (i * kSize));
     }
 #pragma GCC unroll 2
     for (; i + kLanes <= count; i += kLanes) store_as<Type>(load(from + i), to + (i * kSize));
