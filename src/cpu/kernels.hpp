@@ -19,8 +19,8 @@ struct Tile {
 /// The chunks of k are the same in every tiling, so none changes a result's bits.
 inline constexpr int kChunk = 256;
 inline constexpr int kMaxPackedLines = 256;
-inline constexpr int kPackedWords =
-    2 * kMaxPackedLines * kChunk;  ///< Only AMX, whose L2 is large, packs more than half.
+/// Only AMX, whose processors have a large L2, packs more than half of this.
+inline constexpr int kPackedWords = 2 * kMaxPackedLines * kChunk;
 inline constexpr int kMaxLines = 2048;
 inline constexpr int kAccumulatorWords = 288 * 1024;
 inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every vector op's strip.

@@ -112,6 +112,7 @@ class ModelTargets : public testing::Environment {
   }
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the tests have no main of their own
 [[maybe_unused]] const auto* const registered = testing::AddGlobalTestEnvironment(new ModelTargets);
 
 }  // namespace

@@ -217,7 +217,7 @@ class Depthwise {
   /// Floats that few taps share are not worth a patch. Reading them where they lie also hides the wait for memory.
   [[nodiscard]] bool reads_in_place() const {
     return problem_.a.dtype == DType::f32 && filters_ == 1 && count_ % kLanes == 0 &&
-           problem_.k <= 25 * int64_t{lesser(conv_.stride_h, kRun)} * conv_.stride_w;
+           problem_.k <= 9 * int64_t{lesser(conv_.stride_h, kRun)} * conv_.stride_w;
   }
 
   /// Where each tap finds the inputs of a few pixels: in the image, or in a line of zeros.

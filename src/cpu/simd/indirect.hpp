@@ -29,7 +29,7 @@ class IndirectProduct {
         width_(round_up(block.filters, kLanes)),
         is_direct_(stores_plain_floats(problem.epilogue) && block.filters >= kLanes),
         last_vector_((is_direct_ ? block.filters : width_) - kLanes),
-        along_k_(problem.n <= kFewFilters && problem.n < kLanes && run % kLanes == 0),
+        along_k_(problem.n <= lesser(kFewFilters, kLanes - 1) && run % kLanes == 0),
         scratch_(scratch) {
     for (int group = 0; group < block.groups; ++group) pack(group);
   }
