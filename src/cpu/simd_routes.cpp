@@ -253,14 +253,15 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
                : "it takes convolutions whose filters have at most 2048 weights";
   }
 
-  /// `blocked` has more work for each strip of pixels, but less for each weight. Its share of that work falls as the
-  /// filters grow in number and depth.
+  /// `blocked` gathers each row of the im2col matrix, which only many or deep filters repay. But it packs the filters
+  /// less often, which matters if the pixels are few.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     const Kernels& kernels = blocked_target_for(problem).kernels;
     if (prefers_stream(problem, kernels)) return false;
     if (kernels.mma.is_amx) return problem.n < kAmxSide / 2;
-    const int64_t pixels = int64_t{problem.conv.out_height} * problem.conv.out_width;
-    return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels >= 512);
+    const int64_t pixels =
+        problem.batch_invariant ? int64_t{problem.conv.out_height} * problem.conv.out_width : problem.m;
+    return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels >= 256);
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {

@@ -1,6 +1,7 @@
 // AMX's permission, and its kernel: on the model, and on the processor too if that has it.
 #include <gtest/gtest.h>
 
+#include "amx_model.hpp"
 #include "cpu/amx_support.hpp"
 #include "cpu/targets.hpp"
 #include "model/checkpoint.hpp"
@@ -9,6 +10,16 @@
 
 namespace tilewright::cpu {
 namespace {
+
+/// The tests of every other file then run on the model too.
+class ModelTargets : public testing::Environment {
+  void SetUp() override {
+    if (!targets().empty()) offer_amx_model();
+  }
+};
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the tests have no main of their own
+[[maybe_unused]] const auto* const registered = testing::AddGlobalTestEnvironment(new ModelTargets);
 
 // Sapphire Rapids has these bits of CPUID's leaf 7, and Linux gives it this XCR0.
 constexpr uint32_t kFeatures = 0x0340'0000;

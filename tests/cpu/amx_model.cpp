@@ -1,10 +1,8 @@
-// Offers the AMX op as two more targets, with each instruction replaced by its definition and AVX2 around it.
-#include <gtest/gtest.h>
+#include "amx_model.hpp"
 
-#include <algorithm>
 #include <array>
-#include <bit>
-#include <cmath>
+#include <optional>
+#include <stdexcept>
 
 #include "cpu/simd/blocked.hpp"
 #include "cpu/targets.hpp"
@@ -100,20 +98,13 @@ class ModelUnit {
 }  // namespace tilewright::cpu::avx2
 TW_END_TARGET;
 
-namespace tilewright::cpu::avx2 {
-namespace {
+namespace tilewright::cpu {
 
-class ModelTargets : public testing::Environment {
-  void SetUp() override {
-    if (targets().empty()) return;
-    const Kernels& kernels = instruction_set.kernels;
-    add_target(amx_target("model_amx_bf16", kernels, DType::bf16, blocked_with<AmxOp<ModelUnit, DType::bf16>>));
-    add_target(amx_target("model_amx_int8", kernels, DType::i8, blocked_with<AmxOp<ModelUnit, DType::i8>>));
-  }
-};
+void offer_amx_model() {
+  using namespace avx2;
+  const Kernels& kernels = instruction_set.kernels;
+  add_target(amx_target("model_amx_bf16", kernels, DType::bf16, blocked_with<AmxOp<ModelUnit, DType::bf16>>));
+  add_target(amx_target("model_amx_int8", kernels, DType::i8, blocked_with<AmxOp<ModelUnit, DType::i8>>));
+}
 
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the tests have no main of their own
-[[maybe_unused]] const auto* const registered = testing::AddGlobalTestEnvironment(new ModelTargets);
-
-}  // namespace
-}  // namespace tilewright::cpu::avx2
+}  // namespace tilewright::cpu
