@@ -283,20 +283,32 @@ def test_a_process_that_is_denied_amx_takes_the_next_target():
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_no_target_lets_other_rows_or_threads_change_a_bit(dtype, transposed):
-    x, w = normal((300, 2500), dtype, "cpu"), normal((290, 2500), dtype, "cpu")
-    w = w.T.contiguous().T if transposed else w
-    algos = [algo for algo in tw.explain(tw.linear, x, w).algos if algo.startswith("blocked:")]
-    if not algos:
-        pytest.skip("no SIMD target")
+@pytest.mark.parametrize(
+    ("op", "row", "weight"),
+    [
+        (tw.linear, (2500,), (290, 2500)),
+        (tw.linear, (200,), (290, 200)),
+        (tw.linear, (64,), (3, 64)),
+        (tw.conv2d, (16, 4, 5), (70, 16, 3, 3)),
+    ],
+    ids=["deep", "shallow", "thin", "conv2d"],
+)
+def test_no_target_lets_other_rows_or_threads_change_a_bit(op, row, weight, dtype, transposed):
+    def laid_out(tensor):
+        if not transposed:
+            return tensor
+        return tensor.contiguous(memory_format=CHANNELS_LAST) if tensor.dim() == 4 else tensor.T.contiguous().T
+
+    x, w = normal((300, *row), dtype, "cpu"), normal(weight, dtype, "cpu")
+    options = {"out_dtype": F32, "batch_invariant": True}
+    algos = tw.explain(op, laid_out(x), laid_out(w), **options).algos
     threads = torch.get_num_threads()
     try:
-        for algo in algos:
-            options = {"out_dtype": F32, "batch_invariant": True, "algo": algo}
-            whole = tw.linear(x, w, **options)
+        for algo in [None, *(algo for algo in algos if algo.startswith(("blocked:", "shallow:", "patch:")))]:
+            whole = op(laid_out(x), laid_out(w), **options, algo=algo)
             for rows, count in [(1, 1), (17, 3), (40, 1), (300, 5)]:
                 torch.set_num_threads(count)
-                assert torch.equal(tw.linear(x[-rows:], w, **options), whole[-rows:])
+                assert torch.equal(op(laid_out(x[-rows:]), laid_out(w), **options, algo=algo), whole[-rows:])
     finally:
         torch.set_num_threads(threads)
 

@@ -21,7 +21,7 @@ struct IndirectRows {
 
 class IndirectProduct {
  public:
-  /// The taps come in runs of `run` neighbouring floats.
+  /// If `runs_along_k`, the taps must come in runs of `run` neighbouring floats.
   IndirectProduct(const GemmProblem& problem, const FilterBlock& block, int run, Scratch& scratch)
       : problem_(problem),
         block_(block),
@@ -29,9 +29,13 @@ class IndirectProduct {
         width_(round_up(block.filters, kLanes)),
         is_direct_(stores_plain_floats(problem.epilogue) && block.filters >= kLanes),
         last_vector_((is_direct_ ? block.filters : width_) - kLanes),
-        along_k_(problem.n <= lesser(kFewFilters, kLanes - 1) && run % kLanes == 0),
+        along_k_(runs_along_k(problem, run)),
         scratch_(scratch) {
     for (int group = 0; group < block.groups; ++group) pack(group);
+  }
+
+  static bool runs_along_k(const GemmProblem& problem, int run) {
+    return problem.n <= lesser(kFewFilters, kLanes - 1) && run % kLanes == 0;
   }
 
   /// The rows are those of the output from `first` on.
@@ -219,11 +223,12 @@ inline void shallow(const GemmProblem& problem, const FilterBlock& block, int64_
   constexpr int64_t kLongestStride = INT32_MAX / (kMost + kChunk);
   const MatrixRef& a = problem.a;
   const auto depth = static_cast<int>(problem.k);
-  const bool in_place =
-      a.dtype == DType::f32 && greater(std::abs(a.row_stride), std::abs(a.col_stride)) <= kLongestStride;
+  const bool in_place = a.dtype == DType::f32 &&
+                        greater(std::abs(a.row_stride), std::abs(a.col_stride)) <= kLongestStride &&
+                        (a.col_stride == 1 || !IndirectProduct::runs_along_k(problem, depth));
   const auto row_stride = static_cast<int>(in_place ? a.row_stride : kChunk + kMaxLanes);
   const auto col_stride = static_cast<int>(in_place ? a.col_stride : 1);
-  const IndirectProduct product(problem, block, col_stride == 1 ? depth : 1, scratch);
+  const IndirectProduct product(problem, block, depth, scratch);
   int taps[kChunk];
   for (int k = 0; k < depth; ++k) taps[k] = k * col_stride;
   int rows[kMost];
