@@ -19,8 +19,8 @@ struct Tile {
 /// The chunks of k are the same in every tiling, so none changes a result's bits.
 inline constexpr int kChunk = 256;
 inline constexpr int kMaxPackedLines = 256;
-inline constexpr int kPackedWords =
-    2 * kMaxPackedLines * kChunk;  ///< Only AMX, whose L2 is large, packs more than half.
+/// Only AMX, whose processors have a large L2, packs more than half of this.
+inline constexpr int kPackedWords = 2 * kMaxPackedLines * kChunk;
 inline constexpr int kMaxLines = 2048;
 inline constexpr int kAccumulatorWords = 288 * 1024;
 inline constexpr int kMaxStripLines = 12;  ///< This is a multiple of every vector op's strip.
@@ -55,6 +55,23 @@ inline constexpr int kMaxConv1dChannels = 4096;
 inline constexpr int kMaxDepthwiseTaps = 128;
 inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
 inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
+
+inline constexpr int kMaxIndirectDepth = 2048;  ///< This bounds k times the groups of a block.
+
+/// The same filters of some groups of a convolution, or weight rows of one batch entry. If there are several groups,
+/// the filters are all of them, and fill whole vectors.
+struct FilterBlock {
+  int64_t group, filter;
+  int groups, filters;
+};
+
+/// Whether each group's outputs and residuals follow those of the one before, as if they were more of its columns.
+inline bool groups_adjoin(const GemmProblem& problem) {
+  const auto adjoin = [&](const MatrixRef& matrix) {
+    return matrix.data == nullptr || matrix.batch_stride == problem.n * matrix.col_stride;
+  };
+  return adjoin(problem.epilogue.out) && adjoin(problem.epilogue.residual);
+}
 
 /// Some pixels of some groups of one image.
 struct NormBlock {
@@ -105,6 +122,8 @@ struct Kernels {
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
   void (*depthwise)(const GemmProblem&, int64_t first_output, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  void (*patch)(const GemmProblem&, const FilterBlock&, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  void (*shallow)(const GemmProblem&, const FilterBlock&, int64_t first_row, int64_t last_row, Scratch&);
   void (*planar)(const PlanarConv&, int64_t first_tile, int64_t last_tile, Scratch&);
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);

@@ -13,6 +13,11 @@
 
 namespace tilewright::cpu {
 
+inline constexpr int kLongestChain = 4;
+
+/// How many of `taps` neighbouring taps the next chain takes, so that the chains come out even.
+constexpr int chain_length(int taps) { return ceil_div(taps, ceil_div(taps, kLongestChain)); }
+
 struct PlanarConv {
   /// The kernel reads and writes this many floats past the end of a patch or of a filter's sums.
   static constexpr int kOverrun = 256;
@@ -27,6 +32,11 @@ struct PlanarConv {
     int tile = 1;  ///< A tile has this many outputs.
 
     [[nodiscard]] int64_t tiles() const { return ceil_div(outputs, tile); }
+  };
+
+  /// Taps that lie one below another in a plane, so that the outputs of a column share their inputs.
+  struct Chain {
+    int offset, tap, length;  ///< The offset and the tap are the first one's.
   };
 
   /// It is empty if the kernel can run the convolution.
@@ -48,7 +58,12 @@ struct PlanarConv {
 
   const Convolution& conv;
   Axis y, x;
-  std::vector<int> offsets;  ///< There is one for each of a filter's weights, in PyTorch's order.
+  std::vector<int> offsets;   ///< There is one for each of a filter's weights, in PyTorch's order.
+  std::vector<Chain> chains;  ///< They hold every tap once. There are none if no two taps would share an input.
+  int chain_step = 0;         ///< The taps of a chain are this many weights apart.
+
+ private:
+  void link_chains();
 };
 
 }  // namespace tilewright::cpu

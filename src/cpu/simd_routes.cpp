@@ -4,6 +4,7 @@
 #include <cmath>
 #include <memory>
 
+#include "cpu/filter_blocks.hpp"
 #include "cpu/group_norm.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/pages.hpp"
@@ -86,8 +87,10 @@ bool prefers_stream(const GemmProblem& problem, const Kernels& kernels) {
   return problem.m <= most && !problem.batch_invariant;
 }
 
-/// AMX is so much faster than fp32 that it repays any loader, but patches are gathered as whole pairs of channels.
+/// AMX is so much faster than fp32 that it repays any loader. But block scales may not be rounded into bf16 weights,
+/// and patches are gathered as whole pairs of channels.
 bool suits_amx(const GemmProblem& problem) {
+  if (problem.is_packed) return problem.packed.block_scales == nullptr;
   const ConvGeometry& conv = problem.conv;
   return !problem.is_conv ||
          (conv.channels | conv.pixel_stride | conv.row_stride | conv.frame_stride | conv.image_stride) % 2 == 0;
@@ -101,6 +104,10 @@ bool multiplies(const Target& target, const GemmProblem& problem) {
   // Floats from a (K, N) weight already lie as a panel needs them, and pairs of them do not.
   const bool rows_suit = problem.a.dtype == DType::i8 || problem.w.col_stride == 1;
   return !problem.is_packed && !problem.is_conv && rows_suit;
+}
+
+const Target& blocked_target_for(const GemmProblem& problem) {
+  return *std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); });
 }
 
 class DotProductRoute : public SimdRoute<GemmProblem> {
@@ -140,9 +147,7 @@ class StreamRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    const auto blocked =
-        std::ranges::find_if(targets(), [&](const Target& target) { return multiplies(target, problem); });
-    return prefers_stream(problem, blocked->kernels) && problem.staged_bytes == 0;
+    return prefers_stream(problem, blocked_target_for(problem).kernels) && problem.staged_bytes == 0;
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
@@ -219,21 +224,71 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
-    return problem.batch > 1;
+    // A group that fills a vector needs no copy of its inputs for each lane.
+    return problem.batch > 1 && (problem.n < targets().front().kernels.lanes || problem.conv.channels < 4);
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
-    // Each block of output channels has an index for each pixel, so that a range seldom loads two blocks' filters.
     const int64_t outputs = problem.batch * problem.n;
     const double cycles =
         static_cast<double>(lesser<int64_t>(outputs, kDepthwiseOutputs) * (problem.k + 16)) / kernels.lanes;
-    run_ranges(ceil_div(outputs, kDepthwiseOutputs) * problem.m, cycles, [&](int64_t first, int64_t last) {
-      for (int64_t block = first / problem.m; block * problem.m < last; ++block) {
-        const int64_t start = block * problem.m;
-        kernels.depthwise(problem, block * kDepthwiseOutputs, greater<int64_t>(first - start, 0),
-                          lesser(last - start, problem.m), scratch());
-      }
-    });
+    run_blocks_of_rows(ceil_div(outputs, kDepthwiseOutputs), problem.m, cycles,
+                       [&](int64_t block, int64_t first, int64_t last) {
+                         kernels.depthwise(problem, block * kDepthwiseOutputs, first, last, scratch());
+                       });
+  }
+};
+
+class PatchRoute final : public SimdRoute<GemmProblem> {
+  [[nodiscard]] std::string_view name() const override { return "patch"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs, Feature::convolution_3d} | kDenseConvolutions |
+           kUngatedEpilogue;
+  }
+
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
+    return problem.is_conv && problem.k <= kMaxIndirectDepth
+               ? ""
+               : "it takes convolutions whose filters have at most 2048 weights";
+  }
+
+  /// `blocked` gathers each row of the im2col matrix, which only many or deep filters repay. But it packs the filters
+  /// less often, which matters if the pixels are few.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+    const Kernels& kernels = blocked_target_for(problem).kernels;
+    if (prefers_stream(problem, kernels)) return false;
+    if (kernels.mma.is_amx) return problem.n < kAmxSide / 2;
+    const int64_t pixels =
+        problem.batch_invariant ? int64_t{problem.conv.out_height} * problem.conv.out_width : problem.m;
+    return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels >= 256);
+  }
+
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    run_filter_blocks(problem, kernels, kernels.patch, scratch);
+  }
+};
+
+class ShallowRoute final : public SimdRoute<GemmProblem> {
+  [[nodiscard]] std::string_view name() const override { return "shallow"; }
+  [[nodiscard]] Features features() const override {
+    return Features{Feature::f32_inputs, Feature::half_inputs} | kDenseProducts | kUngatedEpilogue;
+  }
+
+  [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
+                                                 const DeviceFacts& /*device*/) const override {
+    return problem.k > 0 && problem.k <= kChunk ? "" : "K must be from 1 to 256";
+  }
+
+  /// `stream` adds up a vector's lanes for each output, which only rows of several vectors repay.
+  [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+    const Target& target = blocked_target_for(problem);
+    const bool streams = can_stream(problem) && prefers_stream(problem, target.kernels) && problem.k >= 32 * problem.m;
+    return !target.dot_type && !streams;
+  }
+
+  void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    run_filter_blocks(problem, kernels, kernels.shallow, scratch);
   }
 };
 
@@ -347,6 +402,8 @@ class GroupNormLinesRoute final : public SimdRoute<GroupNormProblem> {
 void add_simd_routes(RouteTable& table) {
   if (targets().empty()) return;
   static const DepthwiseRoute depthwise;
+  static const PatchRoute patch;
+  static const ShallowRoute shallow;
   static const PlanarRoute planar;
   static const StreamRoute stream;
   static const BlockedRoute blocked;
@@ -355,7 +412,7 @@ void add_simd_routes(RouteTable& table) {
   static const QuantizeLinesRoute quantize_rows;
   static const NormLinesRoute rms_norm;
   static const GroupNormLinesRoute group_norm;
-  table.add(depthwise, planar, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
+  table.add(depthwise, patch, planar, shallow, stream, blocked, grouped, conv1d, quantize_rows, rms_norm, group_norm);
 }
 
 }  // namespace tilewright::cpu

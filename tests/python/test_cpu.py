@@ -35,7 +35,10 @@ def check_targets(routes, op, *args, expected=None, slack=0.0, **kwargs):
     if expected is None:
         expected = expected_of(op, *args, **kwargs)
     for algo in algos:
-        assert_matches(op(*args, **kwargs, algo=algo), expected, slack)
+        result = op(*args, **kwargs, algo=algo)
+        assert_matches(result, expected, slack)
+        result.fill_(torch.nan)
+        assert_matches(op(*args, **kwargs, algo=algo, out=result), expected, slack)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1300, 530, 530), (300, 2600, 530), (9, 4200, 300), (17, 70, 9000)])
@@ -45,6 +48,26 @@ def test_products_cross_every_cache_block(m, n, k, activation, transposed):
     x, w = (integers((k, rows), F32, "cpu").T if transposed else integers((rows, k), F32, "cpu") for rows in (m, n))
     terms = {"bias": integers((n,), F32, "cpu"), "activation": activation}
     check_targets("blocked", tw.linear, x, w, **terms, slack=1e-5 if activation else 0)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_shallow_products_at_any_shape_and_layout(seed):
+    draw = random.Random(seed)
+    m, n = draw.choice([1, 2, 7, 9, 13, 23, 50, 203]), draw.choice([1, 3, 4, 8, 17, 34, 64, 75, 600])
+    k, dtype = draw.choice([1, 3, 4, 17, 32, 256]), draw.choice([F32, F32, F32, BF16, F16])
+
+    def matrix(rows, cols):
+        layouts = [
+            integers((3, rows, cols), dtype, "cpu"),
+            integers((3, cols, rows), dtype, "cpu").mT,
+            integers((3, rows, 2 * cols), dtype, "cpu")[..., ::2],
+        ]
+        return draw.choice(layouts)
+
+    x, w = matrix(m, k), matrix(n, k)
+    check_targets(("shallow", "blocked"), tw.matmul, x, w.mT)
+    extras = {"activation": "relu", "residual": matrix(m, n)[0]} if seed % 3 == 0 else {}
+    check_targets(("shallow", "blocked"), tw.linear, x[0], w[0], integers((n,), F32, "cpu"), **extras)
 
 
 def test_int8_extremes_are_exact():
@@ -100,6 +123,32 @@ def test_channels_first_convolutions_at_any_geometry(seed):
     check_targets("planar", op, *arguments, **extras)
 
 
+@pytest.mark.parametrize("seed", range(50))
+def test_patches_at_any_geometry(seed):
+    draw = random.Random(seed)
+    axes, dtype, groups = draw.choice([2, 2, 3]), draw.choice([BF16, F16, F32, F32]), draw.choice([1, 1, 2, 16])
+    taps = [draw.randint(1, 3) for _ in range(axes - 1)] + [draw.randint(2, 3)]
+    channels, filters = draw.choice([1, 3, 8, 16, 64]), draw.choice([1, 3, 4, 16, 35, 300 // groups])
+    stride, dilation = ([draw.choice([1, 1, 2, 5]) for _ in taps] for _ in range(2))
+    extents = draw.choice([(3, 1, 1), (2, 7, 21), (1, 40, 30), (1, 2, 1100 // groups)])[-axes:]
+    size = [(count - 1) * apart + extent for count, apart, extent in zip(taps, dilation, extents, strict=True)]
+    padding = [draw.randint(0, 2) for _ in range(2 * axes)]
+    x = integers((2, *size, groups * channels), dtype, "cpu").movedim(-1, 1)
+    w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), F32, "cpu")
+    op, arguments = tw.conv2d if axes == 2 else tw.conv3d, (x, w, bias, stride, padding, dilation, groups)
+    extras = {"activation": "relu", "residual": -op(*arguments).float().sign()} if seed % 3 == 0 else {}
+    check_targets(("patch", "blocked"), op, *arguments, **extras)
+
+
+@pytest.mark.parametrize("taps", [2, 3, 5, 7, 9])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=str)
+def test_depthwise_filters_of_any_height(taps, stride, layout):
+    x = integers((2, 48, 37, 41), F32, "cpu").contiguous(memory_format=layout)
+    w, bias = integers((48, 1, taps, 3), F32, "cpu"), integers((48,), F32, "cpu")
+    check_targets(("planar", "depthwise"), tw.conv2d, x, w, bias, stride, 1, 1, 48)
+
+
 def test_a_thin_channels_first_convolution_is_not_transposed():
     x, w = integers((2, 3, 40, 40), F32, "cpu"), integers((8, 3, 3, 3), F32, "cpu")
     check_targets("planar", tw.conv2d, x, w)
@@ -121,7 +170,7 @@ def test_small_groups_at_any_geometry(seed):
     w, bias = integers((groups * filters, channels, *taps), dtype, "cpu"), integers((groups * filters,), dtype, "cpu")
     arguments = x, w, bias, stride, [draw.randint(0, 3) for _ in range(4)], dilation, groups
     residual = integers(tw.conv2d(*arguments).shape, dtype, "cpu").contiguous(memory_format=CHANNELS_LAST)
-    for route in ("depthwise", "blocked"):
+    for route in ("depthwise", "patch", "blocked"):
         check_targets(route, tw.conv2d, *arguments, residual=residual if seed % 3 == 0 else None)
 
 
@@ -234,20 +283,32 @@ def test_a_process_that_is_denied_amx_takes_the_next_target():
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_no_target_lets_other_rows_or_threads_change_a_bit(dtype, transposed):
-    x, w = normal((300, 2500), dtype, "cpu"), normal((290, 2500), dtype, "cpu")
-    w = w.T.contiguous().T if transposed else w
-    algos = [algo for algo in tw.explain(tw.linear, x, w).algos if algo.startswith("blocked:")]
-    if not algos:
-        pytest.skip("no SIMD target")
+@pytest.mark.parametrize(
+    ("op", "row", "weight"),
+    [
+        (tw.linear, (2500,), (290, 2500)),
+        (tw.linear, (200,), (290, 200)),
+        (tw.linear, (64,), (3, 64)),
+        (tw.conv2d, (16, 4, 5), (70, 16, 3, 3)),
+    ],
+    ids=["deep", "shallow", "thin", "conv2d"],
+)
+def test_no_target_lets_other_rows_or_threads_change_a_bit(op, row, weight, dtype, transposed):
+    def laid_out(tensor):
+        if not transposed:
+            return tensor
+        return tensor.contiguous(memory_format=CHANNELS_LAST) if tensor.dim() == 4 else tensor.T.contiguous().T
+
+    x, w = normal((300, *row), dtype, "cpu"), normal(weight, dtype, "cpu")
+    options = {"out_dtype": F32, "batch_invariant": True}
+    algos = tw.explain(op, laid_out(x), laid_out(w), **options).algos
     threads = torch.get_num_threads()
     try:
-        for algo in algos:
-            options = {"out_dtype": F32, "batch_invariant": True, "algo": algo}
-            whole = tw.linear(x, w, **options)
+        for algo in [None, *(algo for algo in algos if algo.startswith(("blocked:", "shallow:", "patch:")))]:
+            whole = op(laid_out(x), laid_out(w), **options, algo=algo)
             for rows, count in [(1, 1), (17, 3), (40, 1), (300, 5)]:
                 torch.set_num_threads(count)
-                assert torch.equal(tw.linear(x[-rows:], w, **options), whole[-rows:])
+                assert torch.equal(op(laid_out(x[-rows:]), laid_out(w), **options, algo=algo), whole[-rows:])
     finally:
         torch.set_num_threads(threads)
 

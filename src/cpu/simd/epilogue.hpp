@@ -48,6 +48,15 @@ TW_SIMD_INLINE void write_out(const EpilogueParams& params, int64_t MatrixRef::*
   narrow(values, count, params.out.data, params.out.dtype, offset_of(params.out, batch, row, col), params.out.*step);
 }
 
+/// Whether biased sums are the result, and neighbours along `step` can go to memory as vectors.
+inline bool stores_biased_sums(const EpilogueParams& params, int64_t MatrixRef::* step = &MatrixRef::col_stride) {
+  return params.activation == Activation::none && params.residual.data == nullptr && params.out.*step == 1;
+}
+
+inline bool stores_plain_floats(const EpilogueParams& params, int64_t MatrixRef::* step = &MatrixRef::col_stride) {
+  return stores_biased_sums(params, step) && params.out.dtype == DType::f32;
+}
+
 /// Finishes a tile row by row. A row has a sum for each column, and with a gated activation then each column's `up`
 /// sum.
 class TileEpilogue {
@@ -58,8 +67,8 @@ class TileEpilogue {
         scratch_(scratch),
         gated_(problem.gated()),
         integers_(!problem.is_packed && problem.a.dtype == DType::i8),
-        direct_(params_.activation == Activation::none && params_.residual.data == nullptr &&
-                params_.out.dtype == DType::f32 && params_.out.col_stride == 1 && tile.cols >= kLanes) {
+        direct_(stores_biased_sums(params_) && params_.out.dtype != DType::f16 &&
+                tile.cols * size_of(params_.out.dtype) >= kVectorBytes) {
     for (int half = 0; half < (gated_ ? 2 : 1); ++half) {
       const int64_t first = tile.col + (half * params_.up_offset);
       load_terms(params_.col_scale, tile.batch, first, tile.cols, 1.0F, scratch.col_scales + (half * tile.cols));
@@ -67,26 +76,71 @@ class TileEpilogue {
     }
   }
 
-  /// Fetches the memory that a row's results will go to.
-  void prepare(int row) const {
+  /// Fetches the memory that some rows' results will go to.
+  void prepare(int row, int rows) const {
     const MatrixRef& out = params_.out;
+    if (out.col_stride != 1) return;
     const int size = size_of(out.dtype);
-    const uintptr_t start =
+    uintptr_t start =
         reinterpret_cast<uintptr_t>(out.data) + (offset_of(out, tile_.batch, tile_.row + row, tile_.col) * size);
-    for (int byte = 0; out.col_stride == 1 && byte < tile_.cols * size; byte += 64) prefetch(start + byte);
+    for (int i = 0; i < rows; ++i, start += out.row_stride * size) {
+      for (int byte = 0; byte < tile_.cols * size; byte += 64) prefetch(start + byte);
+    }
   }
 
-  void finish(int row, const float* acc) const {
+  /// Whether a row of results is whole vectors of sums plus biases, which a microkernel can store by itself.
+  [[nodiscard]] bool only_adds_biases() const {
+    return stores_plain_floats(params_) && tile_.cols % kLanes == 0 && params_.row_scale.data == nullptr &&
+           params_.col_scale.data == nullptr;
+  }
+
+  /// These two are for an output of floats.
+  [[nodiscard]] float* row_of_out(int row) const {
+    return static_cast<float*>(params_.out.data) + offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col);
+  }
+  [[nodiscard]] int64_t out_pitch() const { return params_.out.row_stride; }
+
+  void finish(int row, int rows, const float* acc, int64_t pitch) const {
+    if (direct_) {
+      return params_.out.dtype == DType::f32 ? store_biased<DType::f32>(row, rows, acc, pitch)
+                                             : store_biased<DType::bf16>(row, rows, acc, pitch);
+    }
+    for (int i = 0; i < rows; ++i) finish_row(row + i, acc + (i * pitch));
+  }
+
+ private:
+  [[nodiscard]] TW_SIMD_INLINE Floats scale_of(int row) const {
+    return splat(element_or(params_.row_scale, tile_.batch, tile_.row + row, 1.0F));
+  }
+
+  /// A row's last vector overlaps the one before.
+  template <DType Type>
+  void store_biased(int row, int rows, const float* acc, int64_t pitch) const {
+    constexpr int kSize = size_of(Type);
+    constexpr int kStep = kVectorBytes / kSize;
+    const TileEpilogue own = *this;  // The stores cannot alias a local copy.
+    const int cols = tile_.cols;
+    const int64_t step = out_pitch() * kSize;
+    auto* out = static_cast<uint8_t*>(params_.out.data) +
+                (offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col) * kSize);
+    for (int i = 0; i < rows; ++i, acc += pitch, out += step) {
+      const Floats row_scale = scale_of(row + i);
+      for (int next = 0; next < cols; next += kStep) {
+        const int col = lesser(next, cols - kStep);
+        if constexpr (Type == DType::f32) {
+          store(own.biased(acc, col, row_scale), out + (col * kSize));
+        } else {
+          store_two_as_bf16(own.biased(acc, col, row_scale), own.biased(acc, col + kLanes, row_scale),
+                            out + (col * kSize));
+        }
+      }
+    }
+  }
+
+  void finish_row(int row, const float* acc) const {
     alignas(64) float values[kMaxLines + kSlack];
     const int cols = tile_.cols;
-    const Floats row_scale = splat(element_or(params_.row_scale, tile_.batch, tile_.row + row, 1.0F));
-    if (direct_) {
-      float* const out =
-          static_cast<float*>(params_.out.data) + offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col);
-      for (int i = 0; i < cols - kLanes; i += kLanes) store(biased(acc, i, row_scale), out + i);
-      store(biased(acc, cols - kLanes, row_scale), out + cols - kLanes);
-      return;
-    }
+    const Floats row_scale = scale_of(row);
     for (int i = 0; i < cols; i += kLanes) store(biased(acc, i, row_scale), values + i);
     alignas(64) float up[kMaxLines + kSlack];
     for (int i = 0; gated_ && i < cols; i += kLanes) store(biased(acc, cols + i, row_scale), up + i);
@@ -94,7 +148,6 @@ class TileEpilogue {
     write_out(params_, &MatrixRef::col_stride, tile_.batch, tile_.row + row, tile_.col, values, cols, scratch_);
   }
 
- private:
   TW_SIMD_INLINE Floats biased(const float* acc, int i, Floats row_scale) const {
     const Floats sum = integers_ ? int32_to_floats(load<Words>(acc + i)) : load(acc + i);
     return mul_add(sum * row_scale, load(scratch_.col_scales + i), load(scratch_.biases + i));

@@ -2,7 +2,8 @@
 // or as many of the operand's own elements as fit.
 #pragma once
 
-#include "cpu/simd/vectors.hpp"
+#include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/transpose.hpp"
 #include "kernels/conv/im2col.hpp"
 
 TW_BEGIN_TARGET;
@@ -51,87 +52,17 @@ void interleave_elements(const uint8_t* from, int64_t stride, int depth, int cou
   for (; i < count; ++i) copy_elements<Element>(from + (i * kSize), stride, depth, to + i);
 }
 
-TW_SIMD_INLINE const uint8_t* codes_at(const PackedRef& weight, FormatInfo format, int64_t row, int64_t k) {
-  return weight.codes + (((row * row_pitch(weight.k, format)) + k) * format.bits / 8);
-}
-
-/// The scales of the groups that hold elements [k, k + count) of a row.
-template <class Scales>
-void load_group_scales(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
-                       float* to) {
-  constexpr FormatInfo kInfo = format.info();
-  const uint8_t* bytes = weight.group_scales + (((row * weight.k) + k) / kInfo.group_size);
-  if constexpr (kInfo.scale_type == DType::e4m3) {
-    widen_as<DType::e4m3>(bytes, 1, count / kInfo.group_size, to);
-  } else {
-    for (int i = 0; i < count / kInfo.group_size; ++i) to[i] = Scales::value(bytes[i]);
-  }
-}
-
-/// Each family of formats has an overload, which decodes at most a chunk of whole groups.
-template <class Scales>
-void decode_weights(formats::Fp4<Scales> format, const PackedRef& weight, int64_t row, int64_t k, int count,
-                    float* to) {
-  alignas(16) static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  const auto table = load<ByteBlock>(kDoubled);
-  const uint8_t* codes = codes_at(weight, format.info(), row, k);
-  alignas(64) uint8_t doubled[kChunk];
-  for (int i = 0; i < count; i += 16) {
-    const auto bytes = as<ByteBlock>(PairBlock{load<uint64_t>(codes + (i / 2)), 0});
-    store(look_up(table, shuffle<interleaved<0>>(bytes & 15, bytes >> 4)), doubled + i);
-  }
-  float scales[kChunk / 16];
-  load_group_scales(format, weight, row, k, count, scales);
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats scale = splat(scales[i / format.info().group_size]);
-    store((load_as<DType::i8>(doubled + i) * splat(0.5F)) * scale, to + i);
-  }
-}
-
-/// Rows are padded to whole runs of 32 codes, which this writes whole. No run crosses a group.
-template <class Format>
-  requires(Format::info().scaling == Scaling::affine_groups)
-void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
-  constexpr int kRun = group_word::kShortestSpan;
-  const uint8_t* codes = codes_at(weight, Format::info(), row, k);
-  const uint32_t* words = weight.group_words + group_word_index(weight, WeightLayout::rows, row, 0);
-  const int span = weight.group_span;
-  alignas(64) uint8_t steps[kChunk];
-  for (int i = 0; i < count; i += kRun) {
-    const auto zero = static_cast<uint8_t>(group_word::zero_of(words[group_word::entry_of(k + i, span)]));
-    const auto bytes = load<ByteBlock>(codes + (i / 2));
-    const ByteBlock even = (bytes & 15) - zero;
-    const ByteBlock odd = (bytes >> 4) - zero;
-    store(shuffle<interleaved<0>>(even, odd), steps + i);
-    store(shuffle<interleaved<1>>(even, odd), steps + i + (kRun / 2));
-  }
-  for (int i = 0; i < count; i += kRun) {
-    const Floats scale = splat(group_word::scale_of(words[group_word::entry_of(k + i, span)]));
-    TW_UNROLL_ALL
-    for (int l = 0; l < kRun; l += kLanes) store(load_as<DType::i8>(steps + i + l) * scale, to + i + l);
-  }
-}
-
-/// The scale of element k of a dense operand, in row `row` of its block scales.
-TW_SIMD_INLINE float block_scale_in(const MatrixRef& scales, int64_t row, int64_t k) {
-  return static_cast<const float*>(scales.data)[offset_of(scales, 0, row, k / kScaleBlock)];
-}
-
-/// The chunk starts on a scale block's boundary, or lies within one block.
-template <class Format>
-  requires(Format::info().bits == 8)
-void decode_weights(Format /*format*/, const PackedRef& weight, int64_t row, int64_t k, int count, float* to) {
-  widen(weight.codes, Format::info().code_type, (row * weight.k) + k, 1, count, to);
-  for (int i = 0; weight.block_scales != nullptr && i < count; i += kLanes) {
-    store(load(to + i) * splat(block_scale_at(weight, row, k + i)), to + i);
-  }
-}
-
 TW_SIMD_INLINE bool taps_touch(const ConvGeometry& conv) {
   return conv.dilation_w == 1 && conv.pixel_stride == conv.channels;
 }
 TW_SIMD_INLINE int32_t last_anchor_x(const ConvGeometry& conv) {
   return ((conv.out_width - 1) * conv.stride_w) - conv.pad_left;
+}
+
+/// The anchor of `row`, from that of the row before it. Within a line this takes no division.
+TW_SIMD_INLINE im2col::Anchor next_anchor(const ConvGeometry& conv, im2col::Anchor before, int64_t row) {
+  if (before.x >= last_anchor_x(conv)) return im2col::anchor_of(conv, row);
+  return {before.offset + (conv.stride_w * conv.pixel_stride), before.z, before.y, before.x + conv.stride_w};
 }
 
 /// Evenly spaced lines of at least one vector each.
@@ -157,14 +88,9 @@ template <DType Type>
 void gather_patches(const ConvGeometry conv, const uint8_t* image, int64_t row, int rows, int64_t k, int count,
                     float* to, int pitch) {
   im2col::Anchor anchors[2 * kAmxSide];
-  const int32_t last_x = last_anchor_x(conv);
-  for (int i = 0; i < rows; ++i) {
-    anchors[i] = i == 0 || anchors[i - 1].x == last_x
-                     ? im2col::anchor_of(conv, row + i)
-                     : im2col::Anchor{anchors[i - 1].offset + (conv.stride_w * conv.pixel_stride), anchors[i - 1].z,
-                                      anchors[i - 1].y, anchors[i - 1].x + conv.stride_w};
-  }
-  const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_x;
+  anchors[0] = im2col::anchor_of(conv, row);
+  for (int i = 1; i < rows; ++i) anchors[i] = next_anchor(conv, anchors[i - 1], row + i);
+  const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_anchor_x(conv);
   const bool touching = taps_touch(conv);
   im2col::Tap tap = im2col::tap_of(conv, k);
   for (int done = 0; done < count;) {
@@ -215,7 +141,7 @@ struct Strip {
   int64_t pitch = 0;
 };
 
-/// Where a strip's next lines lie, for the microkernel to prefetch.
+/// Where a strip's next lines lie, for the microkernel to prefetch. A start of 0 asks for nothing.
 struct Ahead {
   uintptr_t start = 0;
   int64_t line_bytes = 0;
@@ -248,12 +174,14 @@ class Lines {
     const int present = greater(0, lesser(lines, count_ - line));
     const bool integers = !packed_ && matrix_.dtype == DType::i8;
     if (patches_ && present > 0) load_patches(line, present, k, depth, to, pitch);
-    for (int i = 0; i < present && !patches_ && depth > 0; ++i) {
+    const int done = patches_ || depth == 0 ? present : load_floats(line, present, k, depth, to, pitch);
+    for (int i = done; i < present; ++i) {
       const int64_t offset = offset_of(matrix_, batch_, row_of(line + i), k);
-      if (packed_ && as_stored_) {
-        decode_to_bf16(row_of(line + i), k, depth, to + (i * pitch));
-      } else if (packed_) {
-        decode(row_of(line + i), k, depth, to + (i * pitch));
+      if (packed_) {
+        visit(problem_.packed.format, [&](auto format) {
+          if (as_stored_) return decode_to_bf16(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
+          decode_weights(format, problem_.packed, row_of(line + i), k, depth, to + (i * pitch));
+        });
       } else if (as_stored_) {
         (integers ? copy_elements<uint8_t> : copy_elements<uint16_t>)(address(matrix_.data, matrix_.dtype, offset),
                                                                       matrix_.col_stride, depth, to + (i * pitch));
@@ -271,26 +199,17 @@ class Lines {
     }
   }
 
+  /// The operand's own memory, if it has rows of floats that are all there, and otherwise null.
+  [[nodiscard]] Strip rows_in_place(int line, int lines, int64_t k) const {
+    if (packed_ || patches_ || matrix_.dtype != DType::f32 || matrix_.col_stride != 1 || line + lines > half_)
+      return {};
+    return {static_cast<const float*>(matrix_.data) + offset_of(matrix_, batch_, first_ + line, k), matrix_.row_stride};
+  }
+
   /// The operand's own memory, if that already is what `load` would make, and otherwise null.
   [[nodiscard]] Strip in_place(int line, int lines, int64_t k, int depth) const {
-    if (packed_ || matrix_.dtype != DType::f32 || depth == 0 || depth % 4 != 0 || line + lines > half_) return {};
-    const auto* const data = static_cast<const float*>(matrix_.data);
-    Strip strip;
-    if (patches_) {
-      const ConvGeometry& conv = problem_.conv;
-      const im2col::Anchor anchor = im2col::anchor_of(conv, first_ + line);
-      const im2col::Tap tap = im2col::tap_of(conv, k);
-      const int64_t reach = (lines - 1) * int64_t{conv.stride_w};
-      const int taps = ceil_div(tap.c + depth, conv.channels);
-      if (taps > (taps_touch(conv) ? conv.filter_width - tap.s : 1) || anchor.x + reach > last_anchor_x(conv) ||
-          !im2col::in_image(conv, anchor, tap) || anchor.x + (tap.s * conv.dilation_w) + reach + taps > conv.width) {
-        return {};
-      }
-      strip = {data + (batch_ * matrix_.batch_stride) + (anchor.offset + im2col::offset_of(conv, tap)),
-               conv.stride_w * conv.pixel_stride};
-    } else if (matrix_.col_stride == 1) {
-      strip = {data + offset_of(matrix_, batch_, first_ + line, k), matrix_.row_stride};
-    }
+    if (depth == 0 || depth % 4 != 0) return {};
+    const Strip strip = patches_ ? patches_in_place(line, lines, k, depth) : rows_in_place(line, lines, k);
     constexpr int kCacheWayWords = 1024;  // Rows this far apart would evict each other from L1.
     return strip.pitch % kCacheWayWords != 0 ? strip : Strip{};
   }
@@ -313,11 +232,17 @@ class Lines {
            (as_stored_ || matrix_.dtype != DType::i8) && block_scales_.data == nullptr;
   }
 
-  /// The word that starts at k, from each of the first `lines` lines.
-  void load_across(int lines, int64_t k, float* to) const {
+  /// The word that starts at k, from each of the first `lines` lines: where they lie if that will do, or else in `to`.
+  [[nodiscard]] TW_SIMD_INLINE const float* across(int lines, int64_t k, float* to) const {
     const int present = k < problem_.k ? count_ : 0;
     if (present > 0) {
       const int64_t offset = offset_of(matrix_, batch_, first_, k);
+      constexpr int kAhead = 4;  // The runs may lie too far apart for the hardware to follow.
+      const int size = size_of(matrix_.dtype);
+      const uintptr_t ahead =
+          reinterpret_cast<uintptr_t>(matrix_.data) + ((offset + (kAhead * per_word() * matrix_.col_stride)) * size);
+      for (int byte = 0; byte < present * size; byte += 64) prefetch(ahead + byte);
+      if (matrix_.dtype == DType::f32 && present == lines) return static_cast<const float*>(matrix_.data) + offset;
       if (as_stored_) {
         const auto depth = static_cast<int>(lesser<int64_t>(per_word(), problem_.k - k));
         (matrix_.dtype == DType::i8 ? interleave_elements<uint8_t>
@@ -328,6 +253,7 @@ class Lines {
       }
     }
     if (present < lines) fill(to + present, lines - present, 0.0F);
+    return to;
   }
 
   /// The addresses may lie outside the operand, so they are integers.
@@ -339,7 +265,7 @@ class Lines {
               pitch * format.bits / 8, 2 * format.bits * per_word()};
     }
     if (patches_) return patches_ahead(line, k);
-    if (matrix_.col_stride != 1) return {reinterpret_cast<uintptr_t>(this), 0, 0};
+    if (matrix_.col_stride != 1) return {};
     const int size = size_of(matrix_.dtype);
     return {reinterpret_cast<uintptr_t>(matrix_.data) + (offset_of(matrix_, batch_, row_of(line), k) * size),
             matrix_.row_stride * size, 16 * size * per_word()};
@@ -349,6 +275,41 @@ class Lines {
   [[nodiscard]] int per_word() const {
     if (as_stored_) return !packed_ && matrix_.dtype == DType::i8 ? 4 : 2;
     return !packed_ && matrix_.dtype == DType::i8 ? 2 : 1;
+  }
+
+  [[nodiscard]] Strip patches_in_place(int line, int lines, int64_t k, int depth) const {
+    if (matrix_.dtype != DType::f32 || line + lines > half_) return {};
+    const ConvGeometry& conv = problem_.conv;
+    const im2col::Anchor anchor = im2col::anchor_of(conv, first_ + line);
+    const im2col::Tap tap = im2col::tap_of(conv, k);
+    const int64_t reach = (lines - 1) * int64_t{conv.stride_w};
+    const int taps = ceil_div(tap.c + depth, conv.channels);
+    if (taps > (taps_touch(conv) ? conv.filter_width - tap.s : 1) || anchor.x + reach > last_anchor_x(conv) ||
+        !im2col::in_image(conv, anchor, tap) || anchor.x + (tap.s * conv.dilation_w) + reach + taps > conv.width) {
+      return {};
+    }
+    const int64_t offset = (batch_ * matrix_.batch_stride) + anchor.offset + im2col::offset_of(conv, tap);
+    return {static_cast<const float*>(matrix_.data) + offset, conv.stride_w * conv.pixel_stride};
+  }
+
+  /// Takes floats that need no work for each line, and returns how many of the lines those were.
+  int load_floats(int line, int lines, int64_t k, int depth, float* to, int pitch) const {
+    if (packed_ || matrix_.dtype != DType::f32 || line + lines > half_) return 0;
+    const float* const from = static_cast<const float*>(matrix_.data) + offset_of(matrix_, batch_, first_ + line, k);
+    if (matrix_.col_stride == 1 && depth >= kLanes) {
+      widen_lines<DType::f32>(reinterpret_cast<const uint8_t*>(from), matrix_.row_stride, lines, depth, to, pitch);
+      return lines;
+    }
+    if (matrix_.row_stride != 1 || lines < 4 || depth < 4) return 0;
+    // The last squares overlap those before them.
+    for (int next = 0; next < depth; next += 4) {
+      const int l = lesser(next, depth - 4);
+      for (int i = 0; i < lines; i += 4) {
+        const int row = lesser(i, lines - 4);
+        transpose_four(from + (l * matrix_.col_stride) + row, matrix_.col_stride, 4, to + (row * pitch) + l, pitch);
+      }
+    }
+    return lines;
   }
 
   void load_patches(int line, int lines, int64_t k, int depth, float* to, int pitch) const {
@@ -361,20 +322,6 @@ class Lines {
                         : matrix_.dtype == DType::bf16 ? gather_patches<DType::bf16>
                                                        : gather_patches<DType::f16>;
     gather(problem_.conv, image, first_ + line, lines, k, depth, to, pitch);
-  }
-
-  void decode(int64_t row, int64_t k, int depth, float* to) const {
-    visit(problem_.packed.format, [&](auto format) { decode_weights(format, problem_.packed, row, k, depth, to); });
-  }
-
-  void decode_to_bf16(int64_t row, int64_t k, int depth, float* to) const {
-    alignas(64) float values[kChunk];
-    to[(depth - 1) / 2] = 0.0F;
-    for (int done = 0; done < depth; done += kChunk) {
-      const int count = lesser(kChunk, depth - done);
-      decode(row, k + done, count, values);
-      narrow(values, count, to, DType::bf16, done, 1);
-    }
   }
 
   /// k is a multiple of the lanes, so no vector crosses a block. The last one may reach into the line's padding.
