@@ -66,7 +66,7 @@ class TileLoader {
 };
 
 template <DType Type>
-__global__ void __launch_bounds__(kThreads, 3) small_gemm(const __grid_constant__ Small params) {
+__global__ void __launch_bounds__(kThreads, 2) small_gemm(const __grid_constant__ Small params) {
   __shared__ __align__(kChunkBytes) SharedTile x_tile;
   __shared__ __align__(kChunkBytes) SharedTile w_tile;
   auto batch = static_cast<int>(blockIdx.x);

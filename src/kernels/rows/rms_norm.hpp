@@ -21,6 +21,13 @@ struct NormParams {
   bool interleaves_rows;  ///< Neighbours in memory belong to different rows, and so do neighbouring threads.
 };
 
+TW_DEVICE NormRows rows_of(const TW_THREAD NormParams& params, Member member) {
+  int batch = member.row;
+  const int row = params.rows_per_batch.divmod(batch);
+  return {row_of(params.x, batch, row), row_of(params.residual, batch, row), row_of(params.out, batch, row),
+          row_of(params.sum, batch, row), row_of(params.weight)};
+}
+
 template <DType Type>
 struct NormChunks {
   TW_STATIC int kCount = kChunkBytes / size_of(Type);
@@ -127,9 +134,15 @@ struct NormElements {
 };
 
 template <class Gpu>
-TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, const TW_THREAD NormRows& rows, Member member,
-                                  ThreadId id, TW_SHARED Sums* sums) {
+TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, ThreadId id, TW_SHARED Sums* sums) {
   constexpr int kCount = NormElements::kCount;
+  if (params.interleaves_rows) {
+    const auto teams = static_cast<uint32_t>(kThreads >> params.teams.thread_bits);
+    id.local = ((id.local % teams) << params.teams.thread_bits) + (id.local / teams);
+  }
+  const Member member = member_of(params.teams, id);
+  const NormRows rows = rows_of(params, member);
+  Gpu::pdl_wait();
   const int own = member.has_row ? ceil_div(params.cols - member.place, member.threads) : 0;
   float squares = 0;
   TW_NO_UNROLL
@@ -159,19 +172,11 @@ TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, const TW_T
 /// With fewer than kHeld, the rows must be in chunks.
 template <class Gpu, DType Type, int Held = kHeld>
 TW_DEVICE void rms_norm(const TW_THREAD NormParams& params, ThreadId id, TW_SHARED Sums* sums) {
-  if (params.interleaves_rows) {
-    const auto teams = static_cast<uint32_t>(kThreads >> params.teams.thread_bits);
-    id.local = ((id.local % teams) << params.teams.thread_bits) + (id.local / teams);
-  }
+  if (Held == kHeld && !params.in_chunks) return normalize_elements<Gpu>(params, id, sums);
   const Member member = member_of(params.teams, id);
-  int batch = member.row;
-  const int row = params.rows_per_batch.divmod(batch);
-  const NormRows own{row_of(params.x, batch, row), row_of(params.residual, batch, row), row_of(params.out, batch, row),
-                     row_of(params.sum, batch, row), row_of(params.weight)};
+  const NormChunks<Type> row{rows_of(params, member)};
   Gpu::pdl_wait();
-  if (Held < kHeld || params.in_chunks)
-    return normalize_chunks<Gpu, Held>(params, NormChunks<Type>{own}, member, id, sums);
-  normalize_elements<Gpu>(params, own, member, id, sums);
+  normalize_chunks<Gpu, Held>(params, row, member, id, sums);
 }
 
 }  // namespace tilewright::rows
