@@ -20,7 +20,7 @@ set(kernels
   gemm/split_k_reduce.cu
   gemm/split_operand.cu
   gemm/stream.cu
-  group_norm.cu
+  group_norm/slabs.cu
   quantize_one_pass.cu
   quantize_rows.cu
   rows.cu

@@ -51,6 +51,31 @@ int resident_clusters(const DeviceFacts& device, int size) {
   return 0;
 }
 
+cudaError_t enqueue(const void* kernel, const LaunchShape& shape, bool cooperative, const void* argument,
+                    const LaunchContext& context) {
+  const bool waits_for_predecessor = prepare(kernel, context.device);
+  std::array<cudaLaunchAttribute, 3> attributes{};
+  cudaLaunchConfig_t config{.gridDim = shape.grid,
+                            .blockDim = shape.block,
+                            .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                            .stream = static_cast<cudaStream_t>(context.stream),
+                            .attrs = attributes.data(),
+                            .numAttrs = 0};
+  if (shape.cluster > 1) attributes[config.numAttrs++] = clusters_of(shape.cluster);
+  if (shape.use_pdl && waits_for_predecessor) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cooperative) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  }
+  void* arguments = const_cast<void*>(argument);
+  return cudaLaunchKernelExC(&config, kernel, &arguments);
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -79,22 +104,15 @@ const DeviceFacts& with_cluster_counts(const DeviceFacts& device) {
 }
 
 void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context) {
-  const bool waits_for_predecessor = prepare(kernel, context.device);
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  cudaLaunchConfig_t config{.gridDim = shape.grid,
-                            .blockDim = shape.block,
-                            .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
-                            .stream = static_cast<cudaStream_t>(context.stream),
-                            .attrs = attributes.data(),
-                            .numAttrs = 0};
-  if (shape.cluster > 1) attributes[config.numAttrs++] = clusters_of(shape.cluster);
-  if (shape.use_pdl && waits_for_predecessor) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-  }
-  void* arguments = const_cast<void*>(argument);
-  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  check(enqueue(kernel, shape, /*cooperative=*/false, argument, context), "launching a kernel");
+}
+
+bool launch_cooperatively(const void* kernel, const LaunchShape& shape, const void* argument,
+                          const LaunchContext& context) {
+  const cudaError_t status = enqueue(kernel, shape, /*cooperative=*/true, argument, context);
+  if (status != cudaErrorCooperativeLaunchTooLarge) check(status, "launching a kernel");
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaSuccess;
 }
 
 }  // namespace tilewright::cuda

@@ -23,6 +23,11 @@ struct LaunchShape {
 /// Launches a kernel that takes one argument, and raises its shared-memory limit on this device if it must.
 void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context);
 
+/// The same with all blocks resident at once, so that they can wait for each other. It launches nothing and returns
+/// false if they do not fit, as in a context that has only part of the device.
+bool launch_cooperatively(const void* kernel, const LaunchShape& shape, const void* argument,
+                          const LaunchContext& context);
+
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params, const LaunchContext& context) {
   launch(reinterpret_cast<const void*>(kernel), shape, &params, context);

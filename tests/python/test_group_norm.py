@@ -41,6 +41,20 @@ def test_it_means_what_pytorchs_does(device, shape, groups, dtype, channels_last
     check_against_pytorch(x, groups, normal(shape[1:2], dtype, device), normal(shape[1:2], F32, device), order=order)
 
 
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_runs_that_shared_memory_cannot_hold_in_a_graph(gpu, channels_last):
+    order = order_of("bchw", channels_last)
+    x = laid_out(normal((2, 320, 200, 200), BF16, gpu), "dense", order)
+    check_against_pytorch(x, 32, order=order)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = tw.group_norm(tw.group_norm(x, 32, activation="relu"), 32)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, tw.group_norm(tw.group_norm(x, 32, activation="relu"), 32))
+
+
 def test_any_shape_and_layout(device):
     @given(
         st.lists(st.integers(1, 9), min_size=2, max_size=4),

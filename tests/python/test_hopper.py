@@ -92,10 +92,12 @@ def test_int8(gpu):
     check(tw.scaled_linear, *args, algos=every_width(tw.scaled_linear, *args))
 
 
-def test_convolutions(gpu):
+@pytest.mark.parametrize("channels", [24, 64, pytest.param(96, marks=pytest.mark.sanitize)])
+def test_convolutions(gpu, channels):
+    """A tap of 24 or 96 channels ends in half a k-tile."""
     x, w = (
         integers(shape, BF16, gpu).contiguous(memory_format=torch.channels_last)
-        for shape in [(2, 64, 17, 17), (280, 64, 3, 3)]
+        for shape in [(2, channels, 17, 17), (280, channels, 3, 3)]
     )
     args = x, w, None, 1, 1
     expected = expected_of(tw.conv2d, *args).round()

@@ -56,6 +56,24 @@ TW_FN Array<float, Vector::kCount> mean_of(Array<typename Vector::Raw, InFlight>
   return means;
 }
 
+template <int Count>
+TW_FN Array<ShiftedSums, Count> empty_sums(Array<float, Count> shifts, int32_t length) {
+  Array<ShiftedSums, Count> sums;
+  TW_UNROLL
+  for (int j = 0; j < Count; ++j) sums[j] = {shifts[j], static_cast<float>(length), 0, 0};
+  return sums;
+}
+
+template <int Count>
+TW_FN void add_vector(TW_THREAD Array<ShiftedSums, Count>& sums, Array<float, Count> values, bool counts = true) {
+  TW_UNROLL
+  for (int j = 0; j < Count; ++j) {
+    const float distance = counts ? values[j] - sums[j].shift : 0.0F;
+    sums[j].sum += distance;
+    sums[j].squares = fused_multiply_add(distance, distance, sums[j].squares);
+  }
+}
+
 /// Gives the sums of each of a vector's places.
 template <class Vector, int InFlight>
 TW_FN Array<ShiftedSums, Vector::kCount> sum_run(MatrixRef x, Run run, int32_t pixel_step) {
@@ -70,21 +88,9 @@ TW_FN Array<ShiftedSums, Vector::kCount> sum_run(MatrixRef x, Run run, int32_t p
     TW_UNROLL
     for (int i = 0; i < InFlight; ++i)
       loaded[i] = Vector::load(x, start + ((first + i < run.length ? first + i : 0) * step));
-    if (first == 0) {
-      const Array<float, kCount> shifts = mean_of<Vector>(loaded);
-      TW_UNROLL
-      for (int j = 0; j < kCount; ++j) sums[j] = {shifts[j], static_cast<float>(run.length), 0, 0};
-    }
+    if (first == 0) sums = empty_sums(mean_of<Vector>(loaded), run.length);
     TW_UNROLL
-    for (int i = 0; i < InFlight; ++i) {
-      const Array<float, kCount> values = Vector::widen(loaded[i]);
-      TW_UNROLL
-      for (int j = 0; j < kCount; ++j) {
-        const float distance = first + i < run.length ? values[j] - sums[j].shift : 0.0F;
-        sums[j].sum += distance;
-        sums[j].squares = fused_multiply_add(distance, distance, sums[j].squares);
-      }
-    }
+    for (int i = 0; i < InFlight; ++i) add_vector(sums, Vector::widen(loaded[i]), first + i < run.length);
   }
   return sums;
 }
@@ -108,6 +114,13 @@ TW_FN void store_parts(Array<ShiftedSums, Count> sums, int per_part, TW_GLOBAL M
 template <int Count>
 struct RunTerms {
   Array<float, Count> means, scales, biases;
+
+  [[nodiscard]] TW_FN Array<float, Count> apply(Array<float, Count> values, Activation activation) const {
+    TW_UNROLL
+    for (int j = 0; j < Count; ++j) values[j] = fused_multiply_add(values[j] - means[j], scales[j], biases[j]);
+    visit(activation, ActivateAll<Count, false>{values.items});
+    return values;
+  }
 };
 
 template <class Vector, int InFlight>
@@ -126,11 +139,7 @@ TW_FN void normalize_run(const TW_THREAD GroupNormProblem& problem, Run run, int
     }
     TW_UNROLL
     for (int i = 0; i < InFlight; ++i) {
-      Array<float, kCount> values = Vector::widen(loaded[i]);
-      TW_UNROLL
-      for (int j = 0; j < kCount; ++j)
-        values[j] = fused_multiply_add(values[j] - terms.means[j], terms.scales[j], terms.biases[j]);
-      visit(problem.activation, ActivateAll<kCount, false>{values.items});
+      const Array<float, kCount> values = terms.apply(Vector::widen(loaded[i]), problem.activation);
       const int32_t pixels = (first + i) * pixel_step;
       if (first + i < run.length) Vector::store(problem.out, target + (pixels * problem.out.row_stride), values);
     }
