@@ -25,10 +25,10 @@ class ChunkPasses {
         first_slot_(ring + (threadIdx.x * kChunkBytes)),
         slot_step_(blockDim.x * kChunkBytes) {}
 
-  TW_DEVICE void start_first_pass() const { fill(0, 1); }
+  TW_DEVICE void start_first_pass(bool is_only_read) const { is_only_read ? fill<1, true>(0) : fill<1, false>(0); }
 
   /// This is for a launch that did not run the first pass.
-  TW_DEVICE void start_second_pass() const { fill(run_.length - 1, -1); }
+  TW_DEVICE void start_second_pass() const { fill<-1, true>(run_.length - 1); }
 
   /// Stores the moments of each `per_part` places, a power of two, `step` apart. The places of a part share a shift, so
   /// their sums simply add.
@@ -89,18 +89,20 @@ class ChunkPasses {
   static TW_DEVICE Chunk read(uint32_t slot) { return bit_cast<Chunk>(ptx::shared_at<uint4>(slot)); }
 
   /// A vector outside the run makes an empty group, so that every wait leaves the same number in flight.
+  template <bool IsLastRead>
   static TW_DEVICE void request(bool exists, uint32_t slot, const Item* source) {
-    if (exists) ptx::cp_async_16(slot, source, kChunkBytes);
+    if (exists) IsLastRead ? ptx::cp_async_once(slot, source) : ptx::cp_async_16(slot, source, kChunkBytes);
     ptx::cp_async_commit_group();
   }
 
-  TW_DEVICE void fill(int first, int direction) const {
-    const int64_t step = direction * pixel_step_ * problem_.x.row_stride;
+  template <int Direction, bool IsLastRead>
+  TW_DEVICE void fill(int first) const {
+    const int64_t step = Direction * pixel_step_ * problem_.x.row_stride;
     const Item* source = place_in(problem_.x, first);
     uint32_t slot = slot_of(first);
 #pragma unroll 4
-    for (int i = 0; i < kRingSlots; ++i, source += step, slot = next_slot(slot, direction))
-      request(i < run_.length, slot, source);
+    for (int i = 0; i < kRingSlots; ++i, source += step, slot = next_slot(slot, Direction))
+      request<IsLastRead>(i < run_.length, slot, source);
   }
 
   /// Each slot that has been read is given the vector that is a whole ring further on.
@@ -113,7 +115,7 @@ class ChunkPasses {
     for (int left = run_.length; left > 0; --left, source += step, slot = next_slot(slot, Direction)) {
       ptx::cp_async_wait_group<kRingSlots - 1>();
       visit(read(slot));
-      request(left > kRingSlots, slot, source);
+      request<(Direction < 0)>(left > kRingSlots, slot, source);
     }
   }
 
@@ -132,7 +134,7 @@ class ElementPasses {
   TW_DEVICE ElementPasses(const GroupNormProblem& problem, const Run& run, int pixel_step, uint32_t /*ring*/)
       : problem_(problem), run_(run), pixel_step_(pixel_step) {}
 
-  TW_DEVICE void start_first_pass() const {}
+  TW_DEVICE void start_first_pass(bool /*is_only_read*/) const {}
   TW_DEVICE void start_second_pass() const {}
 
   TW_DEVICE void sum(int /*per_part*/, Moments* target, int /*step*/) const {

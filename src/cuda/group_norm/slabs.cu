@@ -46,6 +46,9 @@ struct Slabs {
   [[nodiscard]] TW_FN int all_moments() const { return block_groups * (1 + group_parts()); }
   [[nodiscard]] int threads() const { return static_cast<int>(round_up(columns.value * lanes.value, 32)); }
   [[nodiscard]] int longest_run() const { return ceil_div(slab_vectors + lesser(longer_slabs, 1), lanes.value); }
+  [[nodiscard]] TW_FN bool longest_fits_ring() const {
+    return slab_vectors < kRingSlots * static_cast<int>(lanes.value);
+  }
   [[nodiscard]] int shared_bytes() const {
     const int slots = vector_pixels * vector_channels > 1 ? lesser(longest_run(), kRingSlots) : 0;
     return kChunkBytes * (all_moments() + (slots * threads()));
@@ -122,7 +125,8 @@ __global__ void __launch_bounds__(kThreads, Passes::kBlocksPerSm)
   const Passes passes(problem, run, lanes * params.vector_pixels,
                       static_cast<uint32_t>(__cvta_generic_to_shared(groups + params.all_moments())));
   cuda::Gpu::pdl_wait();
-  if (has_run) params.sums ? passes.start_first_pass() : passes.start_second_pass();
+  if (has_run)
+    params.sums ? passes.start_first_pass(params.normalizes && params.longest_fits_ring()) : passes.start_second_pass();
   RunTerms<kCount> terms;
   terms.scales = of_channels<kCount>(problem.weight, run, params.channels_last, 1.0F);
   terms.biases = of_channels<kCount>(problem.bias, run, params.channels_last, 0.0F);

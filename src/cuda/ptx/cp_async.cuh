@@ -5,10 +5,19 @@
 
 namespace tilewright::ptx {
 
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
 /// Copies the first `bytes` of a chunk and writes zeros for the rest. compute-sanitizer checks all 16 unless `bytes` is
 /// 0.
 TW_DEVICE void cp_async_16(uint32_t target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+/// The same for a whole chunk that no one will read again, so that it is the first to leave L2.
+TW_DEVICE void cp_async_once(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "l"(kEvictFirst)
                : "memory");
 }
 
@@ -29,7 +38,6 @@ TW_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.
 
 /// Loads what no one will read again, so that it pushes nothing else out of L1 or L2.
 TW_DEVICE Chunk ld_global_once(const void* address) {
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
   Chunk chunk;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
