@@ -140,6 +140,7 @@ class PlanarTile {
   TW_NOINLINE void multiply(const float* weights, const float* biases) const {
     const int* const offsets = plan_.offsets.data();
     const auto taps = static_cast<int64_t>(plan_.offsets.size());
+    float* const sums = scratch_.packed;
     for (int pixel = 0; pixel < pixels_; pixel += Vectors * kLanes) {
       Floats acc[Filters][Vectors];
       TW_UNROLL_ALL
@@ -161,11 +162,7 @@ class PlanarTile {
           for (int v = 0; v < Vectors; ++v) accumulate(tap, values[v], acc[i][v]);
         }
       }
-      TW_UNROLL_ALL
-      for (int i = 0; i < Filters; ++i) {
-        TW_UNROLL_ALL
-        for (int v = 0; v < Vectors; ++v) store(acc[i][v], scratch_.packed + (i * kSumsPitch) + pixel + (v * kLanes));
-      }
+      store_rows(acc, Filters, sums + pixel, kSumsPitch);
     }
   }
 
