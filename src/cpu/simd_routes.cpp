@@ -30,9 +30,11 @@ template <class Problem>
 class SimdRoute : public Route<Problem> {
  public:
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& /*device*/, std::string_view variant) const final {
-    for (const Target& target : targets()) {
-      if ((variant.empty() || variant == target.name) && takes(target, problem))
-        return {workspace_bytes(problem), &target};
+    for (const bool must_suit : {true, false}) {
+      for (const Target& target : targets()) {
+        const bool is_meant = variant.empty() ? !must_suit || suits(target, problem) : variant == target.name;
+        if (is_meant && takes(target, problem)) return {workspace_bytes(problem), &target};
+      }
     }
     throw std::invalid_argument("this processor has no such SIMD target for these operands");
   }
@@ -59,6 +61,9 @@ class SimdRoute : public Route<Problem> {
   [[nodiscard]] virtual size_t workspace_bytes(const Problem& /*problem*/) const { return 0; }
 
   [[nodiscard]] virtual bool takes(const Target& target, const Problem& /*problem*/) const { return !target.dot_type; }
+
+  /// A target that does not suit the problem gives way to a later one that does.
+  [[nodiscard]] virtual bool suits(const Target& /*target*/, const Problem& /*problem*/) const { return true; }
 };
 
 /// Few rows take as long as reading the weights does.
@@ -82,8 +87,10 @@ bool can_stream(const GemmProblem& problem) {
 bool prefers_stream(const GemmProblem& problem, const Kernels& kernels) {
   constexpr int kAlways = 4;
   const bool has_float_rows = problem.is_packed || (problem.w.col_stride == 1 && problem.a.dtype != DType::i8);
-  const bool loads_tiles = kernels.mma.is_amx && !problem.is_packed;  // They take weights with no widening.
-  const int most = has_float_rows && !loads_tiles ? std::clamp(kernels.lanes - 1, kAlways, kMaxStreamRows) : kAlways;
+  // AMX takes dense weights as they are, and int4 by one look-up.
+  const bool fills_tiles =
+      kernels.mma.is_amx && (!problem.is_packed || info_of(problem.packed.format).scaling == Scaling::affine_groups);
+  const int most = has_float_rows && !fills_tiles ? std::clamp(kernels.lanes - 1, kAlways, kMaxStreamRows) : kAlways;
   return problem.m <= most && !problem.batch_invariant;
 }
 
@@ -224,8 +231,10 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
+    const int fewest_lanes =
+        std::ranges::min(targets(), {}, [](const Target& target) { return target.kernels.lanes; }).kernels.lanes;
     // A group that fills a vector needs no copy of its inputs for each lane.
-    return problem.batch > 1 && (problem.n < targets().front().kernels.lanes || problem.conv.channels < 4);
+    return problem.batch > 1 && (problem.n < fewest_lanes || problem.conv.channels < 4);
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
@@ -258,10 +267,15 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     const Kernels& kernels = blocked_target_for(problem).kernels;
     if (prefers_stream(problem, kernels)) return false;
-    if (kernels.mma.is_amx) return problem.n < kAmxSide / 2;
+    if (kernels.mma.is_amx) return problem.n <= kAmxSide / 2;
     const int64_t pixels =
         problem.batch_invariant ? int64_t{problem.conv.out_height} * problem.conv.out_width : problem.m;
     return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels >= 256);
+  }
+
+  /// Groups share a patch, and store their own results, only if they fill whole vectors.
+  [[nodiscard]] bool suits(const Target& target, const GemmProblem& problem) const override {
+    return problem.batch == 1 || problem.n >= target.kernels.lanes;
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {

@@ -61,7 +61,7 @@ TEST_P(Amx, TakesEveryLayoutAndEpilogue) {
 
 TEST_P(Amx, ReadsAlignedTilesWhereTheyLie) {
   // Dense rows of whole cache lines are aligned, because a tensor ends where a page does.
-  for (const auto [m, n, k] : {model::Extents{16, 80, 1088}, {70, 32, 128}}) {
+  for (const auto [m, n, k] : {model::Extents{16, 80, 1088}, {70, 32, 128}, {96, 70, 576}}) {
     model::Random random(k);
     const model::Tensor a = model::Tensor({}, DType::bf16, {m, k}).fill(random, 4);
     const model::Tensor w = model::Tensor({}, DType::bf16, {n, k}).fill(random, 4);

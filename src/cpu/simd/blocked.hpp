@@ -112,8 +112,7 @@ class BlockedTile {
     const int64_t next = k + block_depth_;
     const int of_strip = ceil_div(Op::kStrip, panels);
     const int of_panel = next < k_ ? ceil_div(kPanelLines, strips) : 0;
-    // A copy is aligned and fills L1's sets evenly, which pays if several panels read it.
-    Strip strip = panels == 1 ? broadcast_.tiles_in_place(line, lines, k, depth_at(k)) : Strip{};
+    Strip strip = broadcast_.tiles_in_place(line, lines, k, depth_at(k));
     if (strip.words == nullptr) strip = strip_of(broadcast_, line, lines, k);
     TileProduct product{.strip = strip,
                         .words = words_at(k),

@@ -83,48 +83,57 @@ TW_SIMD_INLINE void widen_lines(const uint8_t* from, int64_t spacing, int lines,
   }
 }
 
-/// Part of a few rows of the im2col matrix, straight from the image. Taps that touch in memory are copied as one run.
+/// Part of the im2col rows of some neighbouring pixels of one line, straight from the image. Taps that touch in memory
+/// are copied as one run.
 template <DType Type>
-void gather_patches(const ConvGeometry conv, const uint8_t* image, int64_t row, int rows, int64_t k, int count,
-                    float* to, int pitch) {
-  im2col::Anchor anchors[2 * kAmxSide];
-  anchors[0] = im2col::anchor_of(conv, row);
-  for (int i = 1; i < rows; ++i) anchors[i] = next_anchor(conv, anchors[i - 1], row + i);
-  const bool in_one_line = anchors[0].x + ((rows - 1) * int64_t{conv.stride_w}) <= last_anchor_x(conv);
+TW_SIMD_INLINE void gather_line(const ConvGeometry& conv, const uint8_t* image, im2col::Anchor anchor, int rows,
+                                im2col::Tap tap, int count, float* to, int pitch) {
   const bool touching = taps_touch(conv);
-  im2col::Tap tap = im2col::tap_of(conv, k);
+  const int64_t spacing = conv.stride_w * conv.pixel_stride;
   for (int done = 0; done < count;) {
     const int64_t taps = touching ? conv.filter_width - tap.s : 1;
     const auto run = static_cast<int>(lesser<int64_t>(count - done, (taps * conv.channels) - tap.c));
-    const int64_t offset = im2col::offset_of(conv, tap);
-    const int64_t left = anchors[0].x + (tap.s * conv.dilation_w);
-    // A short run is read as a whole vector if the image's line goes on that far. Later runs overwrite the excess.
-    const int64_t pixels_left = conv.width - left - ((rows - 1) * int64_t{conv.stride_w});
-    const int64_t room = ((pixels_left - 1) * conv.pixel_stride) + conv.channels - tap.c;
-    const bool fills_vector = run >= kLanes || (done + kLanes <= pitch && room >= kLanes);
-    const bool inside =
-        in_one_line && fills_vector && im2col::on_a_line(conv, anchors[0], tap) && left >= 0 && pixels_left >= taps;
-    if (inside) {
-      widen_lines<Type>(address(image, Type, anchors[0].offset + offset), conv.stride_w * conv.pixel_stride, rows,
-                        greater(run, kLanes), to + done, pitch);
+    const int64_t offset = anchor.offset + im2col::offset_of(conv, tap);
+    const int64_t left = anchor.x + (tap.s * conv.dilation_w);
+    const bool on_a_line = im2col::on_a_line(conv, anchor, tap);
+    // Rows [first, last) meet no padding. A short run is read as a whole vector if the image's line goes on that far.
+    // Later runs overwrite the excess.
+    int first = 0;
+    int last = on_a_line && (run >= kLanes || done + kLanes <= pitch) ? rows : 0;
+    while (first < last && left + (first * int64_t{conv.stride_w}) < 0) ++first;
+    for (; first < last; --last) {
+      const int64_t pixels_left = conv.width - left - ((last - 1) * int64_t{conv.stride_w});
+      if (pixels_left >= taps && ((pixels_left - 1) * conv.pixel_stride) + conv.channels - tap.c >= kLanes) break;
     }
-    for (int i = 0; i < rows && !inside; ++i) {
-      const int64_t x = anchors[i].x + (tap.s * conv.dilation_w);
-      int64_t begin = 0;
-      int64_t end = im2col::on_a_line(conv, anchors[i], tap) ? run : 0;
-      float* target = to + (i * pitch) + done;
-      if (end == 0 || x < 0 || x + taps > conv.width) {
-        begin = greater<int64_t>(0, (-x * conv.channels) - tap.c);
-        end = lesser(end, ((conv.width - x) * conv.channels) - tap.c);
-        fill(target, run, 0.0F);
-        if (begin >= end) continue;
-      }
-      widen_as<Type>(address(image, Type, anchors[i].offset + offset + begin), 1, static_cast<int>(end - begin),
-                     target + begin);
+    if (first < last) {
+      widen_lines<Type>(address(image, Type, offset + (first * spacing)), spacing, last - first, greater(run, kLanes),
+                        to + (first * pitch) + done, pitch);
+    }
+    for (int i = first == 0 ? last : 0; i < rows; i = i + 1 == first ? last : i + 1) {
+      const int64_t x = left + (i * int64_t{conv.stride_w});
+      const int64_t begin = greater<int64_t>(0, (-x * conv.channels) - tap.c);
+      const int64_t end = lesser<int64_t>(on_a_line ? run : 0, ((conv.width - x) * conv.channels) - tap.c);
+      float* const target = to + (i * pitch) + done;
+      if (end - begin < run) fill(target, run, 0.0F);
+      if (begin < end)
+        widen_as<Type>(address(image, Type, offset + (i * spacing) + begin), 1, static_cast<int>(end - begin),
+                       target + begin);
     }
     done += run;
     tap.c = 0;
     if (touching || ++tap.s == conv.filter_width) tap = im2col::next_filter_row(conv, tap);
+  }
+}
+
+/// Part of a few rows of the im2col matrix. The geometry is a copy, which the stores cannot alias.
+template <DType Type>
+void gather_patches(const ConvGeometry conv, const uint8_t* image, int64_t row, int rows, int64_t k, int count,
+                    float* to, int pitch) {
+  const im2col::Tap tap = im2col::tap_of(conv, k);
+  for (int i = 0, pixels = 0; i < rows; i += pixels) {
+    const im2col::Anchor anchor = im2col::anchor_of(conv, row + i);
+    pixels = lesser(rows - i, ((last_anchor_x(conv) - anchor.x) / conv.stride_w) + 1);
+    gather_line<Type>(conv, image, anchor, pixels, tap, count, to + (i * pitch), pitch);
   }
 }
 
