@@ -223,6 +223,9 @@ class Depthwise {
   /// Where each tap finds the inputs of a few pixels: in the image, or in a line of zeros.
   using Inputs = const float* [kMaxDepthwiseTaps][kRunInPlace];
 
+  /// One row of `Inputs`. Some may lie outside the image at first, so they are integers.
+  using Addresses = uintptr_t __attribute__((vector_size(kRunInPlace * sizeof(uintptr_t))));
+
   void run_in_place(int64_t first, int64_t last) const {
     const auto tap_count = static_cast<int>(problem_.k);
     im2col::Tap taps[kMaxDepthwiseTaps];
@@ -239,14 +242,18 @@ class Depthwise {
     Inputs inputs;
     im2col::Anchor anchor = im2col::anchor_of(conv_, first);
     for (int64_t pixel = first; pixel < last; pixel += kRunInPlace) {
+      im2col::Anchor anchors[kRunInPlace];
+      Addresses starts{};
       for (int i = 0; i < kRunInPlace; ++i, anchor = next_anchor(conv_, anchor, pixel + i)) {
-        if (im2col::in_image(conv_, anchor, taps[0]) && im2col::in_image(conv_, anchor, taps[tap_count - 1])) {
-          for (int k = 0; k < tap_count; ++k) inputs[k][i] = image + (anchor.offset + offsets[k]);
+        anchors[i] = anchor;
+        starts[i] = reinterpret_cast<uintptr_t>(image) + (anchor.offset * sizeof(float));
+      }
+      for (int k = 0; k < tap_count; ++k) store(starts + (offsets[k] * sizeof(float)), inputs[k]);
+      for (int i = 0; i < kRunInPlace; ++i) {
+        if (im2col::in_image(conv_, anchors[i], taps[0]) && im2col::in_image(conv_, anchors[i], taps[tap_count - 1]))
           continue;
-        }
         for (int k = 0; k < tap_count; ++k) {
-          inputs[k][i] =
-              im2col::in_image(conv_, anchor, taps[k]) ? image + (anchor.offset + offsets[k]) : scratch_.strip;
+          if (!im2col::in_image(conv_, anchors[i], taps[k])) inputs[k][i] = scratch_.strip;
         }
       }
       const auto pixels = static_cast<int>(lesser<int64_t>(kRunInPlace, last - pixel));
