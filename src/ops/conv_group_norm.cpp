@@ -53,7 +53,8 @@ class ConvNormWork final : public Work {
     const TensorView& out = conv.out;
     norm_.batch = out.shape[0];
     norm_.pixels = extent_of(out, Convolution::kDepth, out.rank);
-    norm_.x = norm_.out = {out.data, out.strides[0], *collapse(out, Convolution::kDepth, out.rank), 1, out.dtype};
+    const int64_t pixel_stride = collapse(out, Convolution::kDepth, out.rank).value_or(0);
+    norm_.x = norm_.out = {out.data, out.strides[0], pixel_stride, 1, out.dtype};
     for (int64_t image = 0; image < norm_.batch; ++image)
       products_.emplace_back(product_of_image(conv, image, any_parts()), target(), "");
   }
