@@ -60,15 +60,11 @@ MODELS = {
 @torch.no_grad()
 @pytest.mark.parametrize(("weights", "tolerance"), [(None, 1e-4), ("int8", 0.03), ("nvfp4", 0.3)])
 @pytest.mark.parametrize("name", MODELS)
-def test_every_layer_is_replaced_and_the_result_stays(device, name, weights, tolerance, monkeypatch):
+def test_every_layer_is_replaced_and_the_result_stays(device, name, weights, tolerance):
     with torch.device(device):
         model, run = MODELS[name]()
     model.eval()
     expected = run()
-    if device == "cuda":  # There, dense fp32 layers run on our kernels only as TF32.
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-        tolerance = max(tolerance, 0.01)
     tw.accelerate(model.cpu(), weights, verbose=False).to(device)
     assert not [layer for layer in model.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
     assert (run() - expected).norm() < tolerance * expected.norm()

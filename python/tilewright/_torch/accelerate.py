@@ -177,7 +177,7 @@ def _convert_experts(module: Any, weights: str | None, selection: Selection) -> 
                 experts.replace(module)
     format, stack = layers.format_of(module), getattr(module, names[0])
     device = torch.device(hook.execution_device) if hook else stack.device
-    if format is None and routes.precision(device, stack.dtype, False) is None:
+    if format is None and not routes.takes_experts(device, stack.dtype):
         return f"left (no tuned route for {stack.dtype} on {device}{''.join(notes)})"
     _align(module)
     experts.replace(module)

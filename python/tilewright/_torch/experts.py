@@ -39,8 +39,7 @@ class Experts(nn.Module):
             if not layers.is_recorded(*operands, residual):
                 return run_quantized_moe(*operands, self.activation, self.is_transposed, residual)
             return _plus(residual, quantized_moe(*operands, self.activation, self.is_transposed))
-        precision = routes.precision_of(x)
-        if precision is None:
+        if not routes.takes_experts(x.device, routes.dtype_of_call(x)):
             return _plus(residual, super().forward(x, top_k_index, top_k_weights))
         return tw.moe(
             x,
@@ -52,7 +51,6 @@ class Experts(nn.Module):
             down_bias=down_bias,
             residual=residual,
             out_dtype=x.dtype,
-            precision=precision,
         )
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:

@@ -55,6 +55,12 @@ def precision(device: torch.device, dtype: torch.dtype, convolution: bool) -> st
     return "fast" if _allows_tf32(convolution) else "full"
 
 
+@torch.compiler.assume_constant_result
+def takes_experts(device: torch.device, dtype: torch.dtype) -> bool:
+    """Not even Hopper has a tuned route for a dense stack of fp32."""
+    return precision(device, dtype, False) is not None and (device.type != "cuda" or dtype != torch.float32)
+
+
 def dtype_of_call(x: Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
