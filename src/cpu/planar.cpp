@@ -13,7 +13,7 @@ constexpr int kMostCols = 256;
 constexpr int kLeastCols = 16;
 
 /// A patch of this size stays in L2. One of the least tile may be larger.
-constexpr int64_t kUsualPatchWords = 32 * 1024;
+constexpr int64_t kUsualPatchWords = 48 * 1024;
 
 PlanarConv::Axis axis_of(const Convolution& conv, int axis) {
   const auto& [stride, before, dilation] = conv.axes[axis - Convolution::kDepth];
