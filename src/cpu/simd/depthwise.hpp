@@ -248,7 +248,7 @@ class Depthwise {
         anchors[i] = anchor;
         starts[i] = reinterpret_cast<uintptr_t>(image) + (anchor.offset * sizeof(float));
       }
-      for (int k = 0; k < tap_count; ++k) store(starts + (offsets[k] * sizeof(float)), inputs[k]);
+      for (int k = 0; k < tap_count; ++k) store(starts + (offsets[k] * sizeof(float)), static_cast<void*>(inputs[k]));
       for (int i = 0; i < kRunInPlace; ++i) {
         if (im2col::in_image(conv_, anchors[i], taps[0]) && im2col::in_image(conv_, anchors[i], taps[tap_count - 1]))
           continue;
