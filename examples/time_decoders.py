@@ -1,4 +1,4 @@
-"""Times an image and a video decoder with random weights at growing sizes, before and after `accelerate(fuse=True)`.
+"""Times an image and a video decoder with random weights at two sizes, before and after `accelerate(fuse=True)`.
 
 They have the shapes of FLUX's and of Wan 2.1's. It needs no network. On a GPU it gives peak memory, without weights.
 """
@@ -14,8 +14,8 @@ import torch
 import tilewright as tw
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--sizes", nargs="*", type=int, default=[1024, 2048, 3264], help="of the square images")
-parser.add_argument("--frames", nargs="*", type=int, default=[9, 33, 93], help="of the videos: 4 n + 1")
+parser.add_argument("--sizes", nargs="*", type=int, default=[1024, 3264], help="of the square images")
+parser.add_argument("--frames", nargs="*", type=int, default=[9, 93], help="of the videos: 4 n + 1")
 parser.add_argument("--video-size", nargs=2, type=int, default=[480, 832], metavar=("HEIGHT", "WIDTH"))
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
