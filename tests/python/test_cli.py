@@ -19,7 +19,7 @@ TINY = {
     "B,C,SIZE,FILTERS,TAPS,STRIDE": "1,8,9,8,3,2",
     "CHANNELS,TOKENS,SEQUENCES": "16,40,3",
     "B,CHANNELS": "2,16",
-    "C,SIZE": "16,9",
+    "C,SIZE": "32,9",
     "C,FRAMES,H,W,FILTERS": "8,2,5,6,16",
     "B,C,SIZE": "2,64,5",
 }

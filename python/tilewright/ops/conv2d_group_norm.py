@@ -12,7 +12,7 @@ from tilewright.ops import _conv, group_norm
 from tilewright.ops._conv import Integers, channels_last
 from tilewright.ops._definition import Check, Op, Operator, torch_must_see
 from tilewright.ops._gemm import ACTIVATION_SLACK, OPTIONS
-from tilewright.ops._inputs import FLOATS, integers, normal
+from tilewright.ops._inputs import FLOATS, integers, normal, poison
 from tilewright.ops.conv2d import conv2d
 
 
@@ -89,7 +89,8 @@ def _checks() -> Iterator[Check]:
         norm = {"norm_weight": normal(40, dtype=dtype), "norm_bias": normal(40, dtype=dtype), "activation": "silu"}
         yield Check(dtype, layer | norm, ACTIVATION_SLACK)
         channels_first = {"x": x.contiguous(), "weight": weight.contiguous(), "stride": 2, "norm_groups": 8}
-        yield Check(f"{dtype} channels-first", layer | channels_first, ACTIVATION_SLACK)
+        out = {"out": poison(dtype, 2, 40, 8, 9)}
+        yield Check(f"{dtype} channels-first", layer | channels_first | out, ACTIVATION_SLACK)
 
 
 def _case(channels: int, size: int) -> Case:
