@@ -49,7 +49,8 @@ template <int Type>
 TW_HIP_KERNEL(rows::kThreads)
 rms_norm_kernel(Argument /*argument*/) {
   __attribute__((shared)) rows::Sums sums;
-  rows::rms_norm<Gpu, static_cast<DType>(Type)>(argument<rows::NormParams>(), Gpu::thread_id(), &sums);
+  rows::rms_norm<Gpu, static_cast<DType>(Type), rows::kHeld, rows::kInFlightOnAmd>(argument<rows::NormParams>(),
+                                                                                   Gpu::thread_id(), &sums);
 }
 
 template <int Type>

@@ -22,7 +22,8 @@ void run_teams(void (*body)(const Params&, ThreadId, Scratch*), const Params& pa
 }
 
 void normalize(const rows::NormParams& params, const LaunchContext& /*context*/) {
-  run_teams(visit_float_type(params.x.dtype, [](auto type) { return &rows::rms_norm<Gpu, type.value>; }), params);
+  const auto kernel_of = [](auto type) { return &rows::rms_norm<Gpu, type.value, rows::kHeld, rows::kInFlightOnAmd>; };
+  run_teams(visit_float_type(params.x.dtype, kernel_of), params);
 }
 
 void rotate(const rows::RotaryParams& params, const LaunchContext& /*context*/) {

@@ -9,6 +9,10 @@ namespace tilewright::rows {
 /// A thread keeps this many chunks. The rest of a longer row is read again, from the cache.
 TW_CONSTANT int kHeld = 4;
 
+/// Each strided element in flight has offsets of its own, and on AMD those of more than two spill scalar registers.
+TW_CONSTANT int kInFlight = 8;
+TW_CONSTANT int kInFlightOnAmd = 2;
+
 struct NormParams {
   MatrixRef x, residual, out, sum;
   VectorRef weight;
@@ -107,9 +111,10 @@ TW_DEVICE void normalize_chunks(const TW_THREAD NormParams& params, NormChunks<T
   for (int chunk = beyond; chunk < chunks; chunk += member.threads) row.store(params, chunk, row.load(chunk), factor);
 }
 
-/// A thread's elements of a row that may have any type and stride. Several are in flight at once.
+/// A thread's elements of a row that may have any type and stride. Count of them are in flight at once.
+template <int Count>
 struct NormElements {
-  TW_STATIC int kCount = 8;
+  TW_STATIC int kCount = Count;
   using Floats = Array<float, kCount>;
 
   int first, step, count;
@@ -133,9 +138,9 @@ struct NormElements {
   }
 };
 
-template <class Gpu>
+template <class Gpu, class Elements>
 TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, ThreadId id, TW_SHARED Sums* sums) {
-  constexpr int kCount = NormElements::kCount;
+  constexpr int kCount = Elements::kCount;
   if (params.interleaves_rows) {
     const auto teams = static_cast<uint32_t>(kThreads >> params.teams.thread_bits);
     id.local = ((id.local % teams) << params.teams.thread_bits) + (id.local / teams);
@@ -147,8 +152,8 @@ TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, ThreadId i
   float squares = 0;
   TW_NO_UNROLL
   for (int done = 0; done < own; done += kCount) {
-    const NormElements elements{member.place + (done * member.threads), member.threads, lesser(own - done, kCount)};
-    const NormElements::Floats h = elements.sums(rows);
+    const Elements elements{member.place + (done * member.threads), member.threads, lesser(own - done, kCount)};
+    const typename Elements::Floats h = elements.sums(rows);
     float run = 0;
     TW_UNROLL
     for (int i = 0; i < kCount; ++i) run = fused_multiply_add(h[i], h[i], run);
@@ -158,10 +163,10 @@ TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, ThreadId i
       inverse_rms(sum_of_team<Gpu>(squares, id, member.threads, sums), static_cast<float>(params.cols), params.eps);
   TW_NO_UNROLL
   for (int done = 0; done < own; done += kCount) {
-    const NormElements elements{member.place + (done * member.threads), member.threads, lesser(own - done, kCount)};
-    NormElements::Floats values = elements.sums(rows);
+    const Elements elements{member.place + (done * member.threads), member.threads, lesser(own - done, kCount)};
+    typename Elements::Floats values = elements.sums(rows);
     if (rows.sum.data != nullptr) elements.store(rows.sum, values);
-    const NormElements::Floats weight = elements.load(rows.weight);
+    const typename Elements::Floats weight = elements.load(rows.weight);
     TW_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = values[i] * factor * (params.weight_offset + weight[i]);
     visit(params.activation, ActivateAll<kCount, false>{values.items});
@@ -170,9 +175,9 @@ TW_DEVICE void normalize_elements(const TW_THREAD NormParams& params, ThreadId i
 }
 
 /// With fewer than kHeld, the rows must be in chunks.
-template <class Gpu, DType Type, int Held = kHeld>
+template <class Gpu, DType Type, int Held = kHeld, int InFlight = kInFlight>
 TW_DEVICE void rms_norm(const TW_THREAD NormParams& params, ThreadId id, TW_SHARED Sums* sums) {
-  if (Held == kHeld && !params.in_chunks) return normalize_elements<Gpu>(params, id, sums);
+  if (Held == kHeld && !params.in_chunks) return normalize_elements<Gpu, NormElements<InFlight>>(params, id, sums);
   const Member member = member_of(params.teams, id);
   const NormChunks<Type> row{rows_of(params, member)};
   Gpu::pdl_wait();
