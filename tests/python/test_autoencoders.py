@@ -180,7 +180,7 @@ def test_other_settings_and_skipped_blocks(capsys):
     model = tw.accelerate(copy.deepcopy(stock), skip=["up_blocks.1"], fuse=True)
     assert distance(model.decode(latents).sample, stock.decode(latents).sample) < 2e-5
     report = capsys.readouterr().err
-    assert "fused (activations; residual)" in report
+    assert "fused (activations; statistics; residual)" in report
     assert "not fused (in skip): decoder.up_blocks.1" in report
 
 

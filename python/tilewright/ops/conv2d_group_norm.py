@@ -91,6 +91,8 @@ def _checks() -> Iterator[Check]:
         channels_first = {"x": x.contiguous(), "weight": weight.contiguous(), "stride": 2, "norm_groups": 8}
         out = {"out": poison(dtype, 2, 40, 8, 9)}
         yield Check(f"{dtype} channels-first", layer | channels_first | out, ACTIVATION_SLACK)
+        grouped = {"weight": weight[:, :4], "dilation": 2, "groups": 2, "eps": 1e4, "precision": "fast"}
+        yield Check(f"{dtype} in groups", layer | grouped, ACTIVATION_SLACK)
 
 
 def _case(channels: int, size: int) -> Case:
