@@ -6,8 +6,7 @@
 namespace tilewright::cpu {
 namespace {
 
-constexpr int kHeight = Convolution::kDepth + 1;
-constexpr int kWidth = Convolution::kDepth + 2;
+constexpr int kHeight = Convolution::kHeight, kWidth = Convolution::kWidth;
 constexpr int kMostHalo = 16;
 constexpr int kMostCols = 256;
 constexpr int kLeastCols = 16;
@@ -16,7 +15,7 @@ constexpr int kLeastCols = 16;
 constexpr int64_t kUsualPatchWords = 48 * 1024;
 
 PlanarConv::Axis axis_of(const Convolution& conv, int axis) {
-  const auto& [stride, before, dilation] = conv.axes[axis - Convolution::kDepth];
+  const auto& [stride, before, dilation] = conv.along(axis);
   const int64_t reach = (conv.weight.shape[axis] - 1) * dilation;
   return {.extent = conv.image.shape[axis],
           .outputs = conv.out.shape[axis],
@@ -80,14 +79,14 @@ PlanarConv::PlanarConv(const Convolution& convolution)
   for (int64_t channel = 0; channel < planes; ++channel) {
     for (int64_t r = 0; r < conv.weight.shape[kHeight]; ++r) {
       for (int64_t s = 0; s < conv.weight.shape[kWidth]; ++s) {
-        const int64_t down = r * conv.axes[1].dilation;
-        const int64_t right = s * conv.axes[2].dilation;
+        const int64_t down = r * conv.along(kHeight).dilation;
+        const int64_t right = s * conv.along(kWidth).dilation;
         const int64_t index = (((channel * y.phases) + (down % y.stride)) * x.phases) + (right % x.stride);
         offsets.push_back(static_cast<int>((index * plane()) + (down / y.stride * pitch()) + (right / x.stride)));
       }
     }
   }
-  if (conv.axes[1].dilation == 1 && conv.weight.shape[kHeight] > y.stride) link_chains();
+  if (conv.along(kHeight).dilation == 1 && conv.weight.shape[kHeight] > y.stride) link_chains();
 }
 
 void PlanarConv::link_chains() {
