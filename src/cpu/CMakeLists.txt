@@ -1,13 +1,15 @@
 target_sources(tilewright PRIVATE
   backend.cpp
+  conv_routes.cpp
   copy.cpp
   direct.cpp
   filter_blocks.cpp
   group_norm.cpp
+  line_routes.cpp
   loops.cpp
   pages.cpp
   planar.cpp
-  simd_routes.cpp
+  product_routes.cpp
   targets.cpp
   tasks.cpp
   tiling.cpp

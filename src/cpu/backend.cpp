@@ -12,7 +12,11 @@ namespace {
 
 RouteTable list_routes() {
   RouteTable table;
-  add_simd_routes(table);
+  if (!targets().empty()) {
+    add_conv_routes(table);
+    add_product_routes(table);
+    add_line_routes(table);
+  }
   table.add(loops_route());
   add_direct_routes(table);
   for (const Backend* backend : backends()) backend->add_host_routes(table);

@@ -38,8 +38,7 @@ void run_blocks_of_rows(int64_t blocks, int64_t rows, double cycles,
   });
 }
 
-void run_filter_blocks(const GemmProblem& problem, const Kernels& kernels, decltype(Kernels::patch) kernel,
-                       Scratch& (*scratch)()) {
+void run_filter_blocks(const GemmProblem& problem, const Kernels& kernels, decltype(Kernels::patch) kernel) {
   const int64_t most = most_filters(problem, kernels);
   const int64_t even = ceil_div(problem.n, ceil_div(problem.n, most));
   const int64_t filters = lesser(problem.n, round_up(even, kernels.lanes * kernels.panel_vectors));

@@ -12,7 +12,6 @@ void run_blocks_of_rows(int64_t blocks, int64_t rows, double cycles,
                         const std::function<void(int64_t, int64_t, int64_t)>& task);
 
 /// Runs `patch` or `shallow` on the whole problem.
-void run_filter_blocks(const GemmProblem& problem, const Kernels& kernels, decltype(Kernels::patch) kernel,
-                       Scratch& (*scratch)());
+void run_filter_blocks(const GemmProblem& problem, const Kernels& kernels, decltype(Kernels::patch) kernel);
 
 }  // namespace tilewright::cpu

@@ -45,7 +45,7 @@ void NormBlocks::finish(const GroupSums* parts, GroupTerms* terms) const {
   }
 }
 
-void NormBlocks::run(const Kernels& kernels, std::byte* workspace, Scratch& (*scratch)()) const {
+void NormBlocks::run(const Kernels& kernels, std::byte* workspace) const {
   auto* const sums = reinterpret_cast<GroupSums*>(workspace);
   auto* const terms = reinterpret_cast<GroupTerms*>(sums + (slabs_ * parts_ * groups_));
   const auto sum = [&](int64_t first, int64_t last) {

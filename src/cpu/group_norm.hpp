@@ -11,7 +11,7 @@ class NormBlocks {
   explicit NormBlocks(const GroupNormProblem& problem);
 
   [[nodiscard]] size_t workspace_bytes() const;
-  void run(const Kernels& kernels, std::byte* workspace, Scratch& (*scratch)()) const;
+  void run(const Kernels& kernels, std::byte* workspace) const;
 
  private:
   [[nodiscard]] NormBlock block(int64_t slab, int64_t part) const;

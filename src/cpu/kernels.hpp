@@ -44,6 +44,9 @@ struct alignas(64) Scratch {
   float turned[4 * (kMaxLines + kSlack)];
 };
 
+/// The calling thread's.
+Scratch& scratch();
+
 /// Tokens [first, last) of channels [channel, channel + channels), counted over all of a call's sequences.
 struct Conv1dTile {
   int64_t first, last, channel;

@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "cpu/kernels.hpp"
+
 namespace tilewright::cpu {
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -13,6 +15,16 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
   // This is only a hint, so failure is harmless.
   madvise(data, room / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
 #endif
+}
+
+Scratch& scratch() {
+  // On one huge page, the packed block spreads evenly over L2's sets.
+  struct alignas(kHugePageBytes) Page {
+    Page() { prefer_huge_pages(this, sizeof(Page)); }
+    Scratch scratch;
+  };
+  thread_local const auto page = std::make_unique<Page>();
+  return page->scratch;
 }
 
 }  // namespace tilewright::cpu

@@ -5,8 +5,11 @@
 
 namespace tilewright::cpu {
 
-/// Adds nothing on a processor that has none of the SIMD targets.
-void add_simd_routes(RouteTable& table);
+// These three need a SIMD target.
+void add_conv_routes(RouteTable& table);
+void add_product_routes(RouteTable& table);
+void add_line_routes(RouteTable& table);
+
 const GemmRoute& loops_route();
 void add_direct_routes(RouteTable& table);
 

@@ -161,16 +161,7 @@ class IndirectProduct {
       }
       const float* panel = product.panel;
       for (const int *tap = product.taps, *const last = tap + depth_; tap < last; ++tap, panel += Vectors * kLanes) {
-        const int64_t offset = *tap;
-        Floats weights[Vectors];
-        TW_UNROLL_ALL
-        for (int v = 0; v < Vectors; ++v) weights[v] = load(panel + (v * kLanes));
-        TW_UNROLL_ALL
-        for (int i = 0; i < Rows; ++i) {
-          const Floats value = splat(inputs[i][offset]);
-          TW_UNROLL_ALL
-          for (int v = 0; v < Vectors; ++v) accumulate(value, weights[v], acc[i][v]);
-        }
+        FloatOp::step(inputs, *tap, panel, acc);
       }
       store_rows(acc, end - first, sums, pitch, product.last_vector);
     }

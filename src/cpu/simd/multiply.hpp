@@ -42,14 +42,14 @@ struct OuterProduct {
   static constexpr int kStrip = 6;
   static constexpr int kWordsPerStep = 1;
 
-  template <int Vectors>
-  static TW_SIMD_INLINE void step(const float* const (&lines)[kStrip], int word, const float* panel,
-                                  Floats (&acc)[kStrip][Vectors]) {
+  template <int Rows, int Vectors>
+  static TW_SIMD_INLINE void step(const float* const (&lines)[Rows], int64_t word, const float* panel,
+                                  Floats (&acc)[Rows][Vectors]) {
     Floats packed[Vectors];
     TW_UNROLL_ALL
     for (int v = 0; v < Vectors; ++v) packed[v] = load(panel + (v * kLanes));
     TW_UNROLL_ALL
-    for (int i = 0; i < kStrip; ++i) {
+    for (int i = 0; i < Rows; ++i) {
       const Floats value = splat(lines[i][word]);
       TW_UNROLL_ALL
       for (int v = 0; v < Vectors; ++v) Accumulate(value, packed[v], acc[i][v]);
