@@ -10,6 +10,7 @@ target_sources(tilewright PRIVATE
   pages.cpp
   planar.cpp
   product_routes.cpp
+  small_planes.cpp
   targets.cpp
   tasks.cpp
   tiling.cpp

@@ -30,17 +30,38 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
     const int fewest_lanes =
         std::ranges::min(targets(), {}, [](const Target& target) { return target.kernels.lanes; }).kernels.lanes;
     // A group that fills a vector needs no copy of its inputs for each lane.
-    return problem.batch > 1 && (problem.n < fewest_lanes || problem.conv.channels < 4);
+    const Kernels& kernels = targets().front().kernels;
+    return problem.batch > 1 && (problem.n < fewest_lanes || problem.conv.channels < 4 ||
+                                 (problem.n < kernels.lanes && reads_in_place(problem, kernels)));
+  }
+
+  /// Floats that few taps share are not worth a patch, and nor are groups whose every input has several sums.
+  static bool reads_in_place(const GemmProblem& problem, const Kernels& kernels) {
+    const ConvGeometry& conv = problem.conv;
+    return problem.a.dtype == DType::f32 && conv.channels == problem.n && problem.n <= kernels.lanes &&
+           problem.batch * problem.n % kernels.lanes == 0 &&
+           (problem.n > 1 || problem.k <= 9 * int64_t{lesser(conv.stride_h, 8)} * conv.stride_w);
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    constexpr int64_t kWeightsInL1 = 5 * 1024;
+    constexpr int64_t kMostRows = 1 << 30;
     const int64_t outputs = problem.batch * problem.n;
-    const double cycles =
-        static_cast<double>(lesser<int64_t>(outputs, kDepthwiseOutputs) * (problem.k + 16)) / kernels.lanes;
-    run_blocks_of_rows(ceil_div(outputs, kDepthwiseOutputs), problem.m, cycles,
-                       [&](int64_t block, int64_t first, int64_t last) {
-                         kernels.depthwise(problem, block * kDepthwiseOutputs, first, last, scratch());
-                       });
+    const bool in_place = reads_in_place(problem, kernels);
+    const int64_t most = in_place ? std::clamp<int64_t>(kWeightsInL1 / problem.k / kMaxLanes * kMaxLanes,
+                                                        kMaxDepthwiseOutputs / 4, kMaxDepthwiseOutputs)
+                                  : kDepthwiseOutputs;
+    const int64_t cols = round_up(ceil_div(outputs, ceil_div(outputs, most)), kMaxLanes);
+    const double cycles = static_cast<double>(lesser(outputs, cols) * (problem.k + 16)) / kernels.lanes;
+    run_blocks_of_rows(ceil_div(outputs, cols), problem.m, cycles, [&](int64_t block, int64_t first, int64_t last) {
+      for (int64_t row = first; row < last; row += kMostRows) {
+        const Tile tile{.row = row,
+                        .col = block * cols,
+                        .rows = static_cast<int>(lesser(kMostRows, last - row)),
+                        .cols = static_cast<int>(lesser(cols, outputs - (block * cols)))};
+        (in_place ? kernels.depthwise_in_place : kernels.depthwise)(problem, tile, scratch());
+      }
+    });
   }
 };
 
@@ -53,9 +74,15 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem,
                                                  const DeviceFacts& /*device*/) const override {
-    return problem.is_conv && problem.k <= kMaxIndirectDepth
-               ? ""
-               : "it takes convolutions whose filters have at most 2048 weights";
+    const bool fits = std::ranges::any_of(targets(), [&](const Target& target) { return takes(target, problem); });
+    return fits ? "" : "it takes convolutions whose filters have at most 2048 weights, or in bf16 on AMX 8192";
+  }
+
+  [[nodiscard]] bool takes(const Target& target, const GemmProblem& problem) const override {
+    if (!problem.is_conv) return false;
+    if (!target.dot_type) return problem.k <= kMaxIndirectDepth;
+    return target.kernels.amx_patch != nullptr && problem.a.dtype == DType::bf16 && problem.k > 0 &&
+           amx_patch_steps(problem.conv) <= kMaxAmxPatchSteps;
   }
 
   /// `blocked` gathers each row of the im2col matrix, which only many or deep filters repay. But it packs the filters
@@ -63,19 +90,35 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& /*device*/) const override {
     const Kernels& kernels = blocked_target_for(problem).kernels;
     if (prefers_stream(problem, kernels)) return false;
+    const auto suits_amx = [&](const Target& target) {
+      return target.dot_type && takes(target, problem) && suits(target, problem);
+    };
+    if (std::ranges::any_of(targets(), suits_amx)) return true;
+    if (problem.k > kMaxIndirectDepth) return false;
     if (kernels.mma.is_amx) return problem.n <= kAmxSide / 2;
-    const int64_t pixels =
-        problem.batch_invariant ? int64_t{problem.conv.out_height} * problem.conv.out_width : problem.m;
-    return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels >= 256);
+    return problem.n <= 16 || problem.k <= 128 || (problem.k <= 640 && pixels_of(problem) >= 256);
   }
 
-  /// Groups share a patch, and store their own results, only if they fill whole vectors.
+  static int64_t pixels_of(const GemmProblem& problem) {
+    return problem.batch_invariant ? int64_t{problem.conv.out_height} * problem.conv.out_width : problem.m;
+  }
+
+  /// AMX needs taps that share their inputs, and enough channels, filters and pixels for its tiles. On vectors, groups
+  /// share a patch, and store their own results, only if they fill whole ones.
   [[nodiscard]] bool suits(const Target& target, const GemmProblem& problem) const override {
-    return problem.batch == 1 || problem.n >= target.kernels.lanes;
+    if (!target.dot_type) return problem.batch == 1 || problem.n >= target.kernels.lanes;
+    const ConvGeometry& conv = problem.conv;
+    return problem.k > conv.channels && conv.channels >= kAmxChannels / 2 && problem.n > kAmxSide / 2 &&
+           conv.out_height * int64_t{conv.out_width} >= 2 * kAmxSide &&
+           pixels_of(problem) >= lesser<int64_t>(problem.n, 256);
   }
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
-    run_filter_blocks(problem, kernels, kernels.patch);
+    if (kernels.amx_patch == nullptr) return run_filter_blocks(problem, kernels, kernels.patch);
+    const int threads = threads_for_product(problem, kernels);
+    const Tiling tiling = amx_patch_tiling(problem, threads);
+    run_tasks(tiling.count(problem), threads,
+              [&](int64_t index) { kernels.amx_patch(problem, tiling.tile(problem, index), scratch()); });
   }
 };
 
@@ -97,11 +140,19 @@ class PlanarRoute final : public SimdRoute<Convolution> {
     const int last = conv.out.rank - 1;
     const int64_t depth = conv.weight.elements() / conv.weight.shape[0];
     const int64_t row = conv.out.shape[last] * (depth == conv.weight.shape[1] ? conv.out.shape[last - 1] : 1);
-    return conv.image.strides[last] == 1 && conv.out.strides[last] == 1 && row > targets().front().kernels.lanes &&
+    if (conv.image.strides[last] != 1 || conv.out.strides[last] != 1) return false;
+    if (SmallPlanes::takes(conv)) return true;
+    return row > targets().front().kernels.lanes &&
            depth * conv.problem.n <= kMostProductsPerElement * (conv.weight.shape[1] + conv.problem.n);
   }
 
   void run(const Convolution& conv, const Kernels& kernels, const LaunchContext& /*context*/) const override {
+    if (SmallPlanes::takes(conv)) {
+      const SmallPlanes plan(conv);
+      return run_ranges(plan.problem.batch * ceil_div(plan.problem.m, kernels.lanes),
+                        static_cast<double>(std::ssize(plan.outputs) * (plan.problem.k + 16)),
+                        [&](int64_t first, int64_t last) { kernels.small_planes(plan, first, last, scratch()); });
+    }
     const PlanarConv plan(conv);
     const auto products =
         static_cast<double>(conv.problem.n * (std::ssize(plan.offsets) + 8) * plan.y.tile * plan.pitch());

@@ -3,6 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cpu/planar.hpp"
+#include "cpu/small_planes.hpp"
 #include "kernels/group_norm/params.hpp"
 #include "kernels/rows/params.hpp"
 
@@ -56,10 +57,19 @@ struct Conv1dTile {
 inline constexpr int kMaxConv1dChannels = 4096;
 
 inline constexpr int kMaxDepthwiseTaps = 128;
-inline constexpr int kMaxDepthwiseFilters = 8;  ///< A group has at most this many.
-inline constexpr int kDepthwiseOutputs = 128;   ///< One call of the kernel has this many output channels, or the rest.
+inline constexpr int kMaxDepthwiseFilters = 8;    ///< A group has at most this many.
+inline constexpr int kDepthwiseOutputs = 128;     ///< A tile has at most this many output channels.
+inline constexpr int kMaxDepthwiseOutputs = 256;  ///< One that reads its inputs in place may have this many.
 
 inline constexpr int kMaxIndirectDepth = 2048;  ///< This bounds k times the groups of a block.
+
+/// On AMX, a step of `patch` takes this many channels of one tap, and a filter has at most this many steps.
+inline constexpr int kAmxChannels = 2 * kAmxSide;
+inline constexpr int kMaxAmxPatchSteps = 256;
+
+inline int64_t amx_patch_steps(const ConvGeometry& conv) {
+  return int64_t{conv.filter_depth} * conv.filter_height * conv.filter_width * ceil_div(conv.channels, kAmxChannels);
+}
 
 /// The same filters of some groups of a convolution, or weight rows of one batch entry. If there are several groups,
 /// the filters are all of them, and fill whole vectors.
@@ -124,10 +134,14 @@ struct Kernels {
   int panel_vectors;  ///< The microkernel is this many vectors wide.
   void (*blocked)(const GemmProblem&, const Tile&, bool packs_weights, Scratch&);
   void (*stream)(const GemmProblem&, const Tile&, Scratch&);
-  void (*depthwise)(const GemmProblem&, int64_t first_output, int64_t first_pixel, int64_t last_pixel, Scratch&);
+  /// In these two, a tile's columns count the outputs of all groups.
+  void (*depthwise)(const GemmProblem&, const Tile&, Scratch&);
+  void (*depthwise_in_place)(const GemmProblem&, const Tile&, Scratch&);
+  void (*amx_patch)(const GemmProblem&, const Tile&, Scratch&);  ///< Only AMX's bf16 target has it.
   void (*patch)(const GemmProblem&, const FilterBlock&, int64_t first_pixel, int64_t last_pixel, Scratch&);
   void (*shallow)(const GemmProblem&, const FilterBlock&, int64_t first_row, int64_t last_row, Scratch&);
   void (*planar)(const PlanarConv&, int64_t first_tile, int64_t last_tile, Scratch&);
+  void (*small_planes)(const SmallPlanes&, int64_t first_block, int64_t last_block, Scratch&);
   void (*conv1d)(const Conv1dParams&, const Conv1dTile&, Scratch&);
   void (*conv1d_states)(const Conv1dParams&, int64_t channel, int channels, Scratch&);
   void (*quantize_row)(const QuantizeRowsProblem&, int64_t row, Scratch&);
@@ -142,6 +156,7 @@ struct Kernels {
 struct InstructionSet {
   Kernels kernels;
   decltype(Kernels::blocked) blocked_int8_dot, blocked_int8_matrix, blocked_bf16_dot, blocked_bf16_matrix;
+  decltype(Kernels::amx_patch) amx_patch;
 };
 
 // Only those of the build's architecture exist.

@@ -36,7 +36,8 @@ std::vector<Target> find_targets() {
       __builtin_cpu_supports("avx512bw")) {
     const InstructionSet& set = avx512::instruction_set;
     const AmxSupport amx = amx_support();
-    if (amx.bf16) found.push_back(amx_target("amx_bf16", set.kernels, DType::bf16, set.blocked_bf16_matrix));
+    if (amx.bf16)
+      found.push_back(amx_target("amx_bf16", set.kernels, DType::bf16, set.blocked_bf16_matrix, set.amx_patch));
     if (amx.int8) found.push_back(amx_target("amx_int8", set.kernels, DType::i8, set.blocked_int8_matrix));
     if (__builtin_cpu_supports("avx512vnni")) found.push_back(with_dot_product("avx512_vnni", set, DType::i8));
     found.push_back({"avx512", set.kernels});
@@ -96,11 +97,13 @@ std::span<const Target> targets() { return all_targets(); }
 
 void add_target(const Target& target) { all_targets().push_back(target); }
 
-Target amx_target(std::string_view name, const Kernels& kernels, DType type, decltype(Kernels::blocked) blocked) {
+Target amx_target(std::string_view name, const Kernels& kernels, DType type, decltype(Kernels::blocked) blocked,
+                  decltype(Kernels::amx_patch) patch) {
   Target target{name, kernels, type};
   target.kernels.lanes = kAmxSide;
   target.kernels.panel_vectors = 2;
   target.kernels.blocked = blocked;
+  target.kernels.amx_patch = patch;
   // An instruction multiplies 16 x 16 words by 16 rows in 16 cycles.
   target.kernels.mma = {
       .strip_lines = 2 * kAmxSide, .per_word = 4 / size_of(type), .vectors_per_cycle = 16, .is_amx = true};

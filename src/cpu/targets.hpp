@@ -18,8 +18,9 @@ struct Target {
 /// The best come first. There are none in a build without SIMD, or on an x86 processor without AVX2.
 std::span<const Target> targets();
 
-/// `kernels` with an AMX op's blocked kernel.
-Target amx_target(std::string_view name, const Kernels& kernels, DType type, decltype(Kernels::blocked) blocked);
+/// `kernels` with an AMX op's kernels.
+Target amx_target(std::string_view name, const Kernels& kernels, DType type, decltype(Kernels::blocked) blocked,
+                  decltype(Kernels::amx_patch) patch = nullptr);
 
 /// Offers one more target, such as a model of instructions that the processor lacks, after all others. It must come
 /// before any call is planned.

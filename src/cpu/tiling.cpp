@@ -18,6 +18,11 @@ Side side_of(int64_t extent, int lines_each, const MatrixRef& matrix, bool conti
   return {extent, lines_each, lines_each == 1 ? 0.5 : 3.0, matrix.dtype == DType::f32 ? 0.8 : 2.5};
 }
 
+/// Threads never run quite level, so part of a task is spent waiting for the last.
+double rounds_of(int64_t tasks, int threads) {
+  return static_cast<double>(ceil_div(tasks, threads)) + (threads > 1 ? 0.25 : 0.0);
+}
+
 struct Cut {
   int packed = 0, broadcast = 0;
   double cycles = std::numeric_limits<double>::infinity();
@@ -45,9 +50,7 @@ Cut best_cut(const GemmProblem& problem, Side packed, Side broadcast, const Kern
       const double multiply = lines * greater(wide / kernels.lanes, 1.6) / mma.vectors_per_cycle;
       const double task = (depth * (multiply + (wide * packed.to_pack) + (lines * broadcast.to_broadcast))) +
                           (lines * wide * cycles_per_sum);
-      // Threads never run quite level, so part of a task is spent waiting for the last.
-      const double rounds = static_cast<double>(ceil_div(across * ceil_div(broadcast.extent, height), threads)) +
-                            (threads > 1 ? 0.25 : 0.0);
+      const double rounds = rounds_of(across * ceil_div(broadcast.extent, height), threads);
       if (rounds * task < best.cycles) best = {static_cast<int>(width), static_cast<int>(height), rounds * task};
     }
   }
@@ -79,6 +82,34 @@ Tiling blocked_tiling(const GemmProblem& problem, const Kernels& kernels, int th
   const Cut swapped = best_cut(problem, a, w, kernels, threads, 1.0);  // Its accumulators must be transposed.
   if (swapped.cycles < plain.cycles) return {.rows = swapped.packed, .cols = swapped.broadcast, .packs_weights = false};
   return {.rows = plain.broadcast, .cols = plain.packed, .packs_weights = true};
+}
+
+Tiling amx_patch_tiling(const GemmProblem& problem, int threads) {
+  constexpr int kPanel = 2 * kAmxSide;
+  constexpr int64_t kMostRows = 1 << 24;
+  // These are cycles: to pack a word of a filter, to copy a word of the image, and to finish a sum.
+  constexpr double kToPack = 0.8, kToCopy = 0.6, kToFinish = 0.4;
+  const int64_t words = amx_patch_steps(problem.conv) * kAmxSide;
+  const int64_t widest = lesser<int64_t>(kMaxPackedLines, kAccumulatorWords / words / kPanel * kPanel);
+  const int64_t line = lesser<int64_t>(problem.conv.out_width, kMostRows);
+  Tiling best;
+  double least = std::numeric_limits<double>::infinity();
+  for (int64_t most = widest; most > 0; most -= kPanel) {
+    const int64_t cols = lesser(problem.n, round_up(ceil_div(problem.n, ceil_div(problem.n, most)), kPanel));
+    const auto wide = static_cast<double>(round_up(cols, kAmxSide));
+    const double each_row = (wide * ((static_cast<double>(words) / (kAmxSide * kAmxSide)) + kToFinish)) +
+                            (kToCopy * problem.conv.channels * problem.conv.filter_depth / 2);
+    const int64_t fewest = ceil_div(problem.m, kMostRows);
+    for (int64_t down = fewest; down <= fewest + (4 * (threads - 1)); ++down) {
+      const int64_t rows = round_up(ceil_div(problem.m, down), problem.m >= down * line ? line : 1);
+      const Tiling tiling{.rows = static_cast<int>(rows), .cols = static_cast<int>(cols)};
+      const double task = (wide * static_cast<double>(words) * kToPack) + (static_cast<double>(rows) * each_row);
+      const double cycles = rounds_of(tiling.count(problem), threads) * task;
+      if (cycles < least) best = tiling;
+      least = lesser(least, cycles);
+    }
+  }
+  return best;
 }
 
 Tiling stream_tiling(const GemmProblem& problem, int threads) {

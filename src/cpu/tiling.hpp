@@ -14,6 +14,7 @@ struct Tiling {
 };
 
 Tiling blocked_tiling(const GemmProblem& problem, const Kernels& kernels, int threads);
+Tiling amx_patch_tiling(const GemmProblem& problem, int threads);
 Tiling stream_tiling(const GemmProblem& problem, int threads);
 
 }  // namespace tilewright::cpu

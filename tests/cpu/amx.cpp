@@ -108,5 +108,13 @@ TEST_P(Amx, GathersPairsOfChannels) {
   EXPECT_GE(runs, 3);
 }
 
+TEST_P(Amx, LoadsTilesFromAPatch) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(seed);
+    const auto kind = seed % 3 == 0 ? model::Convolution::volume : model::Convolution::flat;
+    EXPECT_GT(model::check_convolution({Device{}, "patch:" + GetParam()}, kind, DType::bf16, seed), 0);
+  }
+}
+
 }  // namespace
 }  // namespace tilewright::cpu

@@ -4,6 +4,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "cpu/simd/amx_patch.hpp"
 #include "cpu/simd/blocked.hpp"
 #include "cpu/targets.hpp"
 
@@ -103,7 +104,8 @@ namespace tilewright::cpu {
 void offer_amx_model() {
   using namespace avx2;
   const Kernels& kernels = instruction_set.kernels;
-  add_target(amx_target("model_amx_bf16", kernels, DType::bf16, blocked_with<AmxOp<ModelUnit, DType::bf16>>));
+  using Bf16Op = AmxOp<ModelUnit, DType::bf16>;
+  add_target(amx_target("model_amx_bf16", kernels, DType::bf16, blocked_with<Bf16Op>, amx_patch<Bf16Op>));
   add_target(amx_target("model_amx_int8", kernels, DType::i8, blocked_with<AmxOp<ModelUnit, DType::i8>>));
 }
 

@@ -149,6 +149,28 @@ def test_depthwise_filters_of_any_height(taps, stride, layout):
     check_targets(("planar", "depthwise"), tw.conv2d, x, w, bias, stride, 1, 1, 48)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_depthwise_filters_on_small_channels_first_images(seed):
+    draw = random.Random(seed)
+    dtype, channels = draw.choice([BF16, F16, F32, F32]), draw.choice([8, 21, 48, 530])
+    taps, stride, dilation = ([draw.randint(1, most) for _ in "hw"] for most in (4, 2, 2))
+    size = [(count - 1) * apart + draw.choice([1, 2, 5, 10]) for count, apart in zip(taps, dilation, strict=True)]
+    x, w = integers((3, channels, *size), dtype, "cpu"), integers((channels, 1, *taps), dtype, "cpu")
+    bias = integers((2 * channels,), F32, "cpu")[::2] if seed % 4 else None
+    arguments = x, w, bias, stride, [draw.randint(0, 2) for _ in range(4)], dilation, channels
+    residual = integers(tw.conv2d(*arguments).shape, dtype, "cpu")
+    check_targets("planar", tw.conv2d, *arguments, **{"activation": "relu", "residual": residual} if seed % 3 else {})
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+@pytest.mark.parametrize("channels", [16, 112, 592])
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_square_groups_of_floats(size, channels, activation):
+    x = integers((2, 9, 11, channels), F32, "cpu").movedim(-1, 1)
+    w, bias = integers((channels, size, 3, 2), F32, "cpu"), integers((channels,), F32, "cpu")
+    check_targets("depthwise", tw.conv2d, x, w, bias, (1, 2), 1, (2, 1), channels // size, activation=activation)
+
+
 def test_a_thin_channels_first_convolution_is_not_transposed():
     x, w = integers((2, 3, 40, 40), F32, "cpu"), integers((8, 3, 3, 3), F32, "cpu")
     check_targets("planar", tw.conv2d, x, w)

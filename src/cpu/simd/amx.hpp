@@ -19,6 +19,7 @@ struct Share {
 
 struct TileProduct {
   Strip strip;
+  const int* offsets = nullptr;  ///< If this is set, it has each step's offset in the strip.
   const float* panel;
   int words;  ///< This is a multiple of a tile's side.
   float* acc;
@@ -77,9 +78,10 @@ struct AmxOp {
     if constexpr (Down == 2) resume<2>(product);
     if constexpr (Down == 2 && Across == 2) resume<3>(product);
     const int64_t pitch = product.strip.pitch;
-    const float* strip = product.strip.words;
     const float* panel = product.panel;
-    for (int step = 0; step < product.words / kAmxSide; ++step, strip += kAmxSide, panel += kAmxSide * kWidth) {
+    for (int step = 0; step < product.words / kAmxSide; ++step, panel += kAmxSide * kWidth) {
+      const float* const strip =
+          product.strip.words + (product.offsets != nullptr ? product.offsets[step] : step * kAmxSide);
       Unit::template load<kUpper>(strip, pitch);
       Unit::template stream<kLeft>(panel, kWidth);
       accumulate<0, kUpper, kLeft>();

@@ -112,13 +112,8 @@ class IndirectProduct {
       const int width = lesser(kPanel, width_ - panel);
       const int first = lesser(line, last_vector_);
       for (int k = 0; k < depth_; k += kChunk) {
-        const int depth = lesser(kChunk, depth_ - k);
-        Strip strip = filters.rows_in_place(first, kLanes, k);
-        if (strip.words == nullptr) {
-          filters.load(first, kLanes, k, depth, depth, scratch_.strip);
-          strip = {scratch_.strip, kChunk};
-        }
-        pack_lines(strip, depth, panel_at(group, panel) + (k * width) + line - panel, width);
+        pack_floats(filters, first, k, lesser(kChunk, depth_ - k), panel_at(group, panel) + (k * width) + line - panel,
+                    width, scratch_);
       }
     }
   }

@@ -1,14 +1,17 @@
 // Compiled once for each instruction set.
 #include "cpu/kernels.hpp"
 
+#include "cpu/simd/amx_patch.hpp"
 #include "cpu/simd/blocked.hpp"
 #include "cpu/simd/conv1d.hpp"
 #include "cpu/simd/depthwise.hpp"
+#include "cpu/simd/depthwise_in_place.hpp"
 #include "cpu/simd/group_norm.hpp"
 #include "cpu/simd/patch.hpp"
 #include "cpu/simd/planar.hpp"
 #include "cpu/simd/quantize.hpp"
 #include "cpu/simd/rms_norm.hpp"
+#include "cpu/simd/small_planes.hpp"
 #include "cpu/simd/stream.hpp"
 #include "cpu/simd/transpose.hpp"
 
@@ -24,9 +27,11 @@ extern constinit const InstructionSet instruction_set{
                 .blocked = blocked,
                 .stream = stream,
                 .depthwise = depthwise,
+                .depthwise_in_place = depthwise_in_place,
                 .patch = patch,
                 .shallow = shallow,
                 .planar = planar,
+                .small_planes = small_planes,
                 .conv1d = conv1d_tile,
                 .conv1d_states = conv1d_states,
                 .quantize_row = quantize_row,
@@ -45,6 +50,7 @@ extern constinit const InstructionSet instruction_set{
 #endif
 #ifdef TW_HAS_AMX
     .blocked_bf16_matrix = blocked_with<AmxOp<TileUnit, DType::bf16>>,
+    .amx_patch = amx_patch<AmxOp<TileUnit, DType::bf16>>,
 #endif
 };
 

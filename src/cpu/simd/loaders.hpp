@@ -154,7 +154,7 @@ struct Strip {
 struct Ahead {
   uintptr_t start = 0;
   int64_t line_bytes = 0;
-  int bytes_in_16_words = 0;
+  int64_t bytes_in_16_words = 0;
 };
 
 /// A tile's share of one operand: rows of A, or weight rows, among which any `up` rows follow the gates.
@@ -271,13 +271,13 @@ class Lines {
       const FormatInfo format = info_of(problem_.packed.format);
       const int64_t pitch = row_pitch(problem_.k, format);
       return {reinterpret_cast<uintptr_t>(problem_.packed.codes) + (((row_of(line) * pitch) + k) * format.bits / 8),
-              pitch * format.bits / 8, 2 * format.bits * per_word()};
+              pitch * format.bits / 8, int64_t{2} * format.bits * per_word()};
     }
     if (patches_) return patches_ahead(line, k);
     if (matrix_.col_stride != 1) return {};
     const int size = size_of(matrix_.dtype);
     return {reinterpret_cast<uintptr_t>(matrix_.data) + (offset_of(matrix_, batch_, row_of(line), k) * size),
-            matrix_.row_stride * size, 16 * size * per_word()};
+            matrix_.row_stride * size, int64_t{16} * size * per_word()};
   }
 
  private:
@@ -348,7 +348,7 @@ class Lines {
     const int64_t offset = (batch_ * matrix_.batch_stride) + im2col::anchor_of(conv, first_ + line).offset +
                            im2col::offset_of(conv, im2col::tap_of(conv, k));
     return {reinterpret_cast<uintptr_t>(matrix_.data) + (offset * size), conv.stride_w * conv.pixel_stride * size,
-            16 * size * per_word()};
+            int64_t{16} * size * per_word()};
   }
 
   const GemmProblem& problem_;

@@ -22,6 +22,17 @@ TW_SIMD_INLINE void pack_lines(Strip strip, int words, float* panel, int width) 
   }
 }
 
+/// The same for elements [k, k + depth) of an operand's lines from `first` on, as floats. That is at most a chunk.
+TW_SIMD_INLINE void pack_floats(const Lines& operand, int first, int k, int depth, float* panel, int width,
+                                Scratch& scratch) {
+  Strip strip = operand.rows_in_place(first, kLanes, k);
+  if (strip.words == nullptr) {
+    operand.load(first, kLanes, k, depth, depth, scratch.strip);
+    strip = {scratch.strip, kChunk};
+  }
+  pack_lines(strip, depth, panel, width);
+}
+
 /// Deals one word of each line to panels of `Panel` lines, which have room for `line_words` words of each. The last
 /// vector starts at line `last_vector`, so it may overlap the one before.
 template <int Panel>
