@@ -23,12 +23,6 @@ TW_SIMD_INLINE Words nan_mask(Floats values) { return as<Words>(values != values
 
 TW_SIMD_INLINE Words maximum(Words a, Words b) { return a > b ? a : b; }
 
-/// NaN becomes `low`.
-TW_SIMD_INLINE Floats clamp(Floats values, float low, float high) {
-  const Floats raised = values > splat(low) ? values : splat(low);
-  return raised < splat(high) ? raised : splat(high);
-}
-
 /// Says which element of two joined vectors goes to element `i`. Each has `count` elements, and `block` in a block.
 using Pattern = int (*)(int i, int count, int block);
 

@@ -12,6 +12,7 @@ namespace tilewright::cpu::TILEWRIGHT_TARGET {
 /// The address may lie outside any object, so it is an integer.
 TW_SIMD_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  asm volatile("");  // Otherwise GCC takes a function that only prefetches to have no effect, and drops its calls.
 }
 
 TW_SIMD_INLINE const uint8_t* address(const void* data, DType dtype, int64_t offset) {

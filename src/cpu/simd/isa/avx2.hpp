@@ -13,6 +13,11 @@ inline constexpr int kRegisters = 16;
 TW_SIMD_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+/// NaN becomes `low`. GCC would make a comparison and a blend of each bound.
+TW_SIMD_INLINE Floats clamp(Floats values, float low, float high) {
+  return _mm256_min_ps(_mm256_max_ps(values, splat(low)), splat(high));
+}
+
 /// Keeps a running sum in its register. GCC otherwise regroups and renames sums until some spill.
 TW_SIMD_INLINE void pin(Floats& sum) { asm volatile("" : "+x"(sum)); }
 

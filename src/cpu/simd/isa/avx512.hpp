@@ -19,6 +19,9 @@ inline constexpr int kRegisters = 32;
 
 TW_SIMD_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TW_SIMD_INLINE Floats clamp(Floats values, float low, float high) {
+  return _mm512_min_ps(_mm512_max_ps(values, splat(low)), splat(high));
+}
 TW_SIMD_INLINE void pin(Floats& sum) { asm volatile("" : "+v"(sum)); }
 
 TW_SIMD_INLINE void accumulate(Floats a, Floats b, Floats& sum) {

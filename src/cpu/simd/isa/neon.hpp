@@ -13,6 +13,9 @@ inline constexpr int kRegisters = 32;
 
 TW_SIMD_INLINE Floats splat(float value) { return vdupq_n_f32(value); }
 TW_SIMD_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+TW_SIMD_INLINE Floats clamp(Floats values, float low, float high) {
+  return vminq_f32(values > splat(low) ? values : splat(low), splat(high));
+}
 TW_SIMD_INLINE void pin(Floats& /*sum*/) {}
 TW_SIMD_INLINE void accumulate(Floats a, Floats b, Floats& sum) { sum = mul_add(a, b, sum); }
 
