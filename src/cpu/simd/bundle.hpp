@@ -47,37 +47,26 @@ inline Bundle if_negative(const Bundle& x, const Bundle& then, const Bundle& oth
 
 /// 2^(-x * factor) = whole * above / below, within 6e-7. A sigmoid divides anyway, so a ratio is cheaper than a
 /// polynomial. `whole` is 0 for powers below -126.5, and infinite above 127.5.
-struct Exp2Ratio {
-  Bundle whole, above, below;
-
-  Exp2Ratio(Bundle x, float factor) {
-    const Floats rounder = splat(0x1.8p23F + 127.0F);  // Adding it leaves the biased exponent in the low bits.
-    const Floats slope = splat(8.67780089F);
-    TW_EACH_V x[v] = clamp(x[v], -128.0F / factor, 127.0F / factor);
-    TW_EACH_V whole[v] = mul_add(x[v], splat(-factor), rounder);
-    TW_EACH_V x[v] = mul_add(x[v], splat(-factor), rounder - whole[v]);
-    TW_EACH_V {
-      const Floats even = mul_add(x[v], x[v], splat(25.0389963F));
-      whole[v] = from_bits(bits_of(whole[v]) << 23U);
-      above[v] = mul_add(x[v], slope, even);
-      below[v] = mul_add(-x[v], slope, even);
-    }
+template <bool Sigmoid>
+inline Bundle exp2_ratio(Bundle x, float factor) {
+  const Floats rounder = splat(0x1.8p23F + 127.0F);  // Adding it leaves the biased exponent in the low bits.
+  const Floats slope = splat(8.67780089F);
+  Bundle rounded;
+  TW_EACH_V x[v] = clamp(x[v], -128.0F / factor, 127.0F / factor);
+  TW_EACH_V rounded[v] = mul_add(x[v], splat(-factor), rounder);
+  TW_EACH_V x[v] = mul_add(x[v], splat(-factor), rounder - rounded[v]);
+  TW_EACH_V {
+    const Floats whole = from_bits(bits_of(rounded[v]) << 23U);
+    const Floats even = mul_add(x[v], x[v], splat(25.0389963F));
+    const Floats above = mul_add(x[v], slope, even);
+    const Floats below = mul_add(-x[v], slope, even);
+    x[v] = Sigmoid ? below / mul_add(whole, above, below) : whole * (above / below);
   }
-
-  /// The sigmoid is `below` over this.
-  [[nodiscard]] Bundle sigmoid_denominator() const { return fused_multiply_add(whole, above, below); }
-};
-
-inline Bundle exp2_negated(const Bundle& x, float factor) {
-  const Exp2Ratio power(x, factor);
-  TW_EACH_V_IS(power.whole[v] * (power.above[v] / power.below[v]));
+  return x;
 }
 
-inline Bundle sigmoid_base2(const Bundle& x, float factor) {
-  const Exp2Ratio power(x, factor);
-  const Bundle denominator = power.sigmoid_denominator();
-  TW_EACH_V_IS(power.below[v] / denominator[v]);
-}
+inline Bundle exp2_negated(const Bundle& x, float factor) { return exp2_ratio<false>(x, factor); }
+inline Bundle sigmoid_base2(const Bundle& x, float factor) { return exp2_ratio<true>(x, factor); }
 
 #undef TW_EACH_V_IS
 

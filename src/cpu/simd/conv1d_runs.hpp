@@ -82,34 +82,25 @@ TW_SIMD_INLINE Floats load_half(const int16_t* pairs, int odd) {
   return from_bits(odd != 0 ? bits & ~0xFFFFU : bits << 16U);
 }
 
-/// Activates and stores one piece. Prefetches go where there is the most arithmetic to hide them.
+/// Activates and stores one piece. The sigmoids run a few bundles ahead, so that the rounding never waits for them.
 template <bool Silu>
-TW_NOINLINE void finish_pairs_with(const float* values, int64_t count, int16_t* out, uintptr_t ahead,
+TW_NOINLINE __attribute__((flatten)) void finish_pairs_with(const float* values, int64_t count, int16_t* out, uintptr_t ahead,
                                    int64_t out_ahead) {
-  const auto prefetch_at = [&](int64_t i) TW_TARGET_LAMBDA {
+  constexpr int64_t kLead = Silu ? 2 * kBundleLanes : 0;
+  alignas(64) float sigmoids[kPairsPiece];
+  for (int64_t next = 0; next < count + kLead; next += kBundleLanes) {
+    if (Silu && next < count) {
+      const Bundle sigmoid = sigmoid_base2(load_bundle(values + next), kLog2E);
+      TW_EACH_V store(sigmoid[v], sigmoids + next + (v * kLanes));
+    }
+    const int64_t i = next - kLead;
+    if (i < 0) continue;
     TW_UNROLL_ALL
     for (int lane = 0; lane < kBundleLanes; lane += 32) {
       prefetch(ahead + ((i + lane) * 2));
       prefetch(reinterpret_cast<uintptr_t>(out + i + lane) + out_ahead);
     }
-  };
-  alignas(64) float numerators[kPairsPiece];
-  alignas(64) float denominators[kPairsPiece];
-  for (int64_t i = 0; Silu && i < count; i += kBundleLanes) {
-    prefetch_at(i);
-    const Exp2Ratio power(load_bundle(values + i), kLog2E);
-    const Bundle denominator = power.sigmoid_denominator();
-    TW_EACH_V store(power.below[v], numerators + i + (v * kLanes));
-    TW_EACH_V store(denominator[v], denominators + i + (v * kLanes));
-  }
-  for (int64_t i = 0; i < count; i += kBundleLanes) {
-    Bundle y;
-    TW_EACH_V y[v] = load(values + i + (v * kLanes));
-    if constexpr (Silu) {
-      TW_EACH_V y[v] = y[v] * (load(numerators + i + (v * kLanes)) / load(denominators + i + (v * kLanes)));
-    } else {
-      prefetch_at(i);
-    }
+    const Bundle y = Silu ? load_bundle(values + i) * load_bundle(sigmoids + i) : load_bundle(values + i);
     TW_UNROLL_ALL
     for (int v = 0; v < kBundle; v += 2) {
       const auto even = as<Shorts>(round_tame_to_bf16(y[v]) >> 16U);
