@@ -84,8 +84,8 @@ TW_SIMD_INLINE Floats load_half(const int16_t* pairs, int odd) {
 
 /// Activates and stores one piece. The sigmoids run a few bundles ahead, so that the rounding never waits for them.
 template <bool Silu>
-TW_NOINLINE __attribute__((flatten)) void finish_pairs_with(const float* values, int64_t count, int16_t* out, uintptr_t ahead,
-                                   int64_t out_ahead) {
+TW_NOINLINE __attribute__((flatten)) void finish_pairs_with(const float* values, int64_t count, int16_t* out,
+                                                            uintptr_t ahead, int64_t out_ahead) {
   constexpr int64_t kLead = Silu ? 2 * kBundleLanes : 0;
   alignas(64) float sigmoids[kPairsPiece];
   for (int64_t next = 0; next < count + kLead; next += kBundleLanes) {

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <array>
-#include <bit>
 
 #include "cpu/simd/multiply.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
 
-/// A decoder reads one weight row in steps of kVectors vectors. A step of a scaled format has one scale for each lane.
+/// A decoder holds one step of a weight row, and `values` gives each of its kVectors vectors when that is needed. A
+/// step of a scaled format has one scale for each lane.
 struct WeightRow {
   const uint8_t* codes;
   const float* scales;
@@ -24,67 +24,35 @@ struct PlainDecoder {
   static constexpr int kScaleGroup = ScaleGroup;
   static constexpr float kShortfall = 1.0F;
 
-  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
-    TW_UNROLL_ALL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] = Type == DType::i8 ? load_int8_pairs(codes + (v * kLanes * 2))
-                                    : load_as<Type>(codes + (v * kLanes * size_of(Type)));
-    }
+  TW_SIMD_INLINE void read(const WeightRow& step) { codes = step.codes; }
+
+  [[nodiscard]] TW_SIMD_INLINE Floats values(int v) const {
+    return Type == DType::i8 ? load_int8_pairs(codes + (v * kLanes * 2))
+                             : load_as<Type>(codes + (v * kLanes * size_of(Type)));
   }
 
   static TW_SIMD_INLINE Floats scales(const float* scales) { return splat(*scales); }
+
+  const uint8_t* codes;
 };
 
 /// Packed 8-bit weights, which are never NaN.
 template <DType Type, int ScaleGroup>
-struct ByteDecoder {
+struct ByteDecoder : PlainDecoder<Type, ScaleGroup> {
   using Op = FloatOp;
-  static constexpr int kBits = 8;
   static constexpr int kVectors = 4;
-  static constexpr int kLines = 4;
-  static constexpr int kScaleGroup = ScaleGroup;
   static constexpr float kShortfall = Type == DType::e4m3 ? kE4m3Shortfall : 1.0F;
 
-  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
-    TW_UNROLL_ALL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] =
-          Type == DType::e4m3 ? load_small_e4m3<false>(codes + (v * kLanes)) : load_as<DType::i8>(codes + (v * kLanes));
-    }
+  [[nodiscard]] TW_SIMD_INLINE Floats values(int v) const {
+    const uint8_t* const from = this->codes + (v * kLanes);
+    return Type == DType::e4m3 ? load_small_e4m3<false>(from) : load_as<DType::i8>(from);
   }
-
-  static TW_SIMD_INLINE Floats scales(const float* scales) { return splat(*scales); }
 };
 
 // In a 4-bit step, lane l of vector v gets element 8 l + v, so a lane stays in one group.
 
 /// If a vector holds the values of all 16 codes, one permutation of it decodes a vector of them.
 inline constexpr bool kTableFitsVector = kLanes >= 16;
-inline constexpr int kNibbleLines = kRegisters / 8;
-
-TW_SIMD_INLINE void look_up_nibbles(const uint8_t* codes, Floats table, Floats (&values)[8]) {
-  const auto words = load<Words>(codes);
-  TW_UNROLL_ALL
-  for (uint32_t v = 0; v < 8; ++v) values[v] = look_up(table, words >> (4 * v));
-}
-
-/// Looks up both bytes of each code's bf16.
-TW_SIMD_INLINE void look_up_nibbles(const uint8_t* codes, Bytes low_table, Bytes high_table, Floats (&values)[8]) {
-  alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
-  const Bytes bytes = look_up(load<Bytes>(codes), repeat_block(load<ByteBlock>(kOrder)));
-  TW_UNROLL_ALL
-  for (int odd = 0; odd < 2; ++odd) {
-    const Bytes nibbles = odd == 0 ? bytes & 15 : bytes >> 4;
-    const Bytes low = look_up(low_table, nibbles);
-    const Bytes high = look_up(high_table, nibbles);
-    TW_UNROLL_ALL
-    for (int half = 0; half < 2; ++half) {
-      const auto pairs = as<Words>(half == 0 ? shuffle<interleaved<0>>(low, high) : shuffle<interleaved<1>>(low, high));
-      values[(4 * half) + odd] = from_bits(pairs << 16U);
-      values[(4 * half) + 2 + odd] = from_bits(pairs & ~0xFFFFU);
-    }
-  }
-}
 
 /// Gives each lane of a 4-bit step the scale of its group. Up to four are read exactly, and more with slack.
 template <int Group>
@@ -102,44 +70,65 @@ TW_SIMD_INLINE Floats spread_scales(const float* scales) {
   }
 }
 
-template <class Format>
-struct Fp4Decoder {
+template <int ScaleGroup>
+struct NibbleDecoder {
   using Op = FloatOp;
   static constexpr int kBits = 4;
   static constexpr int kVectors = 8;
-  static constexpr int kLines = kNibbleLines;
-  static constexpr int kScaleGroup = Format::info().group_size;
+  static constexpr int kLines = kRegisters / 8;
+  static constexpr int kScaleGroup = ScaleGroup;
   static constexpr float kShortfall = 1.0F;
+};
 
+template <class Format>
+struct Fp4Decoder : NibbleDecoder<Format::info().group_size> {
   static TW_SIMD_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int depth, float* room) {
     load_group_scales(Format{}, weight, row, k, depth, room);
     return {codes_at(weight, Format::info(), row, k), room};
   }
 
-  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* /*scales*/, Floats (&values)[kVectors]) {
+  /// If the table does not fit a vector, both bytes of each code's bf16 are looked up.
+  TW_SIMD_INLINE void read(const WeightRow& step) {
+    alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
     alignas(16) static constexpr uint8_t kLow[16] = {0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0,
                                                      0, 0, 0x80, 0xC0, 0, 0x40, 0x80, 0xC0};
     alignas(16) static constexpr uint8_t kHigh[16] = {0,    0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
                                                       0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
-    alignas(64) static constexpr float kValues[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-    if constexpr (kTableFitsVector) return look_up_nibbles(codes, load(kValues), values);
-    look_up_nibbles(codes, repeat_block(load<ByteBlock>(kLow)), repeat_block(load<ByteBlock>(kHigh)), values);
+    if constexpr (kTableFitsVector) {
+      words_[0] = load<Words>(step.codes);
+    } else {
+      const Bytes bytes = look_up(load<Bytes>(step.codes), repeat_block(load<ByteBlock>(kOrder)));
+      TW_UNROLL_ALL
+      for (int odd = 0; odd < 2; ++odd) {
+        const Bytes nibbles = odd == 0 ? bytes & 15 : bytes >> 4;
+        const Bytes low = look_up(repeat_block(load<ByteBlock>(kLow)), nibbles);
+        const Bytes high = look_up(repeat_block(load<ByteBlock>(kHigh)), nibbles);
+        words_[odd] = as<Words>(shuffle<interleaved<0>>(low, high));
+        words_[2 + odd] = as<Words>(shuffle<interleaved<1>>(low, high));
+      }
+    }
   }
 
-  static TW_SIMD_INLINE Floats scales(const float* scales) { return spread_scales<kScaleGroup>(scales); }
+  [[nodiscard]] TW_SIMD_INLINE Floats values(unsigned v) const {
+    alignas(64) static constexpr float kValues[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    if constexpr (kTableFitsVector) return look_up(load(kValues), words_[0] >> (4 * v));
+    const Words pairs = words_[(v / 4 * 2) + (v % 2)];
+    return from_bits(v % 4 < 2 ? pairs << 16U : pairs & ~0xFFFFU);
+  }
+
+  static TW_SIMD_INLINE Floats scales(const float* scales) { return spread_scales<Format::info().group_size>(scales); }
+
+ private:
+  Words words_[kTableFitsVector ? 1 : 4];
 };
 
-/// The zero point chooses the lookup table, so subtracting it costs no arithmetic and cancels nothing. A row's "scales"
-/// are its group words, one for each `Span` k.
+/// A row's "scales" are its group words, one for each `Span` k. The zero point is taken off each code exactly, so
+/// nothing cancels in the sums.
 template <class Format, int Span>
-struct AffineDecoder {
-  using Op = FloatOp;
-  static constexpr int kBits = 4;
-  static constexpr int kVectors = 8;
-  static constexpr int kLines = kNibbleLines;
-  static constexpr int kScaleGroup = Span;
-  static constexpr float kShortfall = 1.0F;
+struct AffineRows : NibbleDecoder<Span> {
+  /// Whether all lanes of a step have one zero point.
+  static constexpr bool kOneGroup = Span >= 8 * kLanes;
 
   static TW_SIMD_INLINE WeightRow open(const PackedRef& weight, int64_t row, int64_t k, int /*depth*/,
                                        float* /*room*/) {
@@ -147,22 +136,24 @@ struct AffineDecoder {
     return {codes_at(weight, Format::info(), row, k), reinterpret_cast<const float*>(words)};
   }
 
-  static TW_SIMD_INLINE void decode(const uint8_t* codes, const float* words, Floats (&values)[kVectors]) {
-    if constexpr (!kTableFitsVector) {
-      look_up_nibbles(codes, table(words, 0), table(words, 1), values);
-    } else if constexpr (Span >= 8 * kLanes) {
-      look_up_nibbles(codes, load(kSteps.data() + (size_t{16} * group_word::zero_of(load<uint32_t>(words)))), values);
-    } else {
-      // The lanes' zero points differ, so no one table serves them.
-      const Floats zeros = look_up(load(kSteps.data()), bits_of(spread_scales<Span>(words)));
-      look_up_nibbles(codes, load(kSteps.data()), values);
-      TW_UNROLL_ALL
-      for (Floats& value : values) value -= zeros;
-    }
-  }
-
   static TW_SIMD_INLINE Floats scales(const float* words) {
     return from_bits(bits_of(spread_scales<Span>(words)) & ~group_word::kZeroMask);
+  }
+};
+
+/// The zero point chooses the table, if one serves all lanes.
+template <class Format, int Span>
+struct AffineTableDecoder : AffineRows<Format, Span> {
+  TW_SIMD_INLINE void read(const WeightRow& step) {
+    codes_ = load<Words>(step.codes);
+    table_or_zeros_ = this->kOneGroup
+                          ? load(kSteps.data() + (size_t{16} * group_word::zero_of(load<uint32_t>(step.scales))))
+                          : look_up(load(kSteps.data()), bits_of(spread_scales<Span>(step.scales)));
+  }
+
+  [[nodiscard]] TW_SIMD_INLINE Floats values(unsigned v) const {
+    if constexpr (AffineRows<Format, Span>::kOneGroup) return look_up(table_or_zeros_, codes_ >> (4 * v));
+    return look_up(load(kSteps.data()), codes_ >> (4 * v)) - table_or_zeros_;
   }
 
  private:
@@ -176,27 +167,62 @@ struct AffineDecoder {
     return steps;
   }();
 
-  /// For each zero point, it has the low bytes and then the high bytes of code - zero as bf16.
-  alignas(64) static constexpr auto kTables = [] {
-    std::array<uint8_t, 512> bytes{};
-    for (int i = 0; i < 512; ++i) {
-      const int steps = (i % 16) - (i / 32);
-      bytes[i] = static_cast<uint8_t>(std::bit_cast<uint32_t>(static_cast<float>(steps)) >> (16 + (i / 16 % 2 * 8)));
+  Words codes_;
+  Floats table_or_zeros_;
+};
+
+/// Needs no shuffle for each vector. Four codes lie in the low half of a float, under the bits of four exponents. One
+/// mask keeps the code in place p and the exponent 23 - 4 p, which make the number 2^(23 - 4 p) + code.
+template <class Format, int Span>
+struct AffineMaskDecoder : AffineRows<Format, Span> {
+  TW_SIMD_INLINE void read(const WeightRow& step) {
+    const auto codes = load<Words>(step.codes);
+    halves_[0] = as<Floats>(shuffle<alternating>(as<Shorts>(codes), as<Shorts>(Words{} + kExponents)));
+    halves_[1] = from_bits((codes >> 16U) | kExponents);
+    TW_UNROLL_ALL
+    for (Floats& half : halves_) pin(half);  // Otherwise GCC sets the exponents anew for each code.
+    if constexpr (kOneGroup) {
+      zeros_ = kZeros.data() + (size_t{4} * group_word::zero_of(load<uint32_t>(step.scales)));
+      asm("" : "+r"(zeros_));  // Otherwise GCC keeps an address for each place.
+    } else {
+      const Words zeros = bits_of(spread_scales<Span>(step.scales)) & group_word::kZeroMask;
+      pin(zeros_ = from_bits(as<Words>(as<Shorts>(zeros) * uint16_t{0x1111}) | kExponents));
     }
-    return bytes;
+  }
+
+  [[nodiscard]] TW_SIMD_INLINE Floats values(unsigned v) const {
+    const uint32_t mask = mask_of(v % 4);
+    const Floats codes = from_bits(bits_of(halves_[v / 4]) & mask);
+    if constexpr (kOneGroup) {
+      return codes - splat(zeros_[v % 4]);
+    } else {
+      return codes - from_bits(bits_of(zeros_) & mask);
+    }
+  }
+
+ private:
+  using AffineRows<Format, Span>::kOneGroup;
+  static constexpr uint32_t kExponents = (150U | 146U | 142U | 138U) << 23U;
+
+  static constexpr uint32_t mask_of(unsigned place) { return ((150U - (4 * place)) << 23U) | (15U << (4 * place)); }
+
+  /// For each zero point, it has the number that it would make in each place.
+  alignas(64) static constexpr auto kZeros = [] {
+    std::array<float, 64> zeros{};
+    for (unsigned i = 0; i < 64; ++i) {
+      const unsigned zero = i / 4;
+      zeros[i] = static_cast<float>((1U << (23 - (4 * (i % 4)))) + zero);
+    }
+    return zeros;
   }();
 
-  /// Each 16 bytes of a vector look up 32 codes, in their own table.
-  static TW_SIMD_INLINE Bytes table(const float* words, int byte) {
-    ByteBlock blocks[kBlocks];
-    TW_UNROLL_ALL
-    for (int i = 0; i < kBlocks; ++i) {
-      const size_t zero = group_word::zero_of(load<uint32_t>(words + (32 * i / Span)));
-      blocks[i] = load<ByteBlock>(kTables.data() + (32 * zero) + (16 * byte));
-    }
-    return 32 * kBlocks <= Span ? repeat_block(blocks[0]) : join_blocks(blocks);
-  }
+  Floats halves_[2];
+  std::conditional_t<kOneGroup, const float*, Floats> zeros_;
 };
+
+template <class Format, int Span>
+using AffineDecoder =
+    std::conditional_t<kTableFitsVector, AffineTableDecoder<Format, Span>, AffineMaskDecoder<Format, Span>>;
 
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET
 TW_END_TARGET;

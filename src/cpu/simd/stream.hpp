@@ -100,35 +100,61 @@ class StreamTile {
     }
   }
 
+  /// Adds the step at k of `Count` weight rows. A scaled step is summed apart first, in `Chains` sums for each output.
+  template <int Count, int Chains, int Rows>
+  static TW_SIMD_INLINE void add_step(const WeightRow* rows, size_t k, const float* a, Floats (*acc)[Rows]) {
+    constexpr int kAheadBytes = 512;
+    constexpr bool kScaled = Decoder::kScaleGroup > 0;
+    const size_t group = kScaled ? k / greater(Decoder::kScaleGroup, 1) : 0;
+    Decoder steps[Count];
+    TW_UNROLL_ALL
+    for (int j = 0; j < Count; ++j) {
+      const uint8_t* const codes = rows[j].codes + (k * Decoder::kBits / 8);
+      prefetch(reinterpret_cast<uintptr_t>(codes) + kAheadBytes);
+      steps[j].read({codes, rows[j].scales + group});
+    }
+    Floats sums[Count][Rows][Chains];
+    TW_UNROLL_ALL
+    for (int turn = 0; turn < Decoder::kVectors; ++turn) {
+      // The two halves of a step take turns, since vectors that lie half a step apart share constants.
+      const int v = (turn / 2) + (turn % 2 * Decoder::kVectors / 2);
+      TW_UNROLL_ALL
+      for (int j = 0; j < Count; ++j) {
+        const Floats values = steps[j].values(v);
+        TW_UNROLL_ALL
+        for (int i = 0; i < Rows; ++i) {
+          const Floats inputs = load(a + (i * kPitch) + (v * kLanes));
+          Floats& sum = kScaled ? sums[j][i][turn % Chains] : acc[j][i];
+          pin(sum = kScaled && turn < Chains ? values * inputs : Op::mul_add(values, inputs, sum));
+        }
+      }
+    }
+    if constexpr (kScaled) {
+      TW_UNROLL_ALL
+      for (int j = 0; j < Count; ++j) {
+        const Floats scales = Decoder::scales(rows[j].scales + group);
+        TW_UNROLL_ALL
+        for (int i = 0; i < Rows; ++i) {
+          accumulate(Chains == 2 ? sums[j][i][0] + sums[j][i][Chains - 1] : sums[j][i][0], scales, acc[j][i]);
+        }
+      }
+    }
+  }
+
   template <int Rows>
   TW_NOINLINE void multiply(const WeightRow (&rows)[kLines], int depth, int first_row, int line, int spacing) const {
-    constexpr int kAheadBytes = 512;
+    // A 4-bit step is a long chain of sums, so four chains run side by side where the registers allow.
+    constexpr bool kLong = Decoder::kBits == 4;
+    constexpr int kTogether = kLong && (Rows == 1 || (Rows == 2 && sizeof(Decoder) < 4 * sizeof(Floats))) ? 2 : 1;
+    constexpr int kChains = kLong && Rows == 1 ? 2 : 1;
     Floats acc[kLines][Rows];
     TW_UNROLL_ALL
     for (int i = 0; i < kLines * Rows; ++i) acc[i / Rows][i % Rows] = splat(0.0F);
     const float* a = row_of_a(first_row);
     for (int next = 0; next < depth; next += kStep, a += kStepWords) {
-      const size_t k = Decoder::kBits == 4 ? lesser(next, depth - kStep) : next;
+      const size_t k = kLong ? lesser(next, depth - kStep) : next;
       TW_UNROLL_ALL
-      for (int j = 0; j < kLines; ++j) {
-        const uint8_t* codes = rows[j].codes + (k * Decoder::kBits / 8);
-        prefetch(reinterpret_cast<uintptr_t>(codes) + kAheadBytes);
-        Floats values[Decoder::kVectors];
-        const float* scales = rows[j].scales + (Decoder::kScaleGroup > 0 ? k / greater(Decoder::kScaleGroup, 1) : 0);
-        Decoder::decode(codes, scales, values);
-        TW_UNROLL_ALL
-        for (int i = 0; i < Rows; ++i) {
-          Floats sum = Decoder::kScaleGroup > 0 ? splat(0.0F) : acc[j][i];
-          TW_UNROLL_ALL
-          for (int v = 0; v < Decoder::kVectors; ++v) {
-            sum = Op::mul_add(values[v], load(a + (i * kPitch) + (v * kLanes)), sum);
-          }
-          if constexpr (Decoder::kScaleGroup > 0) {
-            sum = mul_add(sum, Decoder::scales(scales), acc[j][i]);
-          }
-          pin(acc[j][i] = sum);
-        }
-      }
+      for (int j = 0; j < kLines; j += kTogether) add_step<kTogether, kChains>(rows + j, k, a, acc + j);
     }
     TW_UNROLL_ALL
     for (int i = 0; i < kLines * Rows; ++i) {
