@@ -86,6 +86,11 @@ inline bool groups_adjoin(const GemmProblem& problem) {
   return adjoin(problem.epilogue.out) && adjoin(problem.epilogue.residual);
 }
 
+/// Whether neighbouring rows touch, as they do if the channels come first, so that vectors run across them.
+inline bool normalizes_across_rows(const RmsNormProblem& problem) {
+  return problem.x.col_stride != 1 && problem.x.strides[0] == 1 && problem.axes.extents[0] >= kMaxLanes / 2;
+}
+
 /// Some pixels of some groups of one image.
 struct NormBlock {
   int64_t image, pixel, pixels, group, groups;

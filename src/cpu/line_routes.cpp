@@ -63,8 +63,12 @@ class NormLinesRoute final : public SimdRoute<RmsNormProblem> {
   [[nodiscard]] Features features() const override { return {}; }
 
   void run(const RmsNormProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
-    run_ranges(problem.rows, static_cast<double>(problem.cols + 64),
-               [&](int64_t first, int64_t last) { kernels.rms_norm_rows(problem, first, last, scratch()); });
+    // Rows that share cache lines stay on one thread.
+    const int64_t unit = normalizes_across_rows(problem) ? 64 : 1;
+    run_ranges(ceil_div(problem.rows, unit), static_cast<double>(unit * (problem.cols + 64)),
+               [&](int64_t first, int64_t last) {
+                 kernels.rms_norm_rows(problem, first * unit, lesser(last * unit, problem.rows), scratch());
+               });
   }
 };
 

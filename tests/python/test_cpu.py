@@ -221,6 +221,19 @@ def test_conv1d_gives_the_same_bits_in_both_layouts(channels, width, dtype):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("shape", [(3, 300, 9), (2, 70, 45), (1, 5, 4200), (2, 8300, 17)], ids=str)
+def test_rms_norm_across_rows_that_touch(shape, dtype):
+    x, weight = normal(shape, dtype, "cpu"), normal(shape[1], dtype, "cpu")
+    check_targets("lines", tw.rms_norm, x, weight, axis=1, slack=4e-6)
+    residual = normal(shape, F32, "cpu").mT.contiguous().mT
+    options = {"axis": 1, "residual": residual, "activation": "relu"}
+    y, sums = tw.rms_norm(x, weight, **options)
+    assert_matches(y, expected_of(tw.rms_norm, x, weight, **options)[0], 4e-6)
+    assert_matches(sums, (x.float() + residual).double())
+    assert torch.equal(tw.rms_norm(x, weight, axis=1), tw.rms_norm(x, weight, axis=1, out=x))
+
+
 @pytest.mark.parametrize("term", ["weight", "bias"])
 @pytest.mark.parametrize("channel_last", [False, True])
 def test_conv1d_keeps_a_nan_whose_bits_would_carry(term, channel_last):

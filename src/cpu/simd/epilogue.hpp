@@ -20,7 +20,7 @@ __attribute__((flatten)) void activate_bundles(float* values, const float* up, i
 }
 
 /// Works in place, on whole bundles. Only gated activations read `up`.
-inline void activate(Activation activation, float* values, int count, float* up = nullptr) {
+TW_NOINLINE inline void activate(Activation activation, float* values, int count, float* up = nullptr) {
   if (activation == Activation::none) return;
   // What lies beyond `count` might be subnormal, which is slow.
   fill(values + count, round_up(count, kBundleLanes) - count, 0.0F);
@@ -29,7 +29,8 @@ inline void activate(Activation activation, float* values, int count, float* up 
 }
 
 /// Fills whole vectors.
-inline void load_terms(const VectorRef& vector, int64_t batch, int64_t first, int count, float absent, float* to) {
+TW_NOINLINE inline void load_terms(const VectorRef& vector, int64_t batch, int64_t first, int count, float absent,
+                                   float* to) {
   const int present = vector.data != nullptr ? count : 0;
   if (present > 0) {
     widen(vector.data, vector.dtype, (batch * vector.batch_stride) + (first * vector.stride), vector.stride, count, to);

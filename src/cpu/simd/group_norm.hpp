@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/simd/epilogue.hpp"
+#include "cpu/simd/elementwise.hpp"
 
 TW_BEGIN_TARGET;
 namespace tilewright::cpu::TILEWRIGHT_TARGET {
@@ -42,16 +42,11 @@ class NormLines {
 
   [[nodiscard]] float* buffer(int index) const { return buffers_ + (int64_t{index} * (kNormLine + (2 * kSlack))); }
 
-  /// Fills whole vectors, with zeros after the line.
-  void read(const Line& line, float* to) const {
-    widen(x_.data, x_.dtype, offset_of(x_, 0, line.row, line.col), x_.col_stride, line.length(), to);
-    store(splat(0.0F), to + line.length());
-  }
+  [[nodiscard]] RowRef x(const Line& line) const { return from_element(row_of(x_, 0, line.row), line.col); }
+  [[nodiscard]] RowRef out(const Line& line) const { return from_element(row_of(out_, 0, line.row), line.col); }
 
-  void write(const Line& line, Activation activation, float* from) const {
-    activate(activation, from, line.length());
-    narrow(from, line.length(), out_.data, out_.dtype, offset_of(out_, 0, line.row, line.col), out_.col_stride);
-  }
+  /// Whole lines of x lie this many bytes apart.
+  [[nodiscard]] int64_t line_bytes() const { return joined * x_.row_stride * size_of(x_.dtype); }
 
   int64_t rows, cols;
   int joined;
@@ -79,60 +74,113 @@ TW_SIMD_INLINE void for_each_group(int64_t group_channels, int64_t col, int cols
   }
 }
 
-/// The distances are from a rough mean. The buffer has zeros after the line.
-inline GroupSums sums_of_line(float* values, int length) {
-  const int padded = round_up(length, 2 * kLanes);
-  store(splat(0.0F), values + length + kLanes);
-  Floats sums[2] = {};
-  Floats squares[2] = {};
-  for (int i = 0; i < padded; i += 2 * kLanes) {
-    for (int half = 0; half < 2; ++half) sums[half] += load(values + i + (half * kLanes));
-  }
-  const Floats mean = sum_in_every_lane(sums[0] + sums[1]) / splat(static_cast<float>(length));
-  for (int half = 0; half < 2; ++half) {
-    store(mean, values + length + (half * kLanes));
-    sums[half] = splat(0.0F);
-  }
-  for (int i = 0; i < padded; i += 2 * kLanes) {
-    for (int half = 0; half < 2; ++half) {
-      const Floats distances = load(values + i + (half * kLanes)) - mean;
-      sums[half] += distances;
-      squares[half] = mul_add(distances, distances, squares[half]);
-    }
-  }
-  return {mean[0], static_cast<double>(length), sum_in_every_lane(sums[0] + sums[1])[0],
-          sum_in_every_lane(squares[0] + squares[1])[0]};
+/// Fills a range, and perhaps part of a vector after it.
+TW_SIMD_INLINE void spread(float value, float* values, int from, int to) {
+  for (int i = from; i < to; i += kLanes) store(splat(value), values + i);
 }
 
-/// Each column of a run of lines has its own sums, of distances from the first line.
-inline void sum_columns(const NormLines& lines, NormLines::Line first, int64_t group_channels, GroupSums* groups) {
-  float* const values = lines.buffer(0);
-  float* const origins = lines.buffer(1);
-  float* const sums = lines.buffer(2);
-  float* const squares = lines.buffer(3);
-  const int length = first.length();
-  lines.read(first, origins);
-  for (float* buffer : {sums, squares}) fill(buffer, round_up(length, kLanes), 0.0F);
-  const int64_t end = lesser(first.row + (int64_t{kNormRun} * lines.joined), lines.rows);
-  for (int64_t row = first.row + lines.joined; row < end; row += lines.joined) {
-    const NormLines::Line line = lines.line(row, first.col);
-    lines.read(line, values);
-    std::copy(origins + line.length(), origins + length, values + line.length());
-    for (int i = 0; i < length; i += kLanes) {
-      const Floats distances = load(values + i) - load(origins + i);
-      store(load(sums + i) + distances, sums + i);
-      store(mul_add(distances, distances, load(squares + i)), squares + i);
+/// Repeats a row's terms for each row that is joined to it. Zeros follow.
+inline void repeat_row(float* terms, int cols, int rows) {
+  for (int row = 1; row < rows; ++row) std::copy_n(terms, cols, terms + (int64_t{row} * cols));
+  store(splat(0.0F), terms + (int64_t{rows} * cols));
+}
+
+/// Leaves the sum of the joined rows in the first of them.
+inline void add_rows_up(float* terms, int cols, int rows) {
+  for (; rows > 1; rows -= rows / 2) {
+    const int count = rows / 2 * cols;
+    const float* const upper = terms + ((rows * cols) - count);
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(load(terms + i) + load(upper + i), terms + i);
+    for (; i < count; ++i) terms[i] += upper[i];
+  }
+}
+
+TW_SIMD_INLINE float sum_of_range(const float* values, int from, int to) {
+  float sum = 0;
+  if (to - from >= kLanes) {
+    Floats sums = splat(0.0F);
+    for (; from + kLanes <= to; from += kLanes) sums += load(values + from);
+    sum = sum_in_every_lane(sums)[0];
+  }
+  for (; from < to; ++from) sum += values[from];
+  return sum;
+}
+
+/// The distances are from a rough mean.
+__attribute__((flatten)) inline GroupSums sums_of_line(RowRef line, int length) {
+  Bundle sums(0.0F);
+  for_each_vector(line, length, splat(0.0F), [&](int v, Floats values) TW_TARGET_LAMBDA { sums[v] += values; });
+  const float mean = total_of(sums) / static_cast<float>(length);
+  Bundle squares = sums = Bundle(0.0F);
+  for_each_vector(line, length, splat(mean), [&](int v, Floats distances) TW_TARGET_LAMBDA {
+    sums[v] += distances;
+    squares[v] = mul_add(distances, distances, squares[v]);
+  });
+  return {mean, static_cast<double>(length), total_of(sums), total_of(squares)};
+}
+
+/// Each column's sums of distances from its origin.
+struct ColumnSums {
+  float *origins, *sums, *squares;
+
+  /// Reads whole vectors of `Count` lines, which lie `pitch` bytes apart, and prefetches as many again.
+  template <DType Type, int Count>
+  void add(const uint8_t* from, int64_t pitch, int length) const {
+    const ColumnSums own = *this;  // The stores cannot alias a local copy.
+    for (int i = 0; i < length; i += kLanes, from += kLanes * size_of(Type)) {
+      const Floats origin = load(own.origins + i);
+      Floats sum = load(own.sums + i);
+      Floats square = load(own.squares + i);
+      if (Count > 1 && i * size_of(Type) % 64 == 0) {
+        TW_UNROLL_ALL
+        for (int line = Count; line < 2 * Count; ++line) prefetch(reinterpret_cast<uintptr_t>(from) + (line * pitch));
+      }
+      TW_UNROLL_ALL
+      for (int line = 0; line < Count; ++line) {
+        const Floats distances = load_as<Type>(from + (line * pitch)) - origin;
+        sum += distances;
+        square = mul_add(distances, distances, square);
+      }
+      store(sum, own.sums + i);
+      store(square, own.squares + i);
     }
   }
-  for (int row = 0; row < first.rows; ++row) {
-    const auto count = static_cast<double>(ceil_div(end - first.row - row, lines.joined));
-    const int start = row * first.cols;
-    for_each_group(group_channels, first.col, first.cols, [&](int64_t group, int from, int to) {
-      GroupSums own = groups[group];
-      for (int i = start + from; i < start + to; ++i) own.add({origins[i], count, sums[i], squares[i]});
-      groups[group] = own;
+};
+
+/// Sums a run of lines. A group's distances are from its mean in the first line.
+inline void sum_columns(const NormLines& lines, NormLines::Line first, int64_t group_channels, GroupSums* groups) {
+  constexpr int kTogether = 4;
+  float* const values = lines.buffer(0);
+  const ColumnSums columns{lines.buffer(1), lines.buffer(2), lines.buffer(3)};
+  const int length = first.length();
+  widen_row(lines.x(first), length, values);
+  add_rows_up(values, first.cols, first.rows);
+  for_each_group(group_channels, first.col, first.cols, [&](int64_t /*group*/, int from, int to) TW_TARGET_LAMBDA {
+    spread(sum_of_range(values, from, to) / static_cast<float>((to - from) * first.rows), columns.origins, from, to);
+  });
+  repeat_row(columns.origins, first.cols, first.rows);
+  for (float* buffer : {columns.sums, columns.squares}) fill(buffer, round_up(length, kLanes), 0.0F);
+  const int64_t end = lesser(first.row + (int64_t{kNormRun} * lines.joined), lines.rows);
+  int64_t row = first.row;
+  if (const RowRef x = lines.x(first); x.stride == 1 && length % kLanes == 0) {
+    visit_float_type(x.dtype, [&]<DType Type>(TypeTag<Type>) TW_TARGET_LAMBDA {
+      for (const int rows = kTogether * lines.joined; row + rows <= end; row += rows) {
+        columns.add<Type, kTogether>(start_of(lines.x(lines.line(row, first.col))), lines.line_bytes(), length);
+      }
     });
   }
+  for (; row < end; row += lines.joined) {
+    const NormLines::Line line = lines.line(row, first.col);
+    widen_row(lines.x(line), line.length(), values);
+    std::copy(columns.origins + line.length(), columns.origins + length + kLanes, values + line.length());
+    columns.add<DType::f32, 1>(reinterpret_cast<const uint8_t*>(values), 0, length);
+  }
+  for (float* terms : {columns.sums, columns.squares}) add_rows_up(terms, first.cols, first.rows);
+  for_each_group(group_channels, first.col, first.cols, [&](int64_t group, int from, int to) TW_TARGET_LAMBDA {
+    groups[group].add({columns.origins[from], static_cast<double>((end - first.row) * (to - from)),
+                       sum_of_range(columns.sums, from, to), sum_of_range(columns.squares, from, to)});
+  });
 }
 
 inline void group_norm_sums(const GroupNormProblem& problem, const NormBlock& block, GroupSums* groups,
@@ -146,60 +194,65 @@ inline void group_norm_sums(const GroupNormProblem& problem, const NormBlock& bl
       if (channels_last) {
         sum_columns(lines, line, problem.group_channels, groups);
       } else {
-        lines.read(line, lines.buffer(0));
-        groups->add(sums_of_line(lines.buffer(0), line.length()));
+        groups->add(sums_of_line(with_vectors(lines.x(line), line.length(), lines.buffer(0)), line.length()));
       }
     }
   }
 }
 
-inline void normalize_columns(const GroupNormProblem& problem, const NormLines& lines, int64_t first_channel,
-                              int64_t col, const GroupTerms* groups) {
+__attribute__((flatten)) inline void normalize_columns(const GroupNormProblem& problem, const NormLines& lines,
+                                                       int64_t first_channel, int64_t col, const GroupTerms* groups) {
   float* const values = lines.buffer(0);
   float* const means = lines.buffer(1);
   float* const scales = lines.buffer(2);
   float* const biases = lines.buffer(3);
+  float* const weights = lines.buffer(4);
   const int cols = lines.line(0, col).cols;
-  load_terms(problem.weight, 0, first_channel + col, cols, 1.0F, scales);
-  load_terms(problem.bias, 0, first_channel + col, cols, 0.0F, biases);
-  for_each_group(problem.group_channels, col, cols, [&](int64_t group, int from, int to) {
-    const GroupTerms terms = groups[group];
-    for (int i = from; i < to; ++i) {
-      means[i] = terms.mean;
-      biases[i] += terms.offset * scales[i];
-      scales[i] *= terms.scale;
-    }
+  load_terms(problem.weight, 0, first_channel + col, cols, 1.0F, weights);
+  load_terms(problem.bias, 0, first_channel + col, cols, 0.0F, values);
+  for_each_group(problem.group_channels, col, cols, [&](int64_t group, int from, int to) TW_TARGET_LAMBDA {
+    spread(groups[group].mean, means, from, to);
+    spread(groups[group].scale, scales, from, to);
+    spread(groups[group].offset, biases, from, to);
   });
-  for (float* terms : {means, scales, biases}) {
-    for (int row = 1; row < lines.joined; ++row) std::copy_n(terms, cols, terms + (int64_t{row} * cols));
-    store(splat(0.0F), terms + (int64_t{lines.joined} * cols));
+  for (int i = 0; i < cols; i += kLanes) {
+    store(load(values + i) + (load(biases + i) * load(weights + i)), biases + i);
+    store(load(scales + i) * load(weights + i), scales + i);
   }
+  for (float* terms : {means, scales, biases}) repeat_row(terms, cols, lines.joined);
   for (int64_t row = 0; row < lines.rows; row += lines.joined) {
     const NormLines::Line line = lines.line(row, col);
-    lines.read(line, values);
-    for (int i = 0; i < line.length(); i += kLanes) {
-      store(mul_add(load(values + i) - load(means + i), load(scales + i), load(biases + i)), values + i);
-    }
-    lines.write(line, problem.activation, values);
+    map_row(with_vectors(lines.x(line), line.length(), values), lines.out(line), line.length(), problem.activation,
+            values, [&](int64_t i, Floats x) TW_TARGET_LAMBDA {
+              return mul_add(x - load(means + i), load(scales + i), load(biases + i));
+            });
   }
 }
 
-/// Each row is a channel of one group. Its last vector runs on into the next row, which then overwrites that.
-inline void normalize_line(const GroupNormProblem& problem, const NormLines& lines, const NormLines::Line& line,
-                           int64_t first_channel, GroupTerms terms) {
+/// Each row is a channel of one group.
+__attribute__((flatten)) inline void normalize_line(const GroupNormProblem& problem, const NormLines& lines,
+                                                    const NormLines::Line& line, int64_t first_channel,
+                                                    GroupTerms terms) {
   float* const values = lines.buffer(0);
   float* const results = lines.buffer(1);
-  lines.read(line, values);
+  // Short rows meet in a buffer, where a row's vector may run on into the next row.
+  const bool is_short = line.cols < (problem.activation == Activation::none ? kLanes : 4 * kBundleLanes);
+  const bool reads_x = has_vectors(lines.x(line), line.cols);
+  if (!reads_x) widen_row(lines.x(line), line.length(), values);
+  const RowRef in = reads_x ? lines.x(line) : floats_at(values);
   for (int row = 0; row < line.rows; ++row) {
     const float weight = element_or(problem.weight, 0, first_channel + line.row + row, 1.0F);
     const Floats scale = splat(terms.scale * weight);
     const Floats bias =
         splat(element_or(problem.bias, 0, first_channel + line.row + row, 0.0F) + (terms.offset * weight));
-    for (int i = row * line.cols; i < (row + 1) * line.cols; i += kLanes) {
-      store(mul_add(load(values + i) - splat(terms.mean), scale, bias), results + i);
-    }
+    const int start = row * line.cols;
+    map_row(from_element(in, start), is_short ? floats_at(results + start) : from_element(lines.out(line), start),
+            line.cols, is_short ? Activation::none : problem.activation, results + (is_short ? start : 0),
+            [&](int64_t /*i*/, Floats x) TW_TARGET_LAMBDA { return mul_add(x - splat(terms.mean), scale, bias); });
   }
-  lines.write(line, problem.activation, results);
+  if (!is_short) return;
+  activate(problem.activation, results, line.length());
+  narrow_row(results, line.length(), lines.out(line));
 }
 
 inline void group_norm_apply(const GroupNormProblem& problem, const NormBlock& block, const GroupTerms* groups,
