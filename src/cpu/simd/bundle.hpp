@@ -10,7 +10,8 @@ namespace tilewright::cpu::TILEWRIGHT_TARGET {
 inline constexpr int kBundle = 4;
 inline constexpr int kBundleLanes = kBundle * kLanes;
 
-#define TW_EACH_V TW_UNROLL_ALL for (int v = 0; v < kBundle; ++v)  // NOLINT(modernize-loop-convert)
+#define TW_EACH_OF(count) TW_UNROLL_ALL for (int v = 0; v < (count); ++v)  // NOLINT(modernize-loop-convert)
+#define TW_EACH_V TW_EACH_OF(kBundle)
 
 // The activations are compiled without this target's instructions, so nothing that they call can be always_inline.
 // Their caller is flattened instead.
@@ -47,26 +48,38 @@ inline Bundle if_negative(const Bundle& x, const Bundle& then, const Bundle& oth
 
 /// 2^(-x * factor) = whole * above / below, within 6e-7. A sigmoid divides anyway, so a ratio is cheaper than a
 /// polynomial. `whole` is 0 for powers below -126.5, and infinite above 127.5.
-template <bool Sigmoid>
-inline Bundle exp2_ratio(Bundle x, float factor) {
-  const Floats rounder = splat(0x1.8p23F + 127.0F);  // Adding it leaves the biased exponent in the low bits.
-  const Floats slope = splat(8.67780089F);
-  Bundle rounded;
-  TW_EACH_V x[v] = clamp(x[v], -128.0F / factor, 127.0F / factor);
-  TW_EACH_V rounded[v] = mul_add(x[v], splat(-factor), rounder);
-  TW_EACH_V x[v] = mul_add(x[v], splat(-factor), rounder - rounded[v]);
-  TW_EACH_V {
-    const Floats whole = from_bits(bits_of(rounded[v]) << 23U);
-    const Floats even = mul_add(x[v], x[v], splat(25.0389963F));
-    const Floats above = mul_add(x[v], slope, even);
-    const Floats below = mul_add(-x[v], slope, even);
-    x[v] = Sigmoid ? below / mul_add(whole, above, below) : whole * (above / below);
+template <int Vectors>
+struct Exp2Ratio {
+  Floats whole[Vectors], above[Vectors], below[Vectors];
+
+  Exp2Ratio(const void* from, float factor) {
+    const Floats rounder = splat(0x1.8p23F + 127.0F);  // Adding it leaves the biased exponent in the low bits.
+    const Floats slope = splat(8.67780089F);
+    Floats x[Vectors];
+    TW_EACH_OF(Vectors) x[v] = clamp(load(static_cast<const Floats*>(from) + v), -128.0F / factor, 127.0F / factor);
+    TW_EACH_OF(Vectors) whole[v] = mul_add(x[v], splat(-factor), rounder);
+    TW_EACH_OF(Vectors) x[v] = mul_add(x[v], splat(-factor), rounder - whole[v]);
+    TW_EACH_OF(Vectors) whole[v] = from_bits(bits_of(whole[v]) << 23U);
+    TW_EACH_OF(Vectors) {
+      const Floats even = mul_add(x[v], x[v], splat(25.0389963F));
+      above[v] = mul_add(x[v], slope, even);
+      below[v] = mul_add(-x[v], slope, even);
+    }
   }
-  return x;
+
+  /// The sigmoid is `below` over this.
+  [[nodiscard]] Floats sigmoid_denominator(int v) const { return mul_add(whole[v], above[v], below[v]); }
+};
+
+inline Bundle exp2_negated(const Bundle& x, float factor) {
+  const Exp2Ratio<kBundle> power(x.vectors, factor);
+  TW_EACH_V_IS(power.whole[v] * (power.above[v] / power.below[v]));
 }
 
-inline Bundle exp2_negated(const Bundle& x, float factor) { return exp2_ratio<false>(x, factor); }
-inline Bundle sigmoid_base2(const Bundle& x, float factor) { return exp2_ratio<true>(x, factor); }
+inline Bundle sigmoid_base2(const Bundle& x, float factor) {
+  const Exp2Ratio<kBundle> power(x.vectors, factor);
+  TW_EACH_V_IS(power.below[v] / power.sigmoid_denominator(v));
+}
 
 #undef TW_EACH_V_IS
 

@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "cpu/simd/conv1d_runs.hpp"
+#include "cpu/simd/elementwise.hpp"
+#include "cpu/simd/multiply.hpp"
 #include "kernels/conv1d/accessor.hpp"
 
 TW_BEGIN_TARGET;
@@ -46,6 +48,45 @@ inline void load_token(const Conv1dParams& params, const conv1d::Sequence& seque
   widen(from.data, from.dtype, offset, from.row_stride, count, to);
 }
 
+/// At most this many tokens are loaded together.
+inline constexpr int kTokensTogether = 4;
+
+/// Tokens [time, time + tokens) into as many rows, and perhaps others into the rest of `kTokensTogether`. If a
+/// channel's tokens are neighbours in x, its cache line is read only once.
+inline void load_tokens(const Conv1dParams& params, const conv1d::Sequence& sequence, int64_t channel, int count,
+                        int64_t time, int tokens, float* to) {
+  const MatrixRef& x = params.x;
+  if (time < 0 || tokens == 1 || x.col_stride != 1 || params.tokens < kLanes || count % kLanes != 0) {
+    for (int i = 0; i < tokens; ++i) load_token(params, sequence, channel, count, time + i, to + (i * kTapPitch));
+    return;
+  }
+  const int64_t first = lesser(sequence.start + time, params.tokens - kLanes);
+  alignas(64) float lines[(kLanes + 1) * kLanes];
+  store(splat(0.0F), lines + (kLanes * kLanes));
+  visit_float_type(x.dtype, [&]<DType Type>(TypeTag<Type>) TW_TARGET_LAMBDA {
+    const int64_t pitch = x.row_stride * size_of(Type);
+    for (int i = 0; i < count; i += kLanes) {
+      const uint8_t* const from = address(x.data, Type, offset_of(x, sequence.index, channel + i, first));
+      TW_UNROLL_ALL
+      for (int line = 0; line < kLanes; ++line) store(load_as<Type>(from + (line * pitch)), lines + (line * kLanes));
+      pack_lines({lines + (sequence.start + time - first), kLanes}, kTokensTogether, to + i, kTapPitch);
+    }
+  });
+}
+
+/// A row for each tap.
+inline void load_taps(const Conv1dParams& params, int64_t channel, int count, float* to, Scratch& scratch) {
+  const MatrixRef& w = params.weight;
+  const int width = params.width;
+  const int whole = w.col_stride == 1 && w.row_stride == width ? count / kLanes * kLanes : 0;
+  if (whole > 0) widen(w.data, w.dtype, offset_of(w, 0, channel, 0), 1, whole * width, scratch.packed);
+  for (int i = 0; i < whole; i += kLanes) pack_lines({scratch.packed + (i * width), width}, width, to + i, kTapPitch);
+  for (int tap = 0; tap < width && whole < count; ++tap) {
+    widen(w.data, w.dtype, offset_of(w, 0, channel + whole, tap), w.row_stride, count - whole,
+          to + (tap * kTapPitch) + whole);
+  }
+}
+
 /// With `heads_only`, live outputs that need no history are left as they are.
 inline void conv1d_along_channels(const Conv1dParams& params, const Conv1dTile& tile, bool heads_only,
                                   Scratch& scratch) {
@@ -55,17 +96,18 @@ inline void conv1d_along_channels(const Conv1dParams& params, const Conv1dTile& 
   const MatrixRef& out = params.out;
   const bool pairs =
       !heads_only && has_pairs(params, &MatrixRef::row_stride) && count % kBundleLanes == 0 && params.tokens >= width;
-  static_assert(((3 * kMaxConv1dWidth) + 3) * kTapPitch <= kAccumulatorWords);
+  static_assert(((3 * kMaxConv1dWidth) + (3 * kTokensTogether)) * kTapPitch <= kAccumulatorWords);
+  static_assert(kMaxConv1dWidth * kMaxConv1dChannels <= kPackedWords);
   float* const taps = scratch.acc + kTapPitch;
   float* const bias = taps + (width * kTapPitch);
   float* const split = bias + kTapPitch;
   float* window[kMaxConv1dWidth] = {};
   load_terms(params.bias, 0, tile.channel, count, 0.0F, bias);
-  for (int tap = 0; tap < width; ++tap) {
-    const MatrixRef& w = params.weight;
-    widen(w.data, w.dtype, offset_of(w, 0, tile.channel, tap), w.row_stride, count, taps + (tap * kTapPitch));
-    window[tap] = split + ((width + 1 + tap) * kTapPitch);
-  }
+  load_taps(params, tile.channel, count, taps, scratch);
+  // Tokens are loaded into a ring of rows. Those that come together never wrap around its end.
+  const int together = heads_only ? kTokensTogether : 1;
+  const int ring = round_up(width - 1 + together, together);
+  const auto row_of_token = [&](int64_t time) { return split + ((width + 1 + ((time + ring) % ring)) * kTapPitch); };
   for (int line = 0; pairs && line <= width; ++line) {
     split_pairs(taps + (line * kTapPitch), count, split + (line * kTapPitch));
   }
@@ -92,18 +134,21 @@ inline void conv1d_along_channels(const Conv1dParams& params, const Conv1dTile& 
     }
     const int64_t middle = pairs || heads_only ? lesser(end, greater<int64_t>(begin, width - 1)) : end;
     for (int64_t time = begin + 1 - width; begin < middle && time < middle; ++time) {
-      std::rotate(window, window + 1, window + width);
-      load_token(params, sequence, tile.channel, count, time, window[width - 1]);
+      std::copy(window + 1, window + width, window);
+      window[width - 1] = row_of_token(time);
+      if (const int64_t place = (time + ring) % together; place == 0 || time == begin + 1 - width) {
+        load_tokens(params, sequence, tile.channel, count, time,
+                    static_cast<int>(lesser(together - place, middle - time)), window[width - 1]);
+      }
       if (time >= begin) convolve<true>(params, run_at(time, taps));
     }
     for (int64_t time = middle; pairs && time < end;) {
-      constexpr int kTogether = 4;
-      const bool together = width == kUsualWidth && time + kTogether <= end;
+      const bool several = width == kUsualWidth && time + kTokensTogether <= end;
       const int64_t first = offset_of(x, sequence.index, tile.channel, sequence.start + time + 1 - width);
-      (together
-           ? convolve_channel_pairs<kUsualWidth, kTogether>
+      (several
+           ? convolve_channel_pairs<kUsualWidth, kTokensTogether>
            : convolve_channel_pairs<0, 1>)(params, static_cast<const int16_t*>(x.data) + first, run_at(time, split));
-      time += together ? kTogether : 1;
+      time += several ? kTokensTogether : 1;
     }
   }
 }
@@ -154,11 +199,16 @@ inline void conv1d_states(const Conv1dParams& params, int64_t channel, int count
     const conv1d::Sequence sequence = conv1d::sequence_at(params, index);
     if (sequence.status != conv1d::Status::live || sequence.length == 0) continue;
     const int64_t first = sequence.length - params.state_length;
-    for (int64_t time = circular ? greater<int64_t>(first, 0) : first; time < sequence.length; ++time) {
+    const int64_t begin = circular ? greater<int64_t>(first, 0) : first;
+    for (int64_t time = begin; time < sequence.length; ++time) {
       const int64_t entry = circular ? (sequence.ring_start + time) % params.state_length : time - first;
-      load_token(params, sequence, channel, count, time, scratch.acc);
-      narrow(scratch.acc, count, states.data, states.dtype, offset_of(states, sequence.write_slot, channel, entry),
-             states.row_stride);
+      const int64_t place = (time - begin) % kTokensTogether;
+      if (place == 0) {
+        load_tokens(params, sequence, channel, count, time,
+                    static_cast<int>(lesser<int64_t>(kTokensTogether, sequence.length - time)), scratch.acc);
+      }
+      narrow(scratch.acc + (place * kTapPitch), count, states.data, states.dtype,
+             offset_of(states, sequence.write_slot, channel, entry), states.row_stride);
     }
   }
 }

@@ -82,31 +82,43 @@ TW_SIMD_INLINE Floats load_half(const int16_t* pairs, int odd) {
   return from_bits(odd != 0 ? bits & ~0xFFFFU : bits << 16U);
 }
 
-/// Activates and stores one piece. The sigmoids run a few bundles ahead, so that the rounding never waits for them.
+/// Rounds to nearest, and ties to even, on the halves of both vectors at once. A NaN's lower half must be zero.
+TW_SIMD_INLINE Shorts round_pairs_to_bf16(Floats even, Floats odd) {
+  const Shorts upper = shuffle<alternating>(as<Shorts>(bits_of(even) >> 16U), as<Shorts>(odd));
+  const Shorts lower = shuffle<alternating>(as<Shorts>(even), as<Shorts>(bits_of(odd) << 16U));
+  return upper + (subtract_saturating(lower, ~upper & 1U) >> 15U);
+}
+
+/// Activates and stores one piece. The exponentials run some way ahead of the divisions, so that both units are busy.
 template <bool Silu>
 TW_NOINLINE __attribute__((flatten)) void finish_pairs_with(const float* values, int64_t count, int16_t* out,
                                                             uintptr_t ahead, int64_t out_ahead) {
-  constexpr int64_t kLead = Silu ? 2 * kBundleLanes : 0;
-  alignas(64) float sigmoids[kPairsPiece];
-  for (int64_t next = 0; next < count + kLead; next += kBundleLanes) {
-    if (Silu && next < count) {
-      const Bundle sigmoid = sigmoid_base2(load_bundle(values + next), kLog2E);
-      TW_EACH_V store(sigmoid[v], sigmoids + next + (v * kLanes));
+  constexpr int kStep = 2 * kLanes;
+  alignas(64) float numerators[kPairsPiece];
+  alignas(64) float denominators[kPairsPiece];
+  const auto start = [&](int64_t i) TW_TARGET_LAMBDA {
+    const Exp2Ratio<2> power(values + i, kLog2E);
+    TW_EACH_OF(2) {
+      store(power.below[v], numerators + i + (v * kLanes));
+      store(power.sigmoid_denominator(v), denominators + i + (v * kLanes));
     }
-    const int64_t i = next - kLead;
-    if (i < 0) continue;
-    TW_UNROLL_ALL
-    for (int lane = 0; lane < kBundleLanes; lane += 32) {
-      prefetch(ahead + ((i + lane) * 2));
-      prefetch(reinterpret_cast<uintptr_t>(out + i + lane) + out_ahead);
-    }
-    const Bundle y = Silu ? load_bundle(values + i) * load_bundle(sigmoids + i) : load_bundle(values + i);
-    TW_UNROLL_ALL
-    for (int v = 0; v < kBundle; v += 2) {
-      const auto even = as<Shorts>(round_tame_to_bf16(y[v]) >> 16U);
-      store(shuffle<alternating>(even, as<Shorts>(round_tame_to_bf16(y[v + 1]))), out + i + (v * kLanes));
-    }
+  };
+  const auto finish = [&](int64_t i) TW_TARGET_LAMBDA {
+    prefetch(ahead + (i * 2));
+    prefetch(reinterpret_cast<uintptr_t>(out + i) + out_ahead);
+    Floats y[2];
+    TW_EACH_OF(2)
+    y[v] = Silu ? load(numerators + i + (v * kLanes)) / load(denominators + i + (v * kLanes)) : splat(1.0F);
+    TW_EACH_OF(2) y[v] *= load(values + i + (v * kLanes));
+    store(round_pairs_to_bf16(y[0], y[1]), out + i);
+  };
+  const int64_t lead = Silu ? lesser<int64_t>(4 * kStep, count) : count;
+  for (int64_t i = 0; Silu && i < lead; i += kStep) start(i);
+  for (int64_t i = 0; i < count - lead; i += kStep) {
+    start(i + lead);
+    finish(i);
   }
+  for (int64_t i = count - lead; i < count; i += kStep) finish(i);
 }
 
 /// The piece starts `first` elements after the run, in x as in the output.

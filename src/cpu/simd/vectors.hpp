@@ -45,13 +45,11 @@ TW_SIMD_INLINE Floats load_as(const uint8_t* from) {
   }
 }
 
-/// The result is each lane's upper half. A NaN's lower half must be zero, or it may carry.
-TW_SIMD_INLINE Words round_tame_to_bf16(Floats values) {
+/// The result is each lane's upper half.
+TW_SIMD_INLINE Words round_to_bf16(Floats values) {
   const Words odd = (bits_of(values) >> 16U) & 1U;
-  return (bits_of(values) + 0x7FFFU) + odd;
+  return ((bits_of(values) + 0x7FFFU) + odd) | nan_mask(values);
 }
-
-TW_SIMD_INLINE Words round_to_bf16(Floats values) { return round_tame_to_bf16(values) | nan_mask(values); }
 
 template <DType Type>
 TW_SIMD_INLINE void store_as(Floats values, uint8_t* to) {

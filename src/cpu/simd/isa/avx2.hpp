@@ -26,6 +26,11 @@ TW_SIMD_INLINE void accumulate(Floats a, Floats b, Floats& sum) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 
+/// A difference below zero becomes zero.
+TW_SIMD_INLINE Shorts subtract_saturating(Shorts a, Shorts b) {
+  return as<Shorts>(_mm256_subs_epu16(as<__m256i>(a), as<__m256i>(b)));
+}
+
 /// Each lane gets the sum of its two products of int16.
 TW_SIMD_INLINE Words dot_int16(Shorts a, Shorts b) {
   return as<Words>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));

@@ -28,6 +28,10 @@ TW_SIMD_INLINE void accumulate(Floats a, Floats b, Floats& sum) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+TW_SIMD_INLINE Shorts subtract_saturating(Shorts a, Shorts b) {
+  return as<Shorts>(_mm512_subs_epu16(as<__m512i>(a), as<__m512i>(b)));
+}
+
 TW_SIMD_INLINE Words dot_int16(Shorts a, Shorts b) {
   return as<Words>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
 }

@@ -19,6 +19,8 @@ TW_SIMD_INLINE Floats clamp(Floats values, float low, float high) {
 TW_SIMD_INLINE void pin(Floats& /*sum*/) {}
 TW_SIMD_INLINE void accumulate(Floats a, Floats b, Floats& sum) { sum = mul_add(a, b, sum); }
 
+TW_SIMD_INLINE Shorts subtract_saturating(Shorts a, Shorts b) { return vqsubq_u16(a, b); }
+
 TW_SIMD_INLINE Words dot_int16(Shorts a, Shorts b) {
   const auto left = as<int16x8_t>(a);
   const auto right = as<int16x8_t>(b);
