@@ -45,7 +45,7 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
 
   void run(const GemmProblem& problem, const Kernels& kernels, const LaunchContext& /*context*/) const override {
     constexpr int64_t kWeightsInL1 = 5 * 1024;
-    constexpr int64_t kMostRows = 1 << 30;
+    constexpr int64_t kLeastBand = 192, kMostRows = 1 << 30;
     const int64_t outputs = problem.batch * problem.n;
     const bool in_place = reads_in_place(problem, kernels);
     const int64_t most = in_place ? std::clamp<int64_t>(kWeightsInL1 / problem.k / kMaxLanes * kMaxLanes,
@@ -53,14 +53,19 @@ class DepthwiseRoute final : public SimdRoute<GemmProblem> {
                                   : kDepthwiseOutputs;
     const int64_t cols = round_up(ceil_div(outputs, ceil_div(outputs, most)), kMaxLanes);
     const double cycles = static_cast<double>(lesser(outputs, cols) * (problem.k + 16)) / kernels.lanes;
-    run_blocks_of_rows(ceil_div(outputs, cols), problem.m, cycles, [&](int64_t block, int64_t first, int64_t last) {
-      for (int64_t row = first; row < last; row += kMostRows) {
-        const Tile tile{.row = row,
-                        .col = block * cols,
-                        .rows = static_cast<int>(lesser(kMostRows, last - row)),
-                        .cols = static_cast<int>(lesser(cols, outputs - (block * cols)))};
-        (in_place ? kernels.depthwise_in_place : kernels.depthwise)(problem, tile, scratch());
-      }
+    // Each thread has a band of pixels if there are enough, since a block of channels alone would crowd L2's sets.
+    const int64_t blocks = ceil_div(outputs, cols);
+    const int threads = threads_for(cycles * static_cast<double>(blocks * problem.m));
+    const int64_t bands = greater(lesser<int64_t>(threads, problem.m / kLeastBand), ceil_div(problem.m, kMostRows));
+    const int64_t band = ceil_div(problem.m, bands);
+    run_blocks_of_rows(bands * blocks, band, cycles, [&](int64_t index, int64_t first, int64_t last) {
+      const int64_t row = (index / blocks * band) + first;
+      const int64_t col = index % blocks * cols;
+      const Tile tile{.row = row,
+                      .col = col,
+                      .rows = static_cast<int>(lesser(last - first, problem.m - row)),
+                      .cols = static_cast<int>(lesser(cols, outputs - col))};
+      (in_place ? kernels.depthwise_in_place : kernels.depthwise)(problem, tile, scratch());
     });
   }
 };

@@ -217,11 +217,25 @@ void run_ranges(int64_t count, double cycles, const std::function<void(int64_t, 
   const auto threads = static_cast<int>(std::min<int64_t>(threads_for(total), count));
   if (threads == 1) return task(0, count);
   const auto each = static_cast<int64_t>(std::clamp(total / threads / kCyclesPerRange, kFewest, kMost));
-  const int64_t size = ceil_div(count, threads * each);
-  // Ranges that run together lie far apart. Threads that fault on one huge page would each clear a copy of it.
-  run_tasks(threads * each, threads, [&](int64_t index) {
-    const int64_t first = ((index % threads * each) + (index / threads)) * size;
-    if (first < count) task(first, std::min(count, first + size));
+  // Each thread goes through a share of its own, and then helps the others from the far ends of theirs. Threads that
+  // fault on one huge page would each clear a copy of it, and a share that stays on one core stays in its cache.
+  struct alignas(64) Share {
+    std::atomic<int64_t> claimed = 0, stolen = 0;
+  };
+  std::vector<Share> shares(threads);
+  const auto run = [&](int64_t range) {
+    const auto start_of = [&, ranges = threads * each](int64_t index) {
+      return (count / ranges * index) + (count % ranges * index / ranges);
+    };
+    if (start_of(range) < start_of(range + 1)) task(start_of(range), start_of(range + 1));
+  };
+  run_tasks(threads, threads, [&](int64_t own) {
+    for (int64_t next = 0; shares[own].claimed++ < each; ++next) run((own * each) + next);
+    for (int64_t step = 1; step < threads; ++step) {
+      const int64_t other = (own + step) % threads;
+      Share& share = shares[other];
+      while (share.claimed < each && share.claimed++ < each) run(((other + 1) * each) - 1 - share.stolen++);
+    }
   });
 }
 

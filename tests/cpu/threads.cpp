@@ -41,6 +41,19 @@ TEST(Threads, ServeConcurrentCallers) {
   for (auto& result : callers) EXPECT_EQ(result.get(), 200);
 }
 
+TEST(Threads, CoverEachItemOfTheRangesOnce) {
+  for (const double cycles : {1e4, 1e7}) {
+    for (int64_t count = 0; count < 120; ++count) {
+      std::vector<int> runs(count);
+      run_ranges(count, cycles, [&](int64_t first, int64_t last) {
+        EXPECT_LT(first, last);
+        for (int64_t item = first; item < last; ++item) ++runs[item];
+      });
+      EXPECT_EQ(std::ranges::count(runs, 1), count);
+    }
+  }
+}
+
 TEST(Threads, HandAnExceptionToTheCaller) {
   EXPECT_THROW(on_each_thread([] { throw std::bad_alloc(); }), std::bad_alloc);
   EXPECT_TRUE(runs_each_task_once(100));

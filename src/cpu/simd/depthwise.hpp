@@ -16,7 +16,8 @@ namespace tilewright::cpu::TILEWRIGHT_TARGET {
 class Depthwise : DepthwiseBlock {
  public:
   Depthwise(const GemmProblem& problem, const Tile& tile, Scratch& scratch)
-      : DepthwiseBlock(problem, tile, kPitch, scratch), patch_outputs_(greater(kLanes, kDepthwiseOutputs / filters_)) {}
+      : DepthwiseBlock(problem, tile, kPitch, scratch),
+        patch_outputs_(filters_ == 1 ? 64 / size_of(problem.a.dtype) : greater(kLanes, kDepthwiseOutputs / filters_)) {}
 
   void run(int64_t pixel, int64_t last) const {
     const int width = conv_.out_width;
@@ -86,6 +87,12 @@ class Depthwise : DepthwiseBlock {
   /// An odd number of vectors keeps the planes in different cache sets.
   static int plane_words(const PatchAxis& y, const PatchAxis& x) { return ((y.extent * x.extent) | 1) * kLanes; }
 
+  template <DType Type>
+  static TW_SIMD_INLINE void load_pixels(const uint8_t* from, int64_t stride, int pixels, float* to) {
+#pragma GCC unroll 2
+    for (int i = 0; i < pixels; ++i, from += stride * size_of(Type), to += kLanes) store(load_as<Type>(from), to);
+  }
+
   /// Loads the planes of outputs [first_output, first_output + outputs).
   template <DType Type>
   void load_patch(im2col::Anchor anchor, const PatchAxis& y, const PatchAxis& x, int first_output, int outputs) const {
@@ -100,6 +107,7 @@ class Depthwise : DepthwiseBlock {
     const int shift = std::countr_zero(static_cast<unsigned>(filters_));
     float* const line = scratch_.strip;
     fill(line + inputs, 2 * kLanes, 0.0F);
+    const auto end = static_cast<int>(lesser<int64_t>(int64_t{conv_.width} - anchor.x, x.extent));
     float* to = scratch_.acc;
     for (int i = 0; i < y.extent; ++i) {
       const int64_t dy = y.input_at(i);
@@ -112,9 +120,12 @@ class Depthwise : DepthwiseBlock {
         const uint8_t* from =
             address(problem_.a.data, Type, first + (dy * conv_.row_stride) + (dx * conv_.pixel_stride));
         if (is_direct && channels == 1) {
+          const int pixels = x.is_interval ? end - j : 1;
           for (int plane = 0; plane < planes; ++plane) {
-            store(load_as<Type>(from + (plane * kLanes * kSize)), to + (plane * pitch));
+            load_pixels<Type>(from + (plane * kLanes * kSize), conv_.pixel_stride, pixels, to + (plane * pitch));
           }
+          j += pixels - 1;
+          to += (pixels - 1) * kLanes;
         } else if (is_direct) {
           for (int plane = 0; plane < planes; from += kLanes * kSize) {
             const Floats values = load_as<Type>(from);
@@ -192,7 +203,9 @@ class Depthwise : DepthwiseBlock {
     for (int i = 0; i < kChainOutputs; ++i, start += pitch) prefetch(start);
   }
 
-  int patch_outputs_;  ///< A patch serves this many at a time, so that larger groups do not shrink the tile.
+  /// A patch serves this many at a time. With one filter in a group, a cache line of each pixel keeps it in L1. With
+  /// more, fewer groups keep the tile from shrinking.
+  int patch_outputs_;
 };
 
 inline void depthwise(const GemmProblem& problem, const Tile& tile, Scratch& scratch) {

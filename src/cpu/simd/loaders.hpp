@@ -21,16 +21,22 @@ inline void widen_int8_pairs(const uint8_t* from, int64_t stride, int count, flo
   }
 }
 
+/// The last vector overlaps the one before.
+template <class Vector>
+TW_SIMD_INLINE void copy_vectors(const uint8_t* from, int bytes, uint8_t* to) {
+  constexpr int kSize = sizeof(Vector);
+  for (int i = 0; i < bytes - kSize; i += kSize) store(load<Vector>(from + i), to + i);
+  store(load<Vector>(from + bytes - kSize), to + bytes - kSize);
+}
+
 /// Zeros fill the last word.
 template <class Element>
-void copy_elements(const uint8_t* from, int64_t stride, int count, float* to) {
+inline void copy_elements(const uint8_t* from, int64_t stride, int count, float* to) {
   const int bytes = count * static_cast<int>(sizeof(Element));
   auto* const target = reinterpret_cast<uint8_t*>(to);
   to[(bytes - 1) / 4] = 0.0F;
-  if (stride == 1 && bytes >= kVectorBytes) {
-    for (int i = 0; i < bytes - kVectorBytes; i += kVectorBytes) store(load(from + i), target + i);
-    return store(load(from + bytes - kVectorBytes), target + bytes - kVectorBytes);
-  }
+  if (stride == 1 && bytes >= kVectorBytes) return copy_vectors<Bytes>(from, bytes, target);
+  if (stride == 1 && bytes >= kBlockBytes) return copy_vectors<ByteBlock>(from, bytes, target);
   for (int i = 0; i < bytes; i += sizeof(Element)) store(load<Element>(from + (i * stride)), target + i);
 }
 
