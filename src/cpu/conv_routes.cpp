@@ -147,6 +147,11 @@ class PlanarRoute final : public SimdRoute<Convolution> {
     const int64_t row = conv.out.shape[last] * (depth == conv.weight.shape[1] ? conv.out.shape[last - 1] : 1);
     if (conv.image.strides[last] != 1 || conv.out.strides[last] != 1) return false;
     if (SmallPlanes::takes(conv)) return true;
+    // AMX repays the transpositions as soon as the channels and the filters fill its tiles.
+    const bool has_amx =
+        std::ranges::any_of(targets(), [](const Target& target) { return target.kernels.amx_patch != nullptr; });
+    if (has_amx && conv.image.dtype == DType::bf16 && lesser(conv.weight.shape[1], conv.problem.n) >= kAmxChannels)
+      return false;
     return row > targets().front().kernels.lanes &&
            depth * conv.problem.n <= kMostProductsPerElement * (conv.weight.shape[1] + conv.problem.n);
   }
