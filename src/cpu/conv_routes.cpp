@@ -113,6 +113,9 @@ class PatchRoute final : public SimdRoute<GemmProblem> {
   [[nodiscard]] bool suits(const Target& target, const GemmProblem& problem) const override {
     if (!target.dot_type) return problem.batch == 1 || problem.n >= target.kernels.lanes;
     const ConvGeometry& conv = problem.conv;
+    // `blocked` pads only the whole filter, and not each tap's channels, but it needs pairs of them.
+    const bool pads_much = 4 * int64_t{conv.channels} <= 3 * round_up(int64_t{conv.channels}, kAmxChannels);
+    if (pads_much && blocked_target_for(problem).kernels.mma.is_amx) return false;
     return problem.k > conv.channels && conv.channels >= kAmxChannels / 2 && problem.n > kAmxSide / 2 &&
            conv.out_height * int64_t{conv.out_width} >= 2 * kAmxSide &&
            pixels_of(problem) >= lesser<int64_t>(problem.n, 256);

@@ -16,7 +16,7 @@ namespace tilewright::cpu {
 inline constexpr int kLongestChain = 4;
 
 /// How many of `taps` neighbouring taps the next chain takes, so that the chains come out even.
-constexpr int chain_length(int taps) { return ceil_div(taps, ceil_div(taps, kLongestChain)); }
+constexpr int chain_length(int taps, int longest = kLongestChain) { return ceil_div(taps, ceil_div(taps, longest)); }
 
 struct PlanarConv {
   /// The kernel reads and writes this many floats past the end of a patch or of a filter's sums.

@@ -77,6 +77,7 @@ class Depthwise : DepthwiseBlock {
 
   static constexpr int kRun = kDepthwiseRun;
   static constexpr int kPitch = kDepthwiseOutputs + kSlack + kMaxLanes;  ///< The rows fall in different cache sets.
+  static constexpr int kLongestRow = 7;  ///< The taps of so long a chain, its sums and an input fill 16 registers.
   static constexpr int kMostCols = 16;
   static constexpr int kMostPixels = 128;
   static constexpr int kUsualPatchWords = 48 * 1024;
@@ -163,7 +164,7 @@ class Depthwise : DepthwiseBlock {
                                  const Sums sums) const {
     const int height = conv_.filter_height;
     const int width = conv_.filter_width;
-    const int longest = chain_length(width);
+    const int longest = chain_length(width, kLongestRow);
     const int64_t size = size_of(problem_.a.dtype);
     const MatrixRef& out = problem_.epilogue.out;
     const int64_t out_size = size_of(out.dtype);
@@ -188,8 +189,8 @@ class Depthwise : DepthwiseBlock {
           const float* const inputs = plane + ((((y.of_output(i) + y.of_tap(r)) * x.extent) + j) * kLanes);
           const float* const weights = scratch_.packed + (r * width * kPitch) + output;
           for (int s = 0; s < width; s += longest) {
-            add_chain<Floats>(lesser(longest, width - s), inputs + (s * kLanes), kLanes, weights + (s * kPitch), kPitch,
-                              acc);
+            add_chain<Floats, kLongestRow>(lesser(longest, width - s), inputs + (s * kLanes), kLanes,
+                                           weights + (s * kPitch), kPitch, acc);
           }
         }
         store_rows(acc, kChainOutputs, sums.first + (i * sums.row_pitch) + (j * sums.pixel_pitch) + output,
