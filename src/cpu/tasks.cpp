@@ -234,7 +234,8 @@ void run_ranges(int64_t count, double cycles, const std::function<void(int64_t, 
     for (int64_t step = 1; step < threads; ++step) {
       const int64_t other = (own + step) % threads;
       Share& share = shares[other];
-      while (share.claimed < each && share.claimed++ < each) run(((other + 1) * each) - 1 - share.stolen++);
+      if (share.claimed >= each) continue;  // Reading leaves the cache line shared.
+      while (share.claimed++ < each) run(((other + 1) * each) - 1 - share.stolen++);
     }
   });
 }
