@@ -147,8 +147,8 @@ Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* worksp
         (role == kOut || role == kResidual) && call.problem.is_conv && call.problem.n == 1 && call.problem.batch > 1;
     if (!is_scale(role) && !depthwise && (!is_filter(call.problem, role) || staging.widens_channels)) {
       int64_t& cols = padded.shape[padded.rank - 1];
-      const bool is_matrix = !is_image(call.problem, role) && !is_filter(call.problem, role);
-      cols = is_matrix ? padded_columns(cols, padded.dtype) : round_up(cols, vector_elements(padded.dtype));
+      cols = is_filter(call.problem, role) ? round_up(cols, vector_elements(padded.dtype))
+                                           : padded_columns(cols, padded.dtype);
     }
     // A matrix that the whole batch shares is copied once.
     const bool shared = !is_image(call.problem, role) && collapse(padded, 0, operand->first_row) == 0;
@@ -190,7 +190,7 @@ GemmProblem lower(const GemmCall& call, Staging staging, std::byte* workspace) {
   if (staging.gathers_rows) problem.groups = {.offsets = problem.groups.offsets, .count = problem.groups.count};
   if (staging.widens_channels) {
     const int64_t taps = problem.k / problem.conv.channels;
-    problem.conv.channels = static_cast<int32_t>(scratch.views[kA].shape[kChannelAxis]);
+    problem.conv.channels = static_cast<int32_t>(round_up(problem.conv.channels, vector_elements(problem.a.dtype)));
     problem.k = taps * problem.conv.channels;
   }
   for (int role = 0; role < kRoles; ++role) {

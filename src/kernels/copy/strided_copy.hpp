@@ -14,7 +14,7 @@ struct Axis {
   int64_t extent, source_extent, source_stride, target_stride;
 };
 
-/// The target's stride on axis 0 is 1. For `transpose`, so is the source's on axis 1.
+/// For `rows`, the target's stride on axis 0 is 1. For `transpose`, that is its least, and the source's on axis 1 is 1.
 struct Params {
   const TW_GLOBAL void* source;
   TW_GLOBAL void* target;
@@ -142,6 +142,11 @@ struct Tile {
   /// Lines that one warp reads together keep their chunks in different banks.
   static TW_FN int slot(int line, int chunk) { return (line * kTileChunks) + (chunk ^ (line / kCount)); }
 
+  static TW_FN Bits<Bytes> element(const TW_SHARED Tile* tile, int line, int column) {
+    const TW_SHARED void* chunk = tile->chunks + slot(line, column / kCount);
+    return static_cast<const TW_SHARED Bits<Bytes>*>(chunk)[column % kCount];
+  }
+
   Chunk chunks[kSide * kTileChunks];
 };
 
@@ -182,16 +187,21 @@ TW_DEVICE void transpose(const TW_THREAD Params& params, ThreadId id, TW_SHARED 
   TW_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
     const int column = first_line + (pass * kLinesAtOnce);
-    if (outer_first + column >= outer.extent || inner_first + (chunk * kCount) >= inner.extent) continue;
-    Chunk turned{};
-    TW_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const TW_SHARED void* source = tile->chunks + Tile<Bytes>::slot((chunk * kCount) + i, column / kCount);
-      set_element<Bytes>(turned, i, static_cast<const TW_SHARED Bits<Bytes>*>(source)[column % kCount]);
+    if (outer_first + column >= outer.extent) continue;
+    TW_GLOBAL Bits<Bytes>* row = static_cast<TW_GLOBAL Bits<Bytes>*>(params.target) +
+                                 (at.target + ((outer_first + column) * outer.target_stride));
+    if (inner.target_stride != 1) {
+      // Neighbouring threads take neighbouring elements, so that their stores share sectors.
+      TW_NO_UNROLL
+      for (int line = chunk; line < kSide && inner_first + line < inner.extent; line += kTileChunks)
+        row[(inner_first + line) * inner.target_stride] = Tile<Bytes>::element(tile, line, column);
+    } else if (inner_first + (chunk * kCount) < inner.extent) {
+      Chunk turned{};
+      TW_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        set_element<Bytes>(turned, i, Tile<Bytes>::element(tile, (chunk * kCount) + i, column));
+      put<Bytes>(row, inner_first + (chunk * kCount), inner.extent, turned);
     }
-    put<Bytes>(static_cast<TW_GLOBAL Bits<Bytes>*>(params.target) +
-                   (at.target + ((outer_first + column) * outer.target_stride)),
-               inner_first + (chunk * kCount), inner.extent, turned);
   }
 }
 

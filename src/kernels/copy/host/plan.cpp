@@ -10,8 +10,9 @@ namespace {
 using strided_copy::Axis;
 using strided_copy::Params;
 
-/// Below this many bytes on either side, a tile is mostly empty and gathering through the cache is faster.
-constexpr int kNarrowestTransposeBytes = 48;
+/// With shorter rows, a tile is mostly empty and gathering through the cache is faster. Gathering suits short rows in
+/// the target better than in the source, where each thread of a warp reads another cache line.
+constexpr int kShortestTargetRow = 48, kShortestSourceRow = 16;
 
 std::span<Axis> axes_of(Params& params) { return {params.axes, static_cast<size_t>(params.rank)}; }
 
@@ -20,7 +21,7 @@ bool continues(const Axis& inner, const Axis& outer) {
          outer.target_stride == inner.extent * inner.target_stride;
 }
 
-/// Orders the axes by the target's strides, joins those that run on from each other, and puts a dense one first.
+/// Orders the axes by the target's strides, and joins those that run on from each other.
 void simplify(Params& params) {
   std::ranges::sort(axes_of(params), {}, [](const Axis& axis) { return std::abs(axis.target_stride); });
   int kept = 0;
@@ -33,18 +34,20 @@ void simplify(Params& params) {
     }
   }
   params.rank = kept;
-  if (kept == 0 || params.axes[0].target_stride != 1) {
-    params.axes[params.rank++] = {1, 1, 1, 1};
-    std::ranges::rotate(axes_of(params), axes_of(params).end() - 1);
-  }
+}
+
+void put_dense_axis_first(Params& params) {
+  if (params.rank > 0 && params.axes[0].target_stride == 1) return;
+  params.axes[params.rank++] = {1, 1, 1, 1};
+  std::ranges::rotate(axes_of(params), axes_of(params).end() - 1);
 }
 
 /// Moves the source's dense axis to second place, if a tiled transpose pays.
 bool arrange_transpose(Params& params, int bytes) {
-  const auto wide = [&](const Axis& axis) { return axis.extent * bytes >= kNarrowestTransposeBytes; };
-  if (params.axes[0].source_stride == 1 || !wide(params.axes[0])) return false;
+  if (params.rank == 0 || params.axes[0].source_stride == 1 || params.axes[0].extent * bytes < kShortestTargetRow)
+    return false;
   for (Axis& axis : axes_of(params).subspan(1)) {
-    if (axis.source_stride != 1 || !wide(axis)) continue;
+    if (axis.source_stride != 1 || axis.extent * bytes < kShortestSourceRow) continue;
     std::swap(axis, params.axes[1]);
     return true;
   }
@@ -88,6 +91,7 @@ CopyPlan plan_copy(const CopyProblem& problem) {
     params.down = ceil_div(params.axes[1].extent, side);
     plan.blocks = params.across * params.down * entries_from(params, 2);
   } else {
+    put_dense_axis_first(params);
     const int64_t row_bytes = params.axes[0].extent * plan.element_bytes;
     params.across = ceil_div(row_bytes + largest_lead(params, plan.element_bytes), kChunkBytes);
     params.down = entries_from(params, 1);
