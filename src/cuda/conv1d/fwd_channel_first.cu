@@ -238,12 +238,34 @@ class ChannelFirstBlock {
     for (int i = 0; i < kTaps; ++i) tail[i] = mine[i - kTaps];
   }
 
+  /// Filters a live sequence that lies within the tile, in fewer instructions than the general way takes.
+  TW_DEVICE void filter_short_sequence(const SeqSegment segment, SlidingWindow<kTaps>& channel) const {
+    char* const state = my_state();
+    uint32_t last[kTaps] = {};
+    for_each_entry<kPrefix>(state + segment.read_offset, segment.resumes ? params_.entries : 0,
+                            [&](Element& entry, int i) { last[i + 1] = entry; });
+    TW_UNROLL
+    for (int i = 1; i < kTaps; ++i) channel.push(decode_one<Type>(last[i]));
+    TW_NO_UNROLL
+    for (int position = segment.from; position < segment.to; ++position) {
+      Element& element = thread_smem_.at<Element>(position);
+      TW_UNROLL
+      for (int i = 0; i < kTaps; ++i) last[i] = i < kPrefix ? last[(i + 1) % kTaps] : element;
+      float value[1] = {decode_one<Type>(last[kPrefix])};
+      channel.template filter<FullWidthSilu>(value);
+      element = encode_one<Type>(value[0]);
+    }
+    write_state(last, state + segment.write_offset);
+  }
+
   /// For a tile with padding, or with more prefixes than registers hold, each warp takes whole segments, token by
   /// token.
   TW_DEVICE void process_segments() const {
     SlidingWindow<kTaps> channel(conv_, my_channel(), filters_[lane()]);
     sequences_.for_each(my_channel(), warp(), kTileWarps, [&](SeqSegment segment, int sequence) {
       if (lane() >= tile_.channels) return;
+      if (segment.starts && segment.ends && segment.status == Status::live)
+        return filter_short_sequence(segment, channel);
       if (rounds(table_.continues_from_left) && !segment.starts)
         segment.from -= thread_smem_.start % kChunkBytes / kBytes;
       channel.template process_segment<Type>(
@@ -339,13 +361,14 @@ class RowsRoute final : public TileRoute {
   [[nodiscard]] int enough_tiles() const override { return 1; }
   [[nodiscard]] int longest(const Conv1dParams& conv) const override { return 2 * kUsualRow / size_of(conv.x.dtype); }
 
-  /// The tiles are equal, and short enough that few have more prefixes than registers hold.
+  /// The tiles are equal, and short enough that few have more prefixes than registers hold, unless most would anyway.
   [[nodiscard]] int usual_length(const Conv1dParams& conv, const DeviceFacts& /*device*/) const override {
     const int usual = kUsualRow / size_of(conv.x.dtype);
     const int64_t tokens = greater<int64_t>(conv.tokens, 1);
     const int64_t prefixes = int64_t{batch_of(conv.x.dtype)} * kTileWarps * 2 / 3;
     const int64_t sequences = conv.offsets.data != nullptr ? greater<int64_t>(conv.sequences, 1) : 1;
-    const int64_t most = std::clamp<int64_t>(tokens * prefixes / sequences, usual / 4, usual);
+    const int64_t fitting = tokens * prefixes / sequences;
+    const int64_t most = fitting < usual / 6 ? usual / 2 : std::clamp<int64_t>(fitting, usual / 4, usual);
     return static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), kShortest));
   }
 
