@@ -67,7 +67,7 @@ def test_decoders_are_timed(device, capsys, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     arguments = f"--device={device} --tiny --dtype=float32 --sizes 16 32 --frames 5 --video-size 16 24".split()
     lines = run_here("examples/time_decoders.py", *arguments, capsys=capsys, monkeypatch=monkeypatch)
-    assert [line.split()[0] for line in lines] == ["pixels", "16x16", "32x32", "5x16x24"]
+    assert [line[20:].split()[0] for line in lines] == ["pixels", "16x16", "16x16", "32x32", "5x16x24"]
     assert all(float(line.split()[-1]) < 1e-3 for line in lines[1:])
 
 
