@@ -121,7 +121,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
     if args.list:
         for name, suite in suites.SUITES.items():
-            print(f"{name:14} {suite.fields:28} {suite.about}")
+            print(f"{name:{max(map(len, suites.SUITES))}} {suite.fields:28} {suite.about}")
         return 0
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error(f"--plot is {args.plot} but must end in .png, .svg or .pdf")
