@@ -21,7 +21,8 @@ struct Convolution {
   TensorView out;
   OptionalView residual;
   std::array<Axis, 3> axes;
-  GemmProblem problem;  ///< It has its batch of groups, n, options, bias and activation.
+  GemmProblem problem;     ///< It has its batch of groups, n, options, bias and activation.
+  bool upsamples = false;  ///< The output and the axes are those of the image with each pixel doubled along H and W.
 
   /// `axis` is one of the views'.
   [[nodiscard]] const Axis& along(int axis) const { return axes[axis - kDepth]; }
@@ -33,6 +34,7 @@ inline Features features_of(const Convolution& conv) {
   features.add_if(epilogue.bias.data != nullptr, Feature::bias);
   features.add_if(epilogue.activation != Activation::none, Feature::activation);
   features.add_if(conv.residual.has_value(), Feature::residual);
+  features.add_if(conv.upsamples, Feature::upsampling);
   return features;
 }
 

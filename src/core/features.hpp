@@ -17,7 +17,9 @@ namespace tilewright {
   X(convolution, "convolutions")                                              \
   X(convolution_3d, "3-D convolutions")                                       \
   X(batched_lines, "an output whose pixels are not evenly spaced")            \
+  X(upsampling, "an image that is upsampled first")                           \
   X(batch, "batches or groups")                                               \
+  X(outer_batch, "a batch with two strides")                                  \
   X(dense_weight, "dense weights")                                            \
   X(packed_weight, "packed weights")                                          \
   X(block_scales, "block scales")                                             \

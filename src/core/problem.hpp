@@ -14,6 +14,12 @@
 
 namespace tilewright {
 
+/// A batch of whole problems without a bias or a residual, as broadcasting makes them.
+struct OuterBatch {
+  int64_t count = 1;
+  int64_t a_stride = 0, w_stride = 0, out_stride = 0;
+};
+
 /// out[b, i, j] = epilogue(sum over l of a[b, i, l] * w[b, j, l]). Every matrix product and convolution is made of
 /// these.
 struct GemmProblem {
@@ -41,6 +47,7 @@ struct GemmProblem {
   /// If it is present, it receives the moments of each part of the output, as (part of the columns, part of the rows).
   /// Batch is then 1, the parts divide n, and there is no activation or residual.
   moments::Moments* output_moments = nullptr;
+  OuterBatch outer;
 
   [[nodiscard]] bool is_grouped() const { return groups.offsets != nullptr; }
   [[nodiscard]] bool has_pair_rows() const { return pairs.routing.slots > 0; }
@@ -64,6 +71,7 @@ inline Features features_of(const GemmProblem& problem) {
   features.add_if(problem.conv.is_3d(), Feature::convolution_3d);
   features.add_if(problem.batches_lines, Feature::batched_lines);
   features.add_if(problem.batch > 1, Feature::batch);
+  features.add_if(problem.outer.count > 1, Feature::outer_batch);
   features.add_if(problem.packed.block_scales != nullptr, Feature::block_scales);
   features.add_if(problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups,
                   Feature::zero_points);

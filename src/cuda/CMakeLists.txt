@@ -15,8 +15,8 @@ set(kernels
   for_each.cu
   gemm/direct.cu
   gemm/gemv.cu
+  gemm/indexed/kernel.cu
   gemm/pingpong.cu
-  gemm/small.cu
   gemm/split_k_reduce.cu
   gemm/split_operand.cu
   gemm/stream.cu
@@ -26,6 +26,12 @@ set(kernels
   rows.cu
 )
 target_sources(tilewright PRIVATE backend.cpp context.cpp launch.cpp ${kernels})
+target_sources(tilewright PRIVATE
+  gemm/indexed/host/config.cpp
+  gemm/indexed/host/cost_model.cpp
+  gemm/indexed/host/describe.cpp
+  gemm/indexed/host/route.cpp
+)
 if("90" IN_LIST TILEWRIGHT_CUDA_ARCHITECTURES)
   tilewright_assemble_for_later_cards(90 ${kernels})
 endif()

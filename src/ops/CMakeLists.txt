@@ -2,6 +2,7 @@ target_sources(tilewright PRIVATE
   conv.cpp
   conv1d.cpp
   conv_group_norm.cpp
+  conv_pointwise.cpp
   gemm.cpp
   gemm_sequence.cpp
   gemm_work.cpp

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/gemm_work.hpp"
+#include "ops/whole_or_steps.hpp"
 
 namespace tilewright {
 namespace {
@@ -103,55 +104,6 @@ void trim_depth(Convolution& conv) {
   before -= first * dilation;
 }
 
-/// A depthwise filter stays a convolution, because as a product it would be a batch of single elements.
-bool is_pointwise(const Convolution& conv) {
-  if (conv.problem.batch > 1 && conv.problem.n * conv.weight.shape[1] == 1) return false;
-  for (int axis = kDepth; axis < 5; ++axis) {
-    const Convolution::Axis& along = conv.axes[axis - kDepth];
-    const bool keeps_extent = conv.out.shape[axis] == conv.image.shape[axis];
-    if (conv.weight.shape[axis] > 1 || along.stride > 1 || along.before > 0 || !keeps_extent) return false;
-  }
-  return true;
-}
-
-/// A back end may have routes that take a convolution as it lies. Otherwise it runs as a matrix product.
-class ConvWork final : public Work {
- public:
-  ConvWork(const Convolution& conv, std::string_view algo) : Work(Target::of(conv.image.device)), conv_(conv) {
-    const Planner<Convolution> planner = planner_for(conv_, *target().facts);
-    const auto is_chosen = [&](const Route<Convolution>* route) {
-      return algo.empty() ? planner.first_form(*route, true).has_value()
-                          : algo.substr(0, algo.find(':')) == route->name();
-    };
-    if (std::ranges::any_of(planner.routes, is_chosen)) {
-      selection_ = planner.choose(algo);
-    } else {
-      product_.emplace(product_of(conv), target(), algo);
-    }
-  }
-
-  [[nodiscard]] size_t workspace_bytes() const override {
-    return product_ ? product_->workspace_bytes() : selection_.plan.workspace_bytes();
-  }
-
-  [[nodiscard]] Explanation explain() const override {
-    Explanation explanation = product_ ? product_->explain() : GemmWork(product_of(conv_), target(), {}).explain();
-    if (!product_) explanation = {selection_.algo(), explanation.algos, {}, workspace_bytes()};
-    const std::vector<std::string> own = planner_for(conv_, *target().facts).algos();
-    explanation.algos.insert(explanation.algos.begin(), own.begin(), own.end());
-    return explanation;
-  }
-
-  void launch(const LaunchContext& context) const override {
-    product_ ? product_->launch(context) : selection_.route->launch(conv_, selection_.plan, context);
-  }
-
- private:
-  Convolution conv_;
-  std::optional<GemmWork> product_;
-  Selection<Convolution> selection_;
-};
-
 /// The caller's tensors have `axes` spatial axes, and perhaps none for the batch.
 struct Ranks {
   int axes;
@@ -182,7 +134,8 @@ Convolution read_convolution(Arguments& arguments, int axes, bool upsamples, con
   }
   require_rank("weight", weight, axes + 2, axes == 2 ? "(F, C / groups, R, S)" : "(F, C / groups, T, R, S)");
   require(!is_gated(epilogue.activation), "activation is ", epilogue.activation, ", which only linear operations have");
-  Convolution conv{.image = ranks.widened(x), .weight = ranks.widened(weight)};
+  Convolution conv{
+      .image = ranks.widened(x), .weight = ranks.widened(weight), .upsamples = upsamples && x.elements() > 0};
   const int64_t groups = geometry.groups;
   const int64_t channels = conv.image.shape[1];
   const int64_t filters = weight.shape[0];
@@ -218,7 +171,21 @@ Convolution read_convolution(Arguments& arguments, int axes, bool upsamples, con
 }
 
 std::shared_ptr<const Work> convolution_work(const Convolution& conv, std::string_view algo) {
-  return std::make_shared<ConvWork>(conv, algo);
+  const auto as_products = [](const Convolution& whole, std::string_view name) -> std::shared_ptr<const Work> {
+    if (whole.upsamples) return upsampled_work(whole, name);
+    return std::make_shared<GemmWork>(product_of(whole), Target::of(whole.image.device), name);
+  };
+  return std::make_shared<WholeOrSteps<Convolution>>(conv, Target::of(conv.image.device), algo, as_products);
+}
+
+bool is_pointwise(const Convolution& conv) {
+  if (conv.problem.batch > 1 && conv.problem.n * conv.weight.shape[1] == 1) return false;
+  for (int axis = kDepth; axis < 5; ++axis) {
+    const Convolution::Axis& along = conv.axes[axis - kDepth];
+    const bool keeps_extent = conv.out.shape[axis] == conv.image.shape[axis];
+    if (conv.weight.shape[axis] > 1 || along.stride > 1 || along.before > 0 || !keeps_extent) return false;
+  }
+  return true;
 }
 
 Conv3dGeometry with_depth(const Conv2dGeometry& flat) {
@@ -259,9 +226,7 @@ Call plan_convolution(int axes, bool upsamples, const TensorView& x, const Tenso
                       const Conv3dGeometry& geometry, const Epilogue& epilogue, const Options& options) {
   Arguments arguments;
   const Convolution conv = read_convolution(arguments, axes, upsamples, x, weight, out, geometry, epilogue, options);
-  if (conv.out.elements() == 0) return empty_call(x.device);
-  return upsamples && x.elements() > 0 ? plan_upsampled(conv, options.algo)
-                                       : Call(convolution_work(conv, options.algo));
+  return conv.out.elements() == 0 ? empty_call(x.device) : Call(convolution_work(conv, options.algo));
 }
 
 }  // namespace

@@ -17,10 +17,13 @@ Convolution read_convolution(Arguments& arguments, int axes, bool upsamples, con
 /// The output is not empty.
 std::shared_ptr<const Work> convolution_work(const Convolution& conv, std::string_view algo);
 
-/// The matrix product with one batch entry for each group.
+/// A depthwise filter stays a convolution, because as a product it would be a batch of single elements.
+bool is_pointwise(const Convolution& conv);
+
+/// The matrix product with one batch entry for each group. It takes no notice of `upsamples`.
 GemmCall product_of(Convolution conv);
 
-/// Plans a convolution whose output and axes are those of its image with each pixel doubled. The output is not empty.
-Call plan_upsampled(const Convolution& conv, std::string_view algo);
+/// The matrix products of a convolution that upsamples.
+std::shared_ptr<const Work> upsampled_work(const Convolution& conv, std::string_view algo);
 
 }  // namespace tilewright

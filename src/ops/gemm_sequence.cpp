@@ -66,8 +66,9 @@ std::byte* Prologue::placeholder() {
   return reinterpret_cast<std::byte*>(kWorkspaceAlignment);  // NOLINT(performance-no-int-to-ptr)
 }
 
-Call plan_sequence(std::vector<GemmCall> calls, Device device, std::string_view algo, Prologue prologue) {
-  return Call(std::make_shared<GemmSequence>(std::move(calls), Target::of(device), algo, std::move(prologue)));
+std::shared_ptr<const Work> sequence_work(std::vector<GemmCall> calls, Device device, std::string_view algo,
+                                          Prologue prologue) {
+  return std::make_shared<GemmSequence>(std::move(calls), Target::of(device), algo, std::move(prologue));
 }
 
 }  // namespace tilewright

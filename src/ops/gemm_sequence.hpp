@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "core/backend.hpp"
 #include "core/staging.hpp"
+#include "core/work.hpp"
 
 namespace tilewright {
 
@@ -19,6 +19,7 @@ struct Prologue {
 };
 
 /// `algo` is one name for all the products, or one for each with "+" between them. No product is empty.
-Call plan_sequence(std::vector<GemmCall> calls, Device device, std::string_view algo, Prologue prologue = {});
+std::shared_ptr<const Work> sequence_work(std::vector<GemmCall> calls, Device device, std::string_view algo,
+                                          Prologue prologue = {});
 
 }  // namespace tilewright

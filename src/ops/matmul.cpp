@@ -4,6 +4,7 @@
 #include "core/work.hpp"
 #include "ops/gemm.hpp"
 #include "ops/gemm_sequence.hpp"
+#include "ops/whole_or_steps.hpp"
 
 namespace tilewright {
 namespace {
@@ -102,6 +103,43 @@ AxisRange launched_axes(const Matrices& matrices, int first_row) {
   return launches <= greater(kFewLaunches, repeated_bytes / kBytesPerLaunch) ? best : AxisRange{0, first_row};
 }
 
+/// The product of one launch, in which the other batch axes have the indices that `launch` counts to.
+GemmCall launch_of(const GemmProblem& problem, const Matrices& matrices, int first_row, AxisRange launched,
+                   int64_t launch) {
+  Matrices part = matrices;
+  for (int axis = first_row - 1; axis >= 0; --axis) {
+    if (axis >= launched.first && axis < launched.last) continue;
+    part.select(axis, launch % matrices.a.shape[axis]);
+    launch /= matrices.a.shape[axis];
+  }
+  return product_of(problem, part, first_row);
+}
+
+/// The launches as one batch, if each operand has one stride between them.
+std::optional<OuterBatch> outer_batch(Matrices matrices, int first_row, AxisRange launched) {
+  for (int axis = launched.first; axis < launched.last; ++axis) matrices.select(axis, 0);
+  const auto a = collapse(matrices.a, 0, first_row);
+  const auto weight = collapse(matrices.weight, 0, first_row);
+  const auto out = collapse(matrices.out, 0, first_row);
+  if (!a || !weight || !out) return std::nullopt;
+  return OuterBatch{extent_of(matrices.a, 0, first_row), *a, *weight, *out};
+}
+
+std::shared_ptr<const Work> broadcast_work(const GemmProblem& problem, const Matrices& matrices, int first_row,
+                                           AxisRange launched, int64_t launches, std::string_view algo) {
+  const auto one_by_one = [=](const GemmProblem& /*whole*/, std::string_view name) {
+    std::vector<GemmCall> calls;
+    for (int64_t launch = 0; launch < launches; ++launch)
+      calls.push_back(launch_of(problem, matrices, first_row, launched, launch));
+    return sequence_work(std::move(calls), matrices.a.device, name);
+  };
+  const std::optional<OuterBatch> outer = outer_batch(matrices, first_row, launched);
+  if (!outer) return one_by_one(problem, algo);
+  GemmProblem whole = lower(launch_of(problem, matrices, first_row, launched, 0), {});
+  whole.outer = *outer;
+  return std::make_shared<WholeOrSteps<GemmProblem>>(whole, Target::of(matrices.a.device), algo, one_by_one);
+}
+
 }  // namespace
 
 Call matmul(const TensorView& a, const TensorView& b, const Output& out, const Options& options) {
@@ -138,18 +176,7 @@ Call matmul(const TensorView& a, const TensorView& b, const Output& out, const O
     GemmCall call = product_of(problem, matrices, first_row);
     return plan_gemm(call, a.device, options);
   }
-  std::vector<GemmCall> calls;
-  for (int64_t launch = 0; launch < launches; ++launch) {
-    Matrices part = matrices;
-    int64_t rest = launch;
-    for (int axis = 0; axis < first_row; ++axis) {
-      if (axis >= first && axis < last) continue;
-      part.select(axis, rest % matrices.a.shape[axis]);
-      rest /= matrices.a.shape[axis];
-    }
-    calls.push_back(product_of(problem, part, first_row));
-  }
-  return plan_sequence(std::move(calls), a.device, options.algo);
+  return Call(broadcast_work(problem, matrices, first_row, {first, last}, launches, options.algo));
 }
 
 }  // namespace tilewright

@@ -43,7 +43,7 @@ TensorView dense_channels_last(std::byte* data, const TensorView& like, int64_t 
       .permuted({0, 4, 1, 2, 3});
 }
 
-Call plan_folded(const Convolution& conv, std::string_view algo) {
+std::shared_ptr<const Work> plan_folded(const Convolution& conv, std::string_view algo) {
   const TensorView& weight = conv.weight;
   FoldFilter fold{.source = matrix_of(leading(weight, 2)),
                   .down = folded_axis(conv, kHeight),
@@ -68,11 +68,11 @@ Call plan_folded(const Convolution& conv, std::string_view algo) {
     job.target = context.workspace;
     backend.for_each(job, context);
   };
-  return plan_sequence(std::move(calls), weight.device, algo,
+  return sequence_work(std::move(calls), weight.device, algo,
                        {.role = kWeight, .bytes = static_cast<size_t>(4 * fold.phase_pitch * bytes), .launch = launch});
 }
 
-Call plan_with_stored_image(Convolution conv, std::string_view algo) {
+std::shared_ptr<const Work> plan_with_stored_image(Convolution conv, std::string_view algo) {
   TensorView source = unsqueezed(unsqueezed(conv.image.permuted({0, kHeight, kWidth, 1}), 3), 2);
   source.shape[2] = source.shape[4] = 2;
   conv.image = dense_channels_last(Prologue::placeholder(), conv.image, 2 * source.shape[1], 2 * source.shape[3]);
@@ -82,12 +82,12 @@ Call plan_with_stored_image(Convolution conv, std::string_view algo) {
     backend.copy(copy_between(source, target), context);
   };
   const size_t bytes = round_up(static_cast<size_t>(source.elements()) * size_of(source.dtype), kWorkspaceAlignment);
-  return plan_sequence({product_of(conv)}, source.device, algo, {.role = kA, .bytes = bytes, .launch = launch});
+  return sequence_work({product_of(conv)}, source.device, algo, {.role = kA, .bytes = bytes, .launch = launch});
 }
 
 }  // namespace
 
-Call plan_upsampled(const Convolution& conv, std::string_view algo) {
+std::shared_ptr<const Work> upsampled_work(const Convolution& conv, std::string_view algo) {
   return can_fold(conv, kHeight) && can_fold(conv, kWidth) ? plan_folded(conv, algo)
                                                            : plan_with_stored_image(conv, algo);
 }

@@ -30,17 +30,27 @@ tilewright_add_vendor_model(nvidia cuda)
 tilewright_add_vendor_model(amd hip)
 tilewright_add_vendor_model(rows hip)
 
-# CUDA's conv1d kernels compile as C++ once cuda.hpp stands in for the headers that need nvcc.
-foreach(header launch.hpp ptx/cp_async.cuh ptx/griddepcontrol.cuh ptx/opaque.cuh ptx/predicated.cuh ptx/shared.cuh)
+# Some of CUDA's own kernels compile as C++ once cuda.hpp stands in for the headers that need nvcc.
+foreach(header launch.hpp ptx/cp_async.cuh ptx/griddepcontrol.cuh ptx/mma_sync.cuh ptx/opaque.cuh ptx/predicated.cuh
+               ptx/shared.cuh)
   file(CONFIGURE OUTPUT stand_ins/cuda/${header} CONTENT "#include \"model/cuda.hpp\"\n")
 endforeach()
-foreach(kernel fwd_channel_first fwd_channel_last fwd_generic)
-  file(CONFIGURE OUTPUT ${kernel}.cpp CONTENT "#include \"model/cuda.hpp\"\n#include \"cuda/conv1d/${kernel}.cu\"\n")
-  list(APPEND conv1d_kernels ${CMAKE_CURRENT_BINARY_DIR}/${kernel}.cpp)
-endforeach()
-tilewright_add_vendor_model(conv1d cuda ${conv1d_kernels})
-target_include_directories(model_conv1d BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
-target_compile_options(model_conv1d PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-unused-variable)
+
+# The further arguments are the kernels' files in src/cuda, without their suffix.
+function(tilewright_add_cuda_model name)
+  foreach(kernel ${ARGN})
+    file(CONFIGURE OUTPUT ${kernel}.cpp CONTENT "#include \"model/cuda.hpp\"\n#include \"cuda/${kernel}.cu\"\n")
+    list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/${kernel}.cpp)
+  endforeach()
+  tilewright_add_vendor_model(${name} cuda ${kernels})
+  target_include_directories(model_${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
+  target_compile_options(model_${name} PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-unused-variable)
+endfunction()
+
+tilewright_add_cuda_model(conv1d conv1d/fwd_channel_first conv1d/fwd_channel_last conv1d/fwd_generic)
+tilewright_add_cuda_model(indexed gemm/indexed/kernel)
+file(GLOB indexed_host CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/gemm/indexed/host/*.cpp)
+target_sources(model_indexed PRIVATE ${indexed_host})
 
 # So does Hopper's im2col loader, over a model of its one instruction.
 foreach(header gemm/pipeline.cuh ptx/tma.cuh)

@@ -9,6 +9,7 @@
 
 #include "core/route.hpp"
 #include "model/machine.hpp"
+#include "model/nvidia.hpp"
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #define __global__
@@ -31,6 +32,8 @@ struct int2 {
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline void __syncthreads() { tilewright::model::barrier(); }
+
+using std::isinf;
 
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 
@@ -110,6 +113,31 @@ inline void cp_async_commit_group() { model::commit_copies(); }
 template <int Groups>
 void cp_async_wait_group() {
   model::wait_for_copies(Groups);
+}
+
+using model::MmaSync;
+
+/// Word i of lane 4g + t has elements 2t and 2t + 1 of row g of matrix i, or of its column g.
+inline void ldmatrix_x4_either(Chunk& matrices, bool transposes, uint32_t transposed, uint32_t plain) {
+  const auto& all = model::exchange({.left = {static_cast<float>(transposes ? transposed : plain)}});
+  const int g = model::lane() / 4;
+  matrices = {};
+  for (int i = 0; i < 8; ++i) {
+    const int along = (model::lane() % 4 * 2) + (i % 2);
+    const auto row = static_cast<uint32_t>(all[(i / 2 * 8) + (transposes ? along : g)].left[0]);
+    set_element<2>(matrices, i, element_of<2>(shared_at<Chunk>(row), transposes ? g : along));
+  }
+}
+
+inline uint32_t cvt_rna_tf32(uint32_t bits) {
+  return std::isfinite(std::bit_cast<float>(bits)) ? (bits + 0x1000) & ~0x1FFFU : bits;
+}
+
+inline uint32_t cvt_bf16x2_f32(float low, float high) { return encode_pair<DType::bf16>(low, high); }
+
+inline uint32_t cvt_satfinite_bf16x2_f32(float low, float high) {
+  const float largest = from_bf16(0x7F7F);
+  return cvt_bf16x2_f32(std::clamp(low, -largest, largest), std::clamp(high, -largest, largest));
 }
 
 inline uint32_t ld_global_if(const void* address, bool wanted, bool wide) {

@@ -39,6 +39,12 @@ def test_many_tiles(gpu, shape):
     check(tw.conv2d, x, w, bias, 1, 1, upsample=2, residual=residual, expected=expected + residual, order=CHANNELS_LAST)
 
 
+@pytest.mark.sanitize
+def test_channels_first(device):
+    x, w, bias = (operand.contiguous() for operand in operands(device, 2, 24, 5, 37, 40))
+    check(tw.conv2d, x, w, bias, 1, 1, upsample=2)
+
+
 def test_any_geometry(device):
     def pairs(least, most):
         return st.tuples(st.integers(least, most), st.integers(least, most))

@@ -7,6 +7,10 @@
 
 namespace tilewright::cuda::split {
 
+/// Tensor cores truncate, which costs as much accuracy as several roundings.
+inline constexpr int kLeastK = 8;
+inline constexpr const char* kTooShort = "so short a sum is more accurate by FMA";
+
 inline constexpr int kParts = 3;
 inline constexpr int kTileK = 32;
 inline constexpr int kGroupRows = 8;

@@ -60,4 +60,16 @@ TW_DEVICE void ldmatrix_x4(Chunk& matrices, uint32_t address) {
                : "memory");
 }
 
+/// The same, or with each matrix transposed if the whole warp says so. Each way has an address of its own.
+TW_DEVICE void ldmatrix_x4_either(Chunk& matrices, bool transposes, uint32_t transposed, uint32_t plain) {
+  matrices = {};  // ptxas would otherwise keep the registers for ever, since it sees no write that is certain.
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %4, 0;\n"
+      "@p ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%5];\n"
+      "@!p ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%6];\n}"
+      : "+r"(matrices.word[0]), "+r"(matrices.word[1]), "+r"(matrices.word[2]), "+r"(matrices.word[3])
+      : "r"(static_cast<uint32_t>(transposes)), "r"(transposed), "r"(plain)
+      : "memory");
+}
+
 }  // namespace tilewright::ptx

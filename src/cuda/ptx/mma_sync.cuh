@@ -5,6 +5,11 @@
 
 namespace tilewright::ptx {
 
+TW_DEVICE uint32_t cvt_rna_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(bit_cast<float>(bits)));
+  return bits;
+}
+
 /// fp32 operands are rounded to TF32. E4M3 needs sm_89.
 template <DType Operand>
 struct MmaSync {
@@ -22,8 +27,8 @@ struct MmaSync {
     if constexpr (Operand == DType::e4m3) TW_MMA_SYNC("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
     if constexpr (Operand == DType::i8) TW_MMA_SYNC("m16n8k32.row.col.s32.s8.s8.s32", "+r");
     if constexpr (Operand == DType::f32) {
-      for (uint32_t& word : a.word) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
-      for (uint32_t& word : b.word) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
+      for (uint32_t& word : a.word) word = cvt_rna_tf32(word);
+      for (uint32_t& word : b.word) word = cvt_rna_tf32(word);
       TW_MMA_SYNC("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
     }
   }

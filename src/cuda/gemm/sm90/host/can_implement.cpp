@@ -5,15 +5,13 @@
 #include "core/alignment.hpp"
 #include "cuda/gemm/host/tensor_map.hpp"
 #include "cuda/gemm/sm90/tile.hpp"
+#include "cuda/gemm/split_layout.hpp"
 
 namespace tilewright::cuda::sm90 {
 namespace {
 
 /// Coordinates are 32-bit, and tiles overhang the edge.
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
-
-/// Tensor cores truncate, which costs as much accuracy as several roundings.
-constexpr int64_t kLeastSplitK = 8;
 
 /// A tensor map's strides are positive, and below 2^40 bytes.
 bool is_tma_stride(int64_t stride, int64_t extent) {
@@ -66,7 +64,7 @@ std::string_view why_no_convolution(const GemmProblem& problem) {
 
 std::string_view why_no_mainloop(const GemmProblem& problem) {
   if (problem.a.dtype == DType::f32 && problem.is_packed) return "packed weights take bf16 or fp16 inputs";
-  if (splits_f32(problem) && problem.k < kLeastSplitK) return "so short a sum is more accurate by FMA";
+  if (splits_f32(problem) && problem.k < split::kLeastK) return split::kTooShort;
   if (problem.is_conv && size_of(problem.a.dtype) == 1) return "convolutions take 16-bit or 32-bit floats";
   if (problem.output_moments != nullptr && (!problem.is_conv || size_of(problem.a.dtype) != 2))
     return "it writes the moments of 16-bit convolutions only";
