@@ -40,7 +40,7 @@ def main(database: str, *parts: str) -> int:
     wanted = {str(ROOT / name) for name in tracked if not parts or any(part in name for part in parts)}
     entries = {entry["file"]: entry for entry in json.loads(pathlib.Path(database).read_text())}
     for source in map(
-        str, [*ROOT.glob("examples/*.cpp"), *ROOT.glob("tuning/*.cpp"), *ROOT.glob("examples/*.cu")]
+        str, [*ROOT.glob("examples/*.cpp"), *ROOT.glob("tuning/**/*.cpp"), *ROOT.glob("examples/*.cu")]
     ):  # built apart
         entries[source] = {"file": source, "command": "c++", "directory": str(ROOT)}
     chosen = [entry for file, entry in entries.items() if file in wanted]

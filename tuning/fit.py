@@ -1,8 +1,10 @@
-"""Fits the cost models to the files in timings/, writes each fitted_constants.hpp, and prints the regret: fit.py
+"""Fits the cost models to their timings, writes each fitted_constants.hpp, and prints the regret: fit.py [ROUTE]
 
 It needs SciPy and no GPU. It starts from the guesses in cost_model.hpp, and never sees the problems of held_out.txt.
 A problem's regret is how much longer the model's choice takes than the best variant that was timed.
 """
+
+import sys
 
 import model
 import numpy as np
@@ -27,15 +29,16 @@ inline constexpr {variable}{{
 class Data:
     """Every timing, in a flat array in which each problem of each card is one group."""
 
-    def __init__(self) -> None:
-        held_out = set(model.read_problems("held_out.txt"))
+    def __init__(self, family: model.Family) -> None:
+        self.library = family.library
+        held_out = set(family.problems("held_out.txt"))
         groups = []
-        for path in sorted((model.HERE / "timings").glob("*.tsv")):
+        for path in sorted((family.folder / "timings").glob("*.tsv")):
             timings = model.read_timings(path)
             for problem, times in timings.times.items():
                 groups.append((path.stem, problem, list(times.values())))
                 for variant in times:
-                    model.library().add_row(problem.encode(), timings.bandwidth, variant.encode())
+                    self.library.add_row(problem.encode(), timings.bandwidth, variant.encode())
         self.cards = np.array([card for card, _, _ in groups])
         self.problems = np.array([problem for _, problem, _ in groups])
         self.held_out = np.array([problem in held_out for _, problem, _ in groups])
@@ -52,7 +55,7 @@ class Data:
 
     def estimated(self, constants: np.ndarray) -> np.ndarray:
         times = np.empty_like(self.measured)
-        model.library().estimate_rows(constants.ctypes, times.ctypes)
+        self.library.estimate_rows(constants.ctypes, times.ctypes)
         return np.log(times)
 
     def regret(self, constants: np.ndarray) -> np.ndarray:
@@ -82,31 +85,27 @@ def fit(data: Data, guesses: np.ndarray) -> np.ndarray:
     return np.array([float(f"{value:.3g}") for value in guesses * np.exp(change)])
 
 
-def main() -> None:
-    data, guesses = Data(), model.guesses()
+def refit(family: model.Family) -> None:
+    data, guesses = Data(family), family.guesses()
     constants = fit(data, np.array(list(guesses.values())))
-    lines = {
-        name: f"    .{name.removeprefix(model.STREAM)} = {value:g},\n"
-        for name, value in zip(guesses, constants, strict=True)
-    }
-    for host, space, variable in (
-        (model.HOST, "cuda::sm90", "CostConstants kFittedConstants"),
-        (model.STREAM_HOST, "gpu", "StreamConstants kStreamConstants"),
-    ):
+    for part in family.models:
         members = "".join(
-            line for name, line in lines.items() if name.startswith(model.STREAM) == (host == model.STREAM_HOST)
+            f"    .{name.removeprefix(part.prefix)} = {value:g},\n"
+            for name, value in zip(guesses, constants, strict=True)
+            if name.startswith(model.STREAM) == bool(part.prefix)
         )
-        text = HEADER.format(
-            folder=host.relative_to(model.ROOT / "src"), space=space, variable=variable, members=members
-        )
-        (host / "fitted_constants.hpp").write_text(text)
+        text = HEADER.format(folder=part.folder, space=part.namespace, variable=part.variable, members=members)
+        (model.ROOT / "src" / part.folder / "fitted_constants.hpp").write_text(text)
     regret = data.regret(constants)
     for card in np.unique(data.cards):
         for label, split in (("fitted", ~data.held_out), ("held out", data.held_out)):
-            part = regret[split & (data.cards == card)]
-            if len(part) > 0:
-                print(f"{card}, {len(part)} problems {label}: mean regret {part.mean():.1%}, worst {part.max():.1%}")
+            chosen = regret[split & (data.cards == card)]
+            if len(chosen) > 0:
+                figures = f"mean regret {chosen.mean():.1%}, worst {chosen.max():.1%}"
+                print(f"{family.route} on {card}, {len(chosen)} problems {label}: {figures}")
 
 
 if __name__ == "__main__":
-    main()
+    for family in model.FAMILIES:
+        if sys.argv[1:] in ([], [family.route]):
+            refit(family)

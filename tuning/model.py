@@ -1,6 +1,7 @@
 """The cost models, compiled from this checkout, and the files of problems and timings beside this one."""
 
 import ctypes
+import dataclasses
 import functools
 import pathlib
 import subprocess
@@ -8,9 +9,8 @@ from typing import NamedTuple
 
 HERE = pathlib.Path(__file__).resolve().parent
 ROOT = HERE.parent
-HOST = ROOT / "src" / "cuda" / "gemm" / "sm90" / "host"
-STREAM_HOST = ROOT / "src" / "kernels" / "gemm" / "stream" / "host"
 STREAM = "stream:"  # This marks the variants and the constants that are not Hopper's.
+OTHER = "other"  # This stands for the fastest route but `indexed`.
 
 
 class Timings(NamedTuple):
@@ -20,46 +20,82 @@ class Timings(NamedTuple):
     times: dict[str, dict[str, float]]
 
 
-def build() -> pathlib.Path:
-    target = ROOT / "build" / "cost_model.so"
-    target.parent.mkdir(exist_ok=True)
-    sources = [HERE / "probe.cpp", *(ROOT / "src" / "core" / f"{name}.cpp" for name in ("errors", "staging", "views"))]
-    sources += [
-        HOST / f"{name}.cpp" for name in ("can_implement", "cost_model", "kernel_config", "problem_key", "search")
-    ]
-    sources += [STREAM_HOST / "config.cpp", STREAM_HOST / "cost_model.cpp"]
-    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}"]
-    subprocess.run(["c++", *flags, *map(str, sources), "-o", str(target)], check=True)
-    return target
-
-
-@functools.cache
-def library() -> ctypes.CDLL:
-    probe = ctypes.CDLL(str(build()))
-    probe.list_constants.restype = probe.list_candidates.restype = ctypes.c_char_p
-    probe.list_candidates.argtypes = [ctypes.c_char_p, ctypes.c_double]
-    probe.add_row.argtypes = [ctypes.c_char_p, ctypes.c_double, ctypes.c_char_p]
-    return probe
+class Model(NamedTuple):
+    folder: str  # Its sources, and its fitted_constants.hpp, are in this folder of src.
+    sources: tuple[str, ...]
+    namespace: str
+    variable: str
+    prefix: str = ""
 
 
 def _table(lines: bytes) -> dict[str, float]:
     return {name: float(value) for name, value in map(str.split, lines.decode().splitlines())}
 
 
-def guesses() -> dict[str, float]:
-    """The value from which the fit starts each constant."""
-    return _table(library().list_constants())
+@dataclasses.dataclass
+class Family:
+    """Models that are fitted together. Their probe.cpp, problems and timings are in the folder."""
+
+    route: str
+    folder: pathlib.Path
+    models: list[Model]
+
+    def build(self) -> pathlib.Path:
+        target = ROOT / "build" / f"{self.route}_model.so"
+        target.parent.mkdir(exist_ok=True)
+        names = [f"core/{name}" for name in ("errors", "staging", "views")]
+        names += [f"{model.folder}/{name}" for model in self.models for name in model.sources]
+        sources = [self.folder / "probe.cpp", *(ROOT / "src" / f"{name}.cpp" for name in names)]
+        flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}"]
+        subprocess.run(["c++", *flags, *map(str, sources), "-o", str(target)], check=True)
+        return target
+
+    @functools.cached_property
+    def library(self) -> ctypes.CDLL:
+        probe = ctypes.CDLL(str(self.build()))
+        probe.list_constants.restype = probe.list_candidates.restype = ctypes.c_char_p
+        probe.list_candidates.argtypes = [ctypes.c_char_p, ctypes.c_double]
+        probe.add_row.argtypes = [ctypes.c_char_p, ctypes.c_double, ctypes.c_char_p]
+        return probe
+
+    def guesses(self) -> dict[str, float]:
+        """The value from which the fit starts each constant."""
+        return _table(self.library.list_constants())
+
+    def ranked(self, problem: str, bandwidth: float) -> dict[str, float]:
+        """Each candidate's estimate in nanoseconds, the least first."""
+        estimates = _table(self.library.list_candidates(problem.encode(), bandwidth))
+        return dict(sorted(estimates.items(), key=lambda pair: pair[1]))
+
+    def problems(self, name: str) -> list[str]:
+        return [line for line in (self.folder / name).read_text().splitlines() if line and not line.startswith("#")]
 
 
-def ranked(problem: str, bandwidth: float) -> dict[str, float]:
-    """Each candidate's estimate in nanoseconds, the least first."""
-    return dict(
-        sorted(_table(library().list_candidates(problem.encode(), bandwidth)).items(), key=lambda pair: pair[1])
-    )
-
-
-def read_problems(name: str) -> list[str]:
-    return [line for line in (HERE / name).read_text().splitlines() if line and not line.startswith("#")]
+_HOPPER = "can_implement", "cost_model", "kernel_config", "problem_key", "search"
+FAMILIES = [
+    Family(
+        "hopper",
+        HERE,
+        [
+            Model("cuda/gemm/sm90/host", _HOPPER, "cuda::sm90", "CostConstants kFittedConstants"),
+            Model(
+                "kernels/gemm/stream/host", ("config", "cost_model"), "gpu", "StreamConstants kStreamConstants", STREAM
+            ),
+        ],
+    ),
+    Family(
+        "indexed",
+        HERE / "indexed",
+        [
+            Model(
+                "cuda/gemm/indexed/host",
+                ("config", "cost_model", "describe"),
+                "cuda::indexed",
+                "CostConstants kFittedConstants",
+            )
+        ],
+    ),
+]
 
 
 def read_timings(path: pathlib.Path) -> Timings:

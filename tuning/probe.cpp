@@ -35,7 +35,8 @@ extern "C" const char* list_candidates(const char* line, double memory_bandwidth
   for (const KernelConfig& config : candidates(key)) {
     lines += name_of(config) + " " + std::to_string(estimate(completed(config, key), key)) + "\n";
   }
-  if (!gpu::suits_stream(problem, device) || problem.staged_bytes > 0) return lines.c_str();
+  if (!gpu::suits_stream(problem, device) || problem.staged_bytes > 0 || std::string_view(line).starts_with("product"))
+    return lines.c_str();
   const gpu::StreamKey stream_key(problem, device);
   if (stream_key.m > kMostStreamedRows) return lines.c_str();
   for (const gpu::StreamConfig& config : gpu::candidates(stream_key)) {

@@ -3,8 +3,11 @@
 // A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, fp32, int8, fp8 or
 // fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu, swiglu,
 // residual, rounded (quantize_input), or g32 (int4 in groups of 32, not 128). After those, "experts=E" deals
-// the M rows out to E experts at random. Operands are contiguous, and images
-// channels-last.
+// the M rows out to E experts at random. Operands are contiguous, and images channels-last.
+//
+// For other layouts it is "product TYPE BATCH M N K LAYOUT LAYOUT [shared]". TYPE is bf16, fp16 or fp32. A LAYOUT, of x
+// and then of the weight, is "rows" if k is dense and otherwise "columns"; with "sliced" in it the pitch is 8 longer. A
+// shared x is the same for the whole batch.
 #pragma once
 
 #include <sstream>
@@ -101,10 +104,31 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   return call;
 }
 
+inline DType type_named(const std::string& name) {
+  return name.ends_with("32") ? DType::f32 : (name == "bf16" ? DType::bf16 : DType::f16);
+}
+
+inline GemmProblem strided_product(std::istream& words, DType dtype) {
+  const auto laid_out = [&](const std::string& layout, int64_t rows, int64_t cols) -> MatrixRef {
+    const int64_t padding = layout.starts_with("sliced") ? 8 : 0;
+    if (layout.ends_with("columns")) return {any_address(), cols * (rows + padding), 1, rows + padding, dtype};
+    return {any_address(), rows * (cols + padding), cols + padding, 1, dtype};
+  };
+  GemmProblem problem;
+  std::string x_layout, w_layout, shared;
+  words >> problem.batch >> problem.m >> problem.n >> problem.k >> x_layout >> w_layout >> shared;
+  problem.a = laid_out(x_layout, problem.m, problem.k);
+  if (!shared.empty()) problem.a.batch_stride = 0;
+  problem.w = laid_out(w_layout, problem.n, problem.k);
+  problem.epilogue.out = laid_out("rows", problem.m, problem.n);
+  return problem;
+}
+
 inline GemmProblem problem_of_line(const std::string& line, const DeviceFacts& device) {
   std::istringstream words(line);
   std::string kind;
   words >> kind;
+  if (std::string type; kind == "product" && words >> type) return strided_product(words, type_named(type));
   const GemmCall call = kind == "conv" ? convolution(words) : product(kind, words);
   for (const Staging staging : useful_stagings(call)) {
     const GemmProblem problem = lower(call, staging);

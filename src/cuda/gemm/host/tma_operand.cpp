@@ -92,7 +92,9 @@ TmaOperand transposed_operand(const GemmProblem& problem, const MatrixRef& matri
   operand.per_part.y = part_k;
   operand.per_k_tile.y = tiling.tile_k;
   operand.per_batch.z = batches > 1 ? 1 : 0;
-  operand.boxes = tiling.rows / box_rows;
+  // TMA is slow to fill a box past the edge, and no output needs it.
+  operand.boxes = static_cast<int>(lesser<int64_t>(tiling.rows / box_rows, ceil_div(extent, box_rows)));
+  operand.part_bytes = operand.boxes * part_k * kRowBytes;
   operand.per_box.x = box_rows;
   operand.box_pitch = box_rows * kRowBytes;
   operand.part_pitch = part_k * kRowBytes;

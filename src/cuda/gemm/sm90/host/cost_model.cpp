@@ -43,7 +43,8 @@ class Model {
       const double hidden = k_tiles_ / c_.grouped_store_k_tiles;
       time += c_.grouped_store_ns * outputs() / kKib / key_.processors / (1 + (hidden * hidden));
     }
-    if (tile_.grouped() && config_.cluster_size() > 1) time *= c_.grouped_cluster;
+    if (tile_.grouped() && config_.cluster_size() > 1)
+      time *= tile_.pingpong() ? c_.grouped_pingpong_cluster : c_.grouped_cluster;
     if (config_.cluster_k > 1) {
       time += c_.cluster_reduce_kib_ns * tile_outputs() * 4 * (1 - (1.0 / config_.cluster_k));
       time += c_.cluster_wave_ns * (waves() - 1);
@@ -106,11 +107,19 @@ class Model {
     return tile_.mma_tiles_m() == 2 && !tile_.packed() ? c_.two_mma_tiles : 1;
   }
 
+  /// A transposed operand is loaded in whole boxes.
+  [[nodiscard]] double loaded_share(int64_t extent, int tile_rows, bool transposed) const {
+    return std::min(real(transposed ? round_up(extent, kMmaM) : extent) / tile_rows, 1.0) *
+           (transposed && extent < kMmaM ? c_.short_lines : 1);
+  }
+
   [[nodiscard]] double a_requests() const {
-    return std::min(real(sizes_.m) / tile_.m, 1.0) * sizes_.a_bytes / kSwizzleBytes;
+    const bool transposed = tile_.swap_ab() ? key_.w_transposed : key_.x_transposed;
+    return loaded_share(sizes_.m, tile_.m, transposed) * sizes_.a_bytes / kSwizzleBytes;
   }
   [[nodiscard]] double b_requests() const {
-    return std::min<double>(real(sizes_.n), sizes_.tile_n) * tile_.b_bytes(1) / kSwizzleBytes;
+    const bool transposed = (tile_.swap_ab() ? key_.x_transposed : key_.w_transposed) && !tile_.bf16x6();
+    return loaded_share(sizes_.n, sizes_.tile_n, transposed) * sizes_.tile_n * tile_.b_bytes(1) / kSwizzleBytes;
   }
 
   [[nodiscard]] double requests() const {
@@ -146,7 +155,7 @@ class Model {
   }
 
   [[nodiscard]] double epilogue() const {
-    const double own_outputs = tile_outputs() * 2 / tile_.warpgroups_per_tile();
+    const double own_outputs = real(tile_.m) * sizes_.tile_n / kKib * 2 / tile_.warpgroups_per_tile();
     const double subtiles = real(tile_.mma_tiles_m() * ceil_div(sizes_.tile_n, tile_.subtile_n()));
     const bool by_tma = key_.tma_output && !sizes_.uses_workspace_split_k && tile_.store_bytes_per_warp() > 0;
     double time = c_.epilogue_ns + (own_outputs * (by_tma ? c_.store_ns : 0));
@@ -162,9 +171,10 @@ class Model {
         {arithmetic(), operand_kib() * c_.operand_kib_ns, shared_kib() * c_.smem_kib_ns, requests() * c_.request_ns,
          std::max(wait, c_.k_tile_ns + (tile_.promotes() ? c_.promotion_ns : 0)) / ctas_per_sm()});
     const double loop = k_tiles_ * k_tile * tile_slowdown();
-    const bool overlaps = tile_.pingpong() || ctas_per_sm() > 1;
+    const int at_once = tile_.pingpong() ? 2 : ctas_per_sm();
+    const double exposed = tile_.pingpong() ? c_.pingpong_exposed : c_.epilogue_exposed * 2 / at_once;
     const double between =
-        overlaps ? (std::max(epilogue_ - loop, 0.0) / 2) + (c_.epilogue_exposed * epilogue_) : epilogue_;
+        at_once > 1 ? (std::max(epilogue_ - ((at_once - 1) * loop), 0.0) / at_once) + (exposed * epilogue_) : epilogue_;
     return (rounds_ * loop) + ((rounds_ - 1) * between);
   }
 
@@ -174,7 +184,7 @@ class Model {
         (key_.packed ? fragments::block_bytes(info_of(key_.format)) / 4096.0 : size_of(key_.type)) *
         (reread ? c_.reread_weights : 1);
     const double bytes = (real(key_.tap_k) * ((real(key_.weight_count() * key_.n * key_.taps) * weight_bytes) +
-                                              real(key_.batch * key_.m * size_of(key_.type)))) +
+                                              real(key_.input_count() * key_.m * size_of(key_.type)))) +
                          (outputs() * key_.out_bytes);
     const bool splits_bytes = key_.packed && info_of(key_.format).bits == 8 && config_.cluster_k > 1;
     return bytes * 1e9 * (tile_.grouped() ? c_.grouped_dram : 1) * (splits_bytes ? c_.split_packed_dram : 1) *
@@ -187,7 +197,7 @@ class Model {
     const double weight_bytes =
         real(key_.weight_count() * sizes_.k_tiles) *
         (tile_.swap_ab() ? real(sizes_.m) / tile_.m * sizes_.a_bytes : real(sizes_.n) * kSwizzleBytes);
-    const double activation_bytes = real(key_.batch * key_.m * key_.tap_k * size_of(key_.type));
+    const double activation_bytes = real(key_.input_count() * key_.m * key_.tap_k * size_of(key_.type));
     const double share = (weight_bytes + (c_.cold_activations * activation_bytes)) / ctas_ * rounds_;
     return share / kKib * c_.sm_dram_kib_ns * (config_.cluster_size() > 4 ? c_.large_cluster_dram : 1);
   }
@@ -196,8 +206,8 @@ class Model {
   [[nodiscard]] double power() const {
     const double tiles = real(ceil_div(sizes_.m, tile_.m / tile_.warpgroups_per_tile())) * tile_.m /
                          tile_.warpgroups_per_tile() / rows_ * real(ceil_div(sizes_.n, sizes_.tile_n) * key_.batch);
-    const double k_tile =
-        (tensor_cycles() * c_.power_cycle_ns * block_scale_slowdown()) + (shared_kib() * c_.power_smem_kib_ns);
+    const double k_tile = (tensor_cycles() * c_.power_cycle_ns * block_scale_slowdown()) +
+                          (shared_kib() * c_.power_smem_kib_ns) + (requests() * c_.power_request_ns);
     return tiles * real(sizes_.k_tiles) * k_tile * (tile_.pingpong() ? c_.pingpong : 1) / key_.processors;
   }
 

@@ -16,6 +16,7 @@ namespace tilewright::cuda::sm90 {
   X(operand_kib_ns, 2)           /* wgmma takes this to read a KiB, which is the limit for narrow tiles. */            \
   X(request_ns, 1)               /* A multiprocessor takes this to request 128 bytes. */                               \
   X(straddling_requests, 1.5)    /* A row that crosses a cache line takes this many requests. */                       \
+  X(short_lines, 1.5)            /* So does a transposed line that ends within its box. */                             \
   X(cold_requests, 0.5)          /* The operand that is most of what comes from memory takes this share more. */       \
   X(dequant_ns, 80)              /* A block of 64 x 64 packed weights takes this to decode. */                         \
   X(dequant_column_ns, 0.3)      /* It takes this more for each token that it multiplies. */                           \
@@ -34,6 +35,7 @@ namespace tilewright::cuda::sm90 {
   X(two_mma_tiles, 1)            /* This scales the mainloop of dense tiles with 256 rows. */                          \
   X(grouped_drift, 1.1)          /* Partial tiles put CTAs out of step, and they then share less in L2. */             \
   X(drift_k_tiles, 16)           /* Tiles with this many k-tiles have half of that drift. */                           \
+  X(grouped_pingpong_cluster, 1) /* This takes the place of the next for ping-pong tiles. */                           \
   X(grouped_cluster, 1.05)       /* This scales a grouped cluster, whose CTAs wait for each other's partial tiles. */  \
   /* These make up an epilogue. Those for outputs count them in units of 1,024. */                                     \
   X(epilogue_ns, 1000)                                                                                                 \
@@ -46,6 +48,7 @@ namespace tilewright::cuda::sm90 {
   X(narrow_store_exposed, 0.5)   /* Ping-pong hides all but this share of those two. */                                \
   X(grouped_store_ns, 50)        /* Grouped ping-pong tiles take this more, which shows where k is short. */           \
   X(grouped_store_k_tiles, 16)   /* This many k-tiles hide half of it. */                                              \
+  X(pingpong_exposed, 0.1)       /* This takes the place of the next for ping-pong tiles. */                           \
   X(epilogue_exposed, 0.1)       /* Another consumer's mainloop hides all but this share of the rest. */               \
   /* These are paid once in a launch. */                                                                               \
   X(cold_start_ns, 1000)         /* The CTA cannot start beside the previous kernel's. */                              \
@@ -71,7 +74,8 @@ namespace tilewright::cuda::sm90 {
   X(large_cluster_dram, 1)       /* This slows that in clusters of more than four, which share one path. */            \
   X(l2_kib_ns, 0.1)                                                                                                    \
   X(power_cycle_ns, 0.3)         /* At the power limit, MMA cycles and bytes moved cost this wherever they happen. */  \
-  X(power_smem_kib_ns, 1)
+  X(power_smem_kib_ns, 1)                                                                                              \
+  X(power_request_ns, 0.2)
 // clang-format on
 
 /// With more rows for each weight, `stream` does not compete with this kernel.

@@ -143,7 +143,7 @@ DerivedSizes::DerivedSizes(const ProblemKey& key, const KernelConfig& config)
 
 split::Shape DerivedSizes::split_b(const ProblemKey& key) const {
   if (!tile.bf16x6()) return {};
-  if (tile.swap_ab()) return {key.shares_input ? 1 : key.batch, key.m, key.taps, key.tap_k};
+  if (tile.swap_ab()) return {key.input_count(), key.m, key.taps, key.tap_k};
   return {key.weight_count(), key.n, key.taps, key.tap_k};
 }
 

@@ -41,6 +41,7 @@ struct ProblemKey {
   [[nodiscard]] bool grouped() const { return experts > 0; }
 
   [[nodiscard]] int64_t weight_count() const { return shares_weight ? 1 : batch; }
+  [[nodiscard]] int64_t input_count() const { return shares_input ? 1 : batch; }
 
   /// A weight may be rounded only once. Narrow tiles never round it, so a batch-invariant call must not either.
   [[nodiscard]] bool rounds_weights(const Tile& tile) const {

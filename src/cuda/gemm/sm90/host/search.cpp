@@ -17,6 +17,10 @@ namespace {
 /// A multiprocessor needs about twice memory's latency times its share of the bandwidth in flight.
 constexpr int kBytesInFlight = 52 << 10;
 
+/// With more than this of streamed dense weights in flight, a CTA reads up to a tenth slower.
+constexpr int kMostStreamedBytes = 72 << 10;
+constexpr int kLeastStreamingStages = 5;
+
 /// While the previous kernel ends, each CTA brings this much of the weights to L2 if it alone reads them, and otherwise
 /// this many k-tiles of both operands.
 constexpr int kPrefetchBytes = 64 << 10;
@@ -191,7 +195,6 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
     if (setting == kOpen) setting = static_cast<int>(value);
   };
   const int ctas_per_sm = ctas_per_sm_for(config, key, sizes);
-  fill(config.stages, sizes.most_stages(key, ctas_per_sm));
   fill(config.ctas, resident_ctas(key, config.cluster_size(), ctas_per_sm));
   if (key.grouped()) {
     // The scheduler waits for the previous kernel before it knows a tile, so there is nothing to prefetch.
@@ -207,6 +210,10 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
       (tile.swap_ab() ? sizes.cluster_tiles_n : sizes.cluster_tiles_m) == 1 && key.batch == 1;
   fill(config.evict_first, weights_read_once ? 1 : 0);
   const int weight_bytes = tile.swap_ab() ? sizes.a_bytes : sizes.b_bytes;
+  const bool streams = config.evict_first == 1 && !key.packed && !key.grouped() && !key.conv;
+  const int enough =
+      std::max({ceil_div(kMostStreamedBytes, weight_bytes), kLeastStreamingStages, sizes.fewest_stages(config)});
+  fill(config.stages, std::min(sizes.most_stages(key, ctas_per_sm), streams ? enough : kMaxStages));
   fill(config.prefetch,
        config.evict_first == 1 ? std::min(config.stages, kPrefetchBytes / weight_bytes) : kPrefetchKTiles);
   fill(config.pdl_distance, kPdlDistance);
