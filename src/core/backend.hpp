@@ -32,7 +32,7 @@ const MoeRoute& sorted_moe_route();
 /// This suits a back end that has a route for `pair_rows`.
 const MoeRoute& unsorted_moe_route();
 
-/// This suits a back end whose products take a transposed input as it lies.
+/// This suits a back end whose products take transposed operands as they lie.
 const Route<Convolution>& pointwise_convolution_route();
 
 /// A back end's routes for each type of problem, in order of preference. An operation that has a route made of jobs

@@ -13,6 +13,7 @@ namespace {
 RouteTable list_routes() {
   RouteTable table;
   if (!targets().empty()) {
+    table.add(pointwise_convolution_route());
     add_conv_routes(table);
     add_product_routes(table);
     add_line_routes(table);

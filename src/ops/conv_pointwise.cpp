@@ -1,5 +1,7 @@
-// The route "pointwise", for 1 x 1 convolutions of several images whose channels come first. As one product their
-// pixels have no single stride, and would be copied. As a batch, each image is a transposed matrix.
+// The route "pointwise", for 1 x 1 convolutions of images whose channels come first. As one product their pixels have
+// no single stride, and would be copied. As a batch, each image is a transposed matrix.
+#include <utility>
+
 #include "core/alignment.hpp"
 #include "ops/conv.hpp"
 #include "ops/gemm_work.hpp"
@@ -7,13 +9,37 @@
 namespace tilewright {
 namespace {
 
+constexpr int kDepth = Convolution::kDepth;
+
+/// With the filters as rows, the output needs no copy. An epilogue has no bias for rows, but the CPU's takes it as a
+/// residual that repeats along them.
+bool can_take_filters_as_rows(const Convolution& conv) {
+  const EpilogueParams& epilogue = conv.problem.epilogue;
+  const bool takes_bias =
+      conv.image.device.kind == DeviceKind::cpu && !conv.residual && epilogue.activation == Activation::none;
+  return collapse(conv.out, kDepth, conv.out.rank) == 1 && (epilogue.bias.data == nullptr || takes_bias);
+}
+
 GemmCall batch_of_images(const Convolution& conv) {
   GemmCall call = product_of(conv);
-  call.problem.batch = conv.image.shape[0];
-  call.problem.m /= call.problem.batch;
+  GemmProblem& problem = call.problem;
+  problem.batch = conv.image.shape[0];
+  problem.m /= problem.batch;
   for (const int role : {kA, kOut, kResidual}) {
     if (auto& operand = call.operands[role]) operand->first_row = 2;  // The only group and the images come before.
   }
+  if (!can_take_filters_as_rows(conv)) return call;
+  std::swap(problem.m, problem.n);
+  std::swap(call.operands[kA], call.operands[kWeight]);
+  OptionalView residual = conv.residual;
+  if (const VectorRef bias = std::exchange(problem.epilogue.bias, {}); bias.data != nullptr) {
+    residual = conv.out;
+    residual->data = const_cast<void*>(bias.data);
+    residual->dtype = bias.dtype;
+    residual->strides = {0, bias.stride};
+  }
+  call.operands[kOut] = Operand{.view = conv.out, .first_row = 1, .first_col = kDepth};
+  if (residual) call.operands[kResidual] = Operand{.view = *residual, .first_row = 1, .first_col = kDepth};
   return call;
 }
 
@@ -28,16 +54,21 @@ class PointwiseRoute final : public Route<Convolution> {
                                                  const DeviceFacts& /*device*/) const override {
     if (!is_pointwise(conv) || conv.problem.batch > 1 || conv.image.elements() == 0)
       return "it takes 1 x 1 filters in one group, with no stride or padding";
-    return collapse(conv.image, Convolution::kDepth, conv.image.rank) == 1 ? "" : "each channel's pixels must be dense";
+    return collapse(conv.image, kDepth, conv.image.rank) == 1 ? "" : "each channel's pixels must be dense";
   }
 
-  /// Tiles would mostly overhang a small image, and TF32 cannot be transposed.
-  [[nodiscard]] bool is_preferred(const Convolution& conv, const DeviceFacts& /*device*/) const override {
-    constexpr int64_t kLeastPixels = 512;
+  /// Tiles would mostly overhang a small image. The CPU has better kernels for few channels and for 16-bit types, and
+  /// Hopper transposes only aligned operands, and not TF32.
+  [[nodiscard]] bool is_preferred(const Convolution& conv, const DeviceFacts& device) const override {
     const TensorView& image = conv.image;
+    const int64_t pixels = extent_of(image, kDepth, image.rank);
+    if (conv.problem.batch_invariant) return false;
+    if (device.kind == DeviceKind::cpu) {
+      return pixels >= 128 && lesser(image.shape[1], conv.problem.n) >= 32 && image.dtype == DType::f32 &&
+             can_take_filters_as_rows(conv);
+    }
     const MatrixRef channels{image.data, image.strides[0], image.strides[1], 1, image.dtype};
-    return image.shape[0] > 1 && extent_of(image, Convolution::kDepth, image.rank) >= kLeastPixels &&
-           has_vector_rows(channels, image.shape[0], image.shape[1]) && !conv.problem.batch_invariant &&
+    return pixels >= 512 && has_vector_rows(channels, image.shape[0], image.shape[1]) &&
            (image.dtype != DType::f32 || conv.problem.precision == Precision::full);
   }
 

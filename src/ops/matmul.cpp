@@ -129,6 +129,7 @@ std::shared_ptr<const Work> broadcast_work(const GemmProblem& problem, const Mat
                                            AxisRange launched, int64_t launches, std::string_view algo) {
   const auto one_by_one = [=](const GemmProblem& /*whole*/, std::string_view name) {
     std::vector<GemmCall> calls;
+    calls.reserve(launches);
     for (int64_t launch = 0; launch < launches; ++launch)
       calls.push_back(launch_of(problem, matrices, first_row, launched, launch));
     return sequence_work(std::move(calls), matrices.a.device, name);

@@ -173,3 +173,16 @@ def test_a_channels_first_depthwise_layer_stages_no_more_than_its_tensors(device
     residual = integers(x.shape, BF16, device)
     assert tw.explain(tw.conv2d, x, w, None, 1, 1, 1, 32, residual=residual).workspace_bytes < 2.2 * x.nbytes
     check(tw.conv2d, x, w, None, 1, 1, 1, 32, residual=residual)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+@pytest.mark.parametrize(("images", "filters"), [(3, 3), (1, 40), (2, 72)])
+def test_channels_first_images_are_a_batch_of_matrices(device, dtype, images, filters):
+    x, w = integers((images, 40, 24, 24), dtype, device), integers((filters, 40, 1, 1), dtype, device)
+    bias, residual = integers((filters,), F32, device), integers((images, filters, 24, 24), dtype, device)
+    algos = [algo for algo in tw.explain(tw.conv2d, x, w).algos if algo == "pointwise"]
+    for layout in ("dense", "odd"):
+        check(tw.conv2d, x, w, bias, layout=layout, algos=algos)
+        check(tw.conv2d, x, w, activation="relu", residual=residual, layout=layout, algos=algos)
+        check(tw.conv2d, x, w, bias, activation="relu", residual=residual, layout=layout, algos=algos)

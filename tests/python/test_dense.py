@@ -127,6 +127,13 @@ def test_broadcast_operands(device):
     )
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+@pytest.mark.parametrize("k", [40, 300])
+def test_a_residual_that_repeats_along_each_row(device, dtype, k):
+    x, w, bias = integers((37, k), dtype, device), integers((75, k), dtype, device), integers((75,), dtype, device)
+    check(tw.linear, x, w, bias, residual=integers((37, 1), F32, device).expand(37, 75))
+
+
 def test_leading_axes(device):
     x, w = integers((3, 5, 4, 32), F16, device), integers((24, 32), F16, device)
     for view in (x, x.transpose(0, 1), x[:, :3], x[0, 0, 0]):

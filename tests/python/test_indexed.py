@@ -1,4 +1,4 @@
-"""The CUDA routes that take small or unaligned problems as they lie."""
+"""The CUDA route that takes small or unaligned problems as they lie."""
 
 import pytest
 import torch
@@ -49,11 +49,3 @@ def test_what_is_past_its_limits_is_refused(gpu):
     with pytest.raises(ValueError, match="extents must add up to at most 30"):
         tw.conv2d(x, w, algo="indexed")
     assert_matches(tw.conv2d(x, w[..., 1:], algo="indexed"), torch.conv2d(x.double(), w[..., 1:].double()).round())
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize("filters", [3, 72])
-def test_channels_first_images_are_a_batch_of_matrices(gpu, filters):
-    x, w = integers((3, 40, 24, 24), BF16, gpu), integers((filters, 40, 1, 1), BF16, gpu)
-    bias, residual = integers((filters,), BF16, gpu), integers((3, filters, 24, 24), BF16, gpu)
-    check(tw.conv2d, x, w, bias, activation="relu", residual=residual)

@@ -54,6 +54,19 @@ inline bool stores_biased_sums(const EpilogueParams& params, int64_t MatrixRef::
   return params.activation == Activation::none && params.residual.data == nullptr && params.out.*step == 1;
 }
 
+/// Whether they lack only a residual that repeats along each row, as the bias of a transposed product does.
+inline bool adds_row_residuals(const EpilogueParams& params) {
+  return params.activation == Activation::none && params.residual.data != nullptr && params.residual.col_stride == 0 &&
+         params.out.col_stride == 1;
+}
+
+/// With no residual this is a negative zero, which changes no sum.
+TW_SIMD_INLINE float row_residual(const EpilogueParams& params, int64_t batch, int64_t row) {
+  const MatrixRef& residual = params.residual;
+  return residual.data == nullptr ? -0.0F
+                                  : load_float(residual.data, residual.dtype, offset_of(residual, batch, row, 0));
+}
+
 inline bool stores_plain_floats(const EpilogueParams& params, int64_t MatrixRef::* step = &MatrixRef::col_stride) {
   return stores_biased_sums(params, step) && params.out.dtype == DType::f32;
 }
@@ -68,7 +81,7 @@ class TileEpilogue {
         scratch_(scratch),
         gated_(problem.gated()),
         integers_(!problem.is_packed && problem.a.dtype == DType::i8),
-        direct_(stores_biased_sums(params_) && params_.out.dtype != DType::f16 &&
+        direct_((stores_biased_sums(params_) || adds_row_residuals(params_)) && params_.out.dtype != DType::f16 &&
                 tile.cols * size_of(params_.out.dtype) >= kVectorBytes) {
     for (int half = 0; half < (gated_ ? 2 : 1); ++half) {
       const int64_t first = tile.col + (half * params_.up_offset);
@@ -125,14 +138,15 @@ class TileEpilogue {
     auto* out = static_cast<uint8_t*>(params_.out.data) +
                 (offset_of(params_.out, tile_.batch, tile_.row + row, tile_.col) * kSize);
     for (int i = 0; i < rows; ++i, acc += pitch, out += step) {
-      const Floats row_scale = scale_of(row + i);
+      const Floats row_scale = scale_of(row + i),
+                   residual = splat(row_residual(params_, tile_.batch, tile_.row + row + i));
       for (int next = 0; next < cols; next += kStep) {
         const int col = lesser(next, cols - kStep);
         if constexpr (Type == DType::f32) {
-          store(own.biased(acc, col, row_scale), out + (col * kSize));
+          store(own.biased(acc, col, row_scale) + residual, out + (col * kSize));
         } else {
-          store_two_as_bf16(own.biased(acc, col, row_scale), own.biased(acc, col + kLanes, row_scale),
-                            out + (col * kSize));
+          store_two_as_bf16(own.biased(acc, col, row_scale) + residual,
+                            own.biased(acc, col + kLanes, row_scale) + residual, out + (col * kSize));
         }
       }
     }
@@ -158,7 +172,7 @@ class TileEpilogue {
   const Tile& tile_;
   Scratch& scratch_;
   bool gated_, integers_;
-  bool direct_;  ///< The biased accumulators are the result, and go straight to memory.
+  bool direct_;  ///< The biased accumulators, with at most one residual for a row, go straight to memory.
 };
 
 }  // namespace tilewright::cpu::TILEWRIGHT_TARGET

@@ -27,7 +27,9 @@ class IndirectProduct {
         block_(block),
         depth_(static_cast<int>(problem.k)),
         width_(round_up(block.filters, kLanes)),
-        is_direct_(stores_plain_floats(problem.epilogue) && block.filters >= kLanes),
+        adds_rows_(adds_row_residuals(problem.epilogue) && problem.epilogue.out.dtype == DType::f32 &&
+                   block.groups == 1),
+        is_direct_((stores_plain_floats(problem.epilogue) || adds_rows_) && block.filters >= kLanes),
         last_vector_((is_direct_ ? block.filters : width_) - kLanes),
         along_k_(runs_along_k(problem, run)),
         scratch_(scratch) {
@@ -60,6 +62,8 @@ class IndirectProduct {
                        rows.count, width);
       }
     }
+    for (int i = 0; is_direct_ && adds_rows_ && i < rows.count; ++i)
+      add_to_all(row_residual(params, block_.group, first + i), sums + (i * pitch), block_.filters);
     if (is_direct_) return;
     activate(params.activation, sums, rows.count * static_cast<int>(pitch));
     for (int i = 0; i < rows.count; ++i) {
@@ -90,6 +94,12 @@ class IndirectProduct {
       }
     }
   };
+
+  static TW_SIMD_INLINE void add_to_all(float term, float* values, int count) {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(load(values + i) + splat(term), values + i);
+    for (; i < count; ++i) values[i] += term;
+  }
 
   [[nodiscard]] float* panel_at(int group, int line) const {
     return scratch_.packed + (((group * width_) + line) * depth_);
@@ -195,7 +205,8 @@ class IndirectProduct {
   const GemmProblem& problem_;
   FilterBlock block_;
   int depth_;
-  int width_;        ///< This counts a group's filters, rounded up to whole vectors.
+  int width_;  ///< This counts a group's filters, rounded up to whole vectors.
+  bool adds_rows_;
   bool is_direct_;   ///< The microkernel stores the results.
   int last_vector_;  ///< The last vector starts at this filter. If it is stored directly, it overlaps the one before.
   bool along_k_;
