@@ -9,7 +9,7 @@
 namespace tilewright {
 
 /// A tensor whose axes are grouped: [0, first_row) are the batch, [first_row, first_col) the rows, and the rest
-/// columns. A convolution's image is (B, D, H, W, C) instead.
+/// columns, which only a filter spreads over several axes. A convolution's image is (B, D, H, W, C) instead.
 struct Operand {
   TensorView view;
   int first_row = 0;

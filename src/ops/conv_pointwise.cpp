@@ -17,7 +17,17 @@ bool can_take_filters_as_rows(const Convolution& conv) {
   const EpilogueParams& epilogue = conv.problem.epilogue;
   const bool takes_bias =
       conv.image.device.kind == DeviceKind::cpu && !conv.residual && epilogue.activation == Activation::none;
-  return collapse(conv.out, kDepth, conv.out.rank) == 1 && (epilogue.bias.data == nullptr || takes_bias);
+  return collapse(conv.out, kDepth, conv.out.rank) == 1 &&
+         (!conv.residual || collapse(*conv.residual, kDepth, conv.out.rank)) &&
+         (epilogue.bias.data == nullptr || takes_bias);
+}
+
+/// The pixels become one axis, because a copy pads the last axis to align its rows.
+Operand filter_rows(const TensorView& image) {
+  TensorView view = leading(image, kDepth + 1);
+  view.shape[kDepth] = extent_of(image, kDepth, image.rank);
+  view.strides[kDepth] = collapse(image, kDepth, image.rank).value_or(0);
+  return {.view = view, .first_row = 1, .first_col = kDepth};
 }
 
 GemmCall batch_of_images(const Convolution& conv) {
@@ -38,8 +48,8 @@ GemmCall batch_of_images(const Convolution& conv) {
     residual->dtype = bias.dtype;
     residual->strides = {0, bias.stride};
   }
-  call.operands[kOut] = Operand{.view = conv.out, .first_row = 1, .first_col = kDepth};
-  if (residual) call.operands[kResidual] = Operand{.view = *residual, .first_row = 1, .first_col = kDepth};
+  call.operands[kOut] = filter_rows(conv.out);
+  if (residual) call.operands[kResidual] = filter_rows(*residual);
   return call;
 }
 

@@ -186,3 +186,9 @@ def test_channels_first_images_are_a_batch_of_matrices(device, dtype, images, fi
         check(tw.conv2d, x, w, bias, layout=layout, algos=algos)
         check(tw.conv2d, x, w, activation="relu", residual=residual, layout=layout, algos=algos)
         check(tw.conv2d, x, w, bias, activation="relu", residual=residual, layout=layout, algos=algos)
+
+
+@pytest.mark.parametrize(("layout", "order"), [("pitched", None), ("odd", None), ("dense", CHANNELS_LAST)])
+def test_a_channels_first_product_takes_a_residual_in_any_layout(device, layout, order):
+    x, w = integers((2, 40, 32, 18), F32, device), integers((48, 40, 1, 1), F32, device)
+    check(tw.conv2d, x, w, residual=laid_out(integers((2, 48, 32, 18), F32, device), layout, order))

@@ -44,7 +44,7 @@ struct Config {
 
 std::vector<Config> candidates(const Key& key);
 
-/// A name is like "32x32x128" or "16x32x128,splits=12".
+/// A name is like "32x32x128" or "16x16x128,splits=12".
 std::string name_of(const Config& config);
 
 /// Throws std::invalid_argument unless it is one of the candidates.
