@@ -156,15 +156,21 @@ nb::object rms_norm_op(Arg x, Arg residual, Arg weight, Arg eps, Arg weight_offs
   return nb::make_tuple(result, sum);
 }
 
+/// `names` are those of the first three arguments.
+GroupNorm group_norm_of(Frame& frame, const std::array<const char*, 3>& names, Arg groups, Arg weight, Arg bias,
+                        Arg eps, Arg activation) {
+  return {.groups = to_integer(names[0], groups),
+          .weight = frame.read_optional(names[1], weight),
+          .bias = frame.read_optional(names[2], bias),
+          .eps = to_float("eps", eps),
+          .activation = to_activation(activation)};
+}
+
 nb::object group_norm_op(Arg x, Arg groups, Arg weight, Arg bias, Arg eps, Arg activation, Arg out,
                          const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  const GroupNorm norm{.groups = to_integer("groups", groups),
-                       .weight = frame.read_optional("weight", weight),
-                       .bias = frame.read_optional("bias", bias),
-                       .eps = to_float("eps", eps),
-                       .activation = to_activation(activation)};
+  const GroupNorm norm = group_norm_of(frame, {"groups", "weight", "bias"}, groups, weight, bias, eps, activation);
   frame.run(group_norm(frame.first(), norm, frame.output(result, out), to_string("algo", options[1])));
   return result;
 }
@@ -208,11 +214,8 @@ nb::object conv2d_group_norm_op(Arg x, Arg weight, Arg geometry, Arg bias, Arg g
                                 Arg eps, Arg activation, Arg out, const nb::tuple& options) {
   Frame frame("x", x);
   nb::object result;
-  const GroupNorm norm{.groups = to_integer("norm_groups", groups),
-                       .weight = frame.read_optional("norm_weight", norm_weight),
-                       .bias = frame.read_optional("norm_bias", norm_bias),
-                       .eps = to_float("eps", eps),
-                       .activation = to_activation(activation)};
+  const GroupNorm norm = group_norm_of(frame, {"norm_groups", "norm_weight", "norm_bias"}, groups, norm_weight,
+                                       norm_bias, eps, activation);
   frame.run(conv2d_group_norm(frame.first(), frame.read("weight", weight), frame.read_optional("bias", bias), norm,
                               frame.output(result, out), to_geometry(nb::tuple(geometry)), to_options(options)));
   return result;

@@ -41,15 +41,41 @@ bool can_write_moments(const Convolution& conv, const GroupNormProblem& norm, bo
   });
 }
 
-class ConvNormWork final : public Work {
+/// The convolution, and then the norm by itself.
+class SeparateWork final : public Work {
  public:
-  ConvNormWork(const Convolution& conv, const GroupNormProblem& norm, std::string_view algo)
+  SeparateWork(const Convolution& conv, const GroupNormProblem& norm, std::string_view algo)
+      : Work(Target::of(conv.image.device)),
+        conv_(conv),
+        norm_(norm),
+        steps_{convolution_work(conv, algo), group_norm_work(norm, conv.out, conv.out, {})} {}
+
+  [[nodiscard]] size_t workspace_bytes() const override {
+    return std::max(steps_[0]->workspace_bytes(), steps_[1]->workspace_bytes());
+  }
+
+  [[nodiscard]] Explanation explain() const override {
+    Explanation explanation = steps_[0]->explain();
+    if (can_write_moments(conv_, norm_, /*must_be_preferred=*/false)) explanation.algos.emplace_back(kMomentsAlgo);
+    explanation.workspace_bytes = workspace_bytes();
+    return explanation;
+  }
+
+  void launch(const LaunchContext& context) const override {
+    for (const auto& step : steps_) step->launch(context);
+  }
+
+ private:
+  Convolution conv_;
+  GroupNormProblem norm_;
+  std::array<std::shared_ptr<const Work>, 2> steps_;
+};
+
+/// Each image's product writes its moments, and the norm then reads the images once.
+class MomentsWork final : public Work {
+ public:
+  MomentsWork(const Convolution& conv, const GroupNormProblem& norm)
       : Work(Target::of(conv.image.device)), conv_(conv), norm_(norm) {
-    const bool is_forced = algo == kMomentsAlgo;
-    if ((!is_forced && !algo.empty()) || !can_write_moments(conv, norm, !is_forced)) {
-      steps_ = {convolution_work(conv, algo), group_norm_work(norm, conv.out, conv.out, {})};
-      return;
-    }
     const TensorView& out = conv.out;
     norm_.batch = out.shape[0];
     norm_.pixels = extent_of(out, Convolution::kDepth, out.rank);
@@ -60,24 +86,16 @@ class ConvNormWork final : public Work {
   }
 
   [[nodiscard]] size_t workspace_bytes() const override {
-    return products_.empty() ? std::max(steps_[0]->workspace_bytes(), steps_[1]->workspace_bytes())
-                             : statistics().workspace_bytes() + products_.front().workspace_bytes();
+    return statistics().workspace_bytes() + products_.front().workspace_bytes();
   }
 
   [[nodiscard]] Explanation explain() const override {
-    Explanation explanation = (products_.empty() ? steps_[0] : convolution_work(conv_, {}))->explain();
-    if (can_write_moments(conv_, norm_, /*must_be_preferred=*/false)) explanation.algos.emplace_back(kMomentsAlgo);
-    if (!products_.empty())
-      explanation = {std::string(kMomentsAlgo), explanation.algos, products_.front().explain().staged};
-    explanation.workspace_bytes = workspace_bytes();
-    return explanation;
+    std::vector<std::string> algos = convolution_work(conv_, {})->explain().algos;
+    algos.emplace_back(kMomentsAlgo);
+    return {std::string(kMomentsAlgo), algos, products_.front().explain().staged, workspace_bytes()};
   }
 
   void launch(const LaunchContext& context) const override {
-    if (products_.empty()) {
-      for (const auto& step : steps_) step->launch(context);
-      return;
-    }
     const moments::Statistics all = statistics();
     const int64_t image_parts = norm_.channels / moments::kPartCols * ceil_div(norm_.pixels, moments::kPartRows);
     for (int64_t image = 0; image < norm_.batch; ++image) {
@@ -94,8 +112,7 @@ class ConvNormWork final : public Work {
 
   Convolution conv_;
   GroupNormProblem norm_;
-  std::deque<GemmWork> products_;                     ///< These write the moments, one for each image.
-  std::array<std::shared_ptr<const Work>, 2> steps_;  ///< Otherwise these are the convolution and the norm.
+  std::deque<GemmWork> products_;
 };
 
 }  // namespace
@@ -110,7 +127,10 @@ Call conv2d_group_norm(const TensorView& x, const TensorView& weight, const Opti
   const Convolution conv = read_convolution(arguments, 2, /*upsamples=*/false, x, weight, out, with_depth(geometry),
                                             {.bias = bias}, options);
   if (conv.out.elements() == 0) return empty_call(x.device);
-  return Call(std::make_shared<ConvNormWork>(conv, problem, options.algo));
+  const bool is_forced = options.algo == kMomentsAlgo;
+  if ((is_forced || options.algo.empty()) && can_write_moments(conv, problem, !is_forced))
+    return Call(std::make_shared<MomentsWork>(conv, problem));
+  return Call(std::make_shared<SeparateWork>(conv, problem, options.algo));
 }
 
 }  // namespace tilewright
