@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
 #include "ops/gemm_work.hpp"
 
@@ -10,8 +11,8 @@ namespace {
 
 class GemmSequence final : public Work {
  public:
-  GemmSequence(std::vector<GemmCall> calls, Target target, std::string_view algo, Prologue prologue)
-      : Work(target), calls_(std::move(calls)), prologue_(std::move(prologue)) {
+  GemmSequence(std::vector<GemmCall> calls, Target target, std::string_view algo, Intermediates intermediates)
+      : Work(target), calls_(std::move(calls)), intermediates_(std::move(intermediates)) {
     const auto names = static_cast<size_t>(std::ranges::count(algo, '+')) + 1;
     require(names == 1 || names == calls_.size(), "algo '", algo, "' must name one product, or all ",
             std::ssize(calls_));
@@ -23,11 +24,13 @@ class GemmSequence final : public Work {
     }
   }
 
-  [[nodiscard]] size_t workspace_bytes() const override { return prologue_.bytes + product_bytes_; }
+  [[nodiscard]] size_t workspace_bytes() const override { return intermediates_.bytes + product_bytes_; }
 
   [[nodiscard]] Explanation explain() const override {
     Explanation all{.algos = products_.front().explain().algos, .workspace_bytes = workspace_bytes()};
-    if (prologue_.launch) all.staged.emplace_back(kRoleNames[prologue_.role]);
+    for (int role = 0; role < kRoles; ++role) {
+      if (intermediates_.staging.has(role)) all.staged.emplace_back(kRoleNames[role]);
+    }
     for (const GemmWork& product : products_) {
       const Explanation own = product.explain();
       all.algo += (all.algo.empty() ? "" : "+") + own.algo;
@@ -42,33 +45,40 @@ class GemmSequence final : public Work {
   }
 
   void launch(const LaunchContext& context) const override {
-    if (prologue_.launch) prologue_.launch(*target().backend, context);
+    for (const auto& step : intermediates_.before) step(*target().backend, context);
     for (size_t index = 0; index < calls_.size(); ++index) {
       GemmCall call = calls_[index];
-      if (auto& operand = call.operands[prologue_.role]; operand && prologue_.launch) {
-        const uint64_t offset = address_of(operand->view.data) - address_of(Prologue::placeholder());
-        operand->view.data = context.workspace + offset;
+      for (int role = 0; role < kRoles; ++role) {
+        if (auto& operand = call.operands[role]; operand && intermediates_.staging.has(role))
+          operand->view.data = Intermediates::resolve(operand->view.data, context);
       }
-      products_[index].launch(call, context.after(prologue_.bytes));
+      products_[index].launch(call, context.after(intermediates_.bytes));
     }
+    for (const auto& step : intermediates_.after) step(*target().backend, context);
   }
 
  private:
   std::vector<GemmCall> calls_;
-  Prologue prologue_;
+  Intermediates intermediates_;
   std::deque<GemmWork> products_;
   size_t product_bytes_ = 0;
 };
 
 }  // namespace
 
-std::byte* Prologue::placeholder() {
-  return reinterpret_cast<std::byte*>(kWorkspaceAlignment);  // NOLINT(performance-no-int-to-ptr)
+std::byte* Intermediates::add(Role role, size_t size) {
+  staging.roles |= 1U << role;
+  const size_t offset = std::exchange(bytes, bytes + round_up(size, kWorkspaceAlignment));
+  return reinterpret_cast<std::byte*>(kWorkspaceAlignment + offset);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::byte* Intermediates::resolve(const void* placeholder, const LaunchContext& context) {
+  return context.workspace + (address_of(placeholder) - kWorkspaceAlignment);
 }
 
 std::shared_ptr<const Work> sequence_work(std::vector<GemmCall> calls, Device device, std::string_view algo,
-                                          Prologue prologue) {
-  return std::make_shared<GemmSequence>(std::move(calls), Target::of(device), algo, std::move(prologue));
+                                          Intermediates intermediates) {
+  return std::make_shared<GemmSequence>(std::move(calls), Target::of(device), algo, std::move(intermediates));
 }
 
 }  // namespace tilewright

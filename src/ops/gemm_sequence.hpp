@@ -8,18 +8,24 @@
 
 namespace tilewright {
 
-/// An operand that is written to the start of the workspace before the first product.
-struct Prologue {
-  Role role = kA;
-  size_t bytes = 0;  ///< This is a multiple of kWorkspaceAlignment.
-  std::function<void(const Backend&, const LaunchContext&)> launch;
+/// Operands that all the products have at the start of the workspace.
+struct Intermediates {
+  using Step = std::function<void(const Backend&, const LaunchContext&)>;
 
-  /// The products' views of the operand take this for the workspace's address.
-  static std::byte* placeholder();
+  Staging staging;
+  size_t bytes = 0;          ///< This is a multiple of kWorkspaceAlignment.
+  std::vector<Step> before;  ///< These write the inputs among them.
+  std::vector<Step> after;   ///< These copy the output to its place.
+
+  /// Makes room for an operand, and returns the address that its views must have until the launch.
+  std::byte* add(Role role, size_t size);
+
+  /// Gives the real address for one of those.
+  static std::byte* resolve(const void* placeholder, const LaunchContext& context);
 };
 
 /// `algo` is one name for all the products, or one for each with "+" between them. No product is empty.
 std::shared_ptr<const Work> sequence_work(std::vector<GemmCall> calls, Device device, std::string_view algo,
-                                          Prologue prologue = {});
+                                          Intermediates intermediates = {});
 
 }  // namespace tilewright

@@ -50,6 +50,17 @@ def test_dense_rows(device, dtype, shape):
     check_norm(x, weight.float(), residual=normal(shape, dtype, device), weight_offset=1.0, eps=0.25)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("shape", [(5, 2048), (70, 2051)], ids=str)
+def test_long_rows_of_a_column_major_matrix(device, dtype, shape):
+    x, weight = normal(shape[::-1], dtype, device).T, normal(shape[1], dtype, device)
+    check_norm(x, weight, "pitched")
+    expected = expected_of(tw.rms_norm, x, weight)
+    assert_matches(tw.rms_norm(x, weight), expected, SLACK)
+    assert_matches(tw.rms_norm(x, weight, out=x), expected, SLACK)
+
+
 @given(data=st.data(), shape=st.lists(st.sampled_from([1, 2, 3, 8, 24]), min_size=1, max_size=4))
 def test_any_axis_layout_and_types(device, data, shape):
     def operand(shape):

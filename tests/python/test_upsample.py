@@ -43,6 +43,8 @@ def test_many_tiles(gpu, shape):
 def test_channels_first(device):
     x, w, bias = (operand.contiguous() for operand in operands(device, 2, 24, 5, 37, 40))
     check(tw.conv2d, x, w, bias, 1, 1, upsample=2)
+    residual = integers((2, 40, 10, 74), BF16, device)
+    check(tw.conv2d, x, w, bias, 1, 1, upsample=2, residual=residual, layout="pitched", most=6)
 
 
 def test_any_geometry(device):

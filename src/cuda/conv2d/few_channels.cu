@@ -1,6 +1,7 @@
 // The route "few_channels". A block keeps up to 64 filters in shared memory, and brings in one patch at a time.
 // Channels are padded to quads, and a thread's share of an MMA's k is one quad, so taps need no alignment.
 // Filters take the MMA's rows, permuted so that a thread's accumulators at one pixel are neighbours.
+#include "cuda/conv2d/few_channels.hpp"
 #include "cuda/conv2d/thin.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
@@ -13,7 +14,6 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kResidents = 4;
 constexpr int kTileHeight = 8, kTileWidth = 16;  // Each warp takes two rows.
-constexpr int kMostChannels = 32;
 
 using Quad = Words<2>;
 
@@ -263,12 +263,9 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
                : "";
   }
 
-  /// From half a GEMM step of channels and a whole tile of filters, a GEMM body wastes too little to beat.
-  /// Hopper's also wins where large filters leave room for few of these blocks.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
-    if (problem.batch > 1) return true;
-    if (device.architecture == 90 && problem.conv.channels > 16 && problem.k > 500 && problem.n > 32) return false;
-    return problem.conv.channels < kMostChannels || problem.n < 128;
+    const int64_t channels = problem.conv.channels;
+    return suits_few_channels(problem.batch, channels, problem.n, problem.k / channels, device.architecture == 90);
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {

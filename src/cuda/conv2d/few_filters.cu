@@ -183,7 +183,8 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
     const ConvGeometry& conv = problem.conv;
     if (problem.n > 8) return false;
     const int64_t pixels = problem.batch_invariant ? INT32_MAX : problem.m;
-    return device.architecture != 90 || (conv.stride_h * conv.stride_w == 1 && pixels >= 256 * conv.channels);
+    return device.architecture != 90 ||
+           (conv.stride_h * conv.stride_w == 1 && pixels >= 256 * lesser(conv.channels, 64));
   }
 
   /// A tall patch reads fewer pixels twice, but needs room for two blocks and enough tiles to fill the device.

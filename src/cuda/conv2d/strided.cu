@@ -126,7 +126,9 @@ auto kernel_for(const Axis& down) {
   if (is(3, 1)) return conv2d_strided<Type, 3, 1>;
   if (is(3, 2)) return conv2d_strided<Type, 3, 2>;
   if (is(5, 1)) return conv2d_strided<Type, 5, 1>;
-  return is(7, 1) ? conv2d_strided<Type, 7, 1> : conv2d_strided<Type, 1, 1>;
+  if (is(5, 2)) return conv2d_strided<Type, 5, 2>;
+  if (is(7, 1)) return conv2d_strided<Type, 7, 1>;
+  return is(7, 2) ? conv2d_strided<Type, 7, 2> : conv2d_strided<Type, 1, 1>;
 }
 
 Axis axis_of(const Convolution& conv, int axis) {
@@ -179,8 +181,8 @@ class StridedRoute final : public PlainRoute<Convolution> {
     const bool channels_last = conv.image.strides[1] == 1 && conv.out.strides[1] == 1;
     const bool has_chunks = channels_last && conv.image.shape[1] * bytes % kChunkBytes == 0;
     if (conv.problem.batch > 1) {
-      if (has_chunks && channels == conv.problem.n && (channels == 1 || channels == 4)) return false;
-      if (channels == 1 || (bytes == 4 && channels < 32)) return true;
+      if (has_chunks && channels == conv.problem.n && (channels == 1 || (channels == 4 && weights > 4))) return false;
+      if (channels == 1 || weights <= 4 || (bytes == 4 && channels < 32)) return true;
       if (!channels_last && channels <= 8) return weights <= 72;
     }
     return !has_chunks && weights <= (channels_last ? (bytes == 4 ? 27 : 4) : 18);

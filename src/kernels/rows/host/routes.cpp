@@ -3,7 +3,9 @@
 #include <bit>
 
 #include "core/alignment.hpp"
+#include "core/backend.hpp"
 #include "core/counted_route.hpp"
+#include "core/views.hpp"
 
 namespace tilewright::gpu {
 namespace {
@@ -68,8 +70,42 @@ class NormRoute final : public KernelRoute<CountedRoute<RmsNormProblem>, rows::N
   }
 
   void launch(const RmsNormProblem& problem, const Plan& plan, const LaunchContext& context) const override {
-    const bool interleaves_rows = problem.x.strides[0] == 1 && problem.cols > 1 && problem.x.col_stride != 1;
-    int64_t threads = ceil_div(chunks_in(problem.cols, problem.x.dtype), plan.settings<int>());
+    if (!is_staged(problem)) return normalize(problem, plan.settings<int>(), context);
+    RmsNormProblem dense = problem;
+    dense.x = dense.out = {context.workspace, {problem.cols}, 1, problem.x.dtype};
+    const auto copy = [&](const RowsRef& source, const RowsRef& target) {
+      backend_for(context.device.kind).copy(copy_between(view_of(source, problem), view_of(target, problem)), context);
+    };
+    copy(problem.x, dense.x);
+    normalize(dense, plan.settings<int>(), context);
+    copy(dense.out, problem.out);
+  }
+
+ private:
+  static bool has_interleaved_rows(const RmsNormProblem& problem) {
+    return problem.x.strides[0] == 1 && problem.cols > 1 && problem.x.col_stride != 1;
+  }
+
+  /// With few such rows, either the blocks would be few, or each would use only part of every sector. If the rows are
+  /// long, two transposes then take less time.
+  static bool is_staged(const RmsNormProblem& problem) {
+    return has_interleaved_rows(problem) && problem.axes.count == 1 && problem.residual.data == nullptr &&
+           problem.rows >= 4 && problem.rows < 4096 && problem.cols >= 2048;
+  }
+
+  static TensorView view_of(const RowsRef& tensor, const RmsNormProblem& problem) {
+    TensorView view = TensorView::dense(tensor.data, tensor.dtype, {problem.rows, problem.cols});
+    view.strides = {tensor.strides[0], tensor.col_stride};
+    return view;
+  }
+
+  [[nodiscard]] size_t workspace_bytes(const RmsNormProblem& problem, int /*count*/) const override {
+    return is_staged(problem) ? problem.rows * problem.cols * size_of(problem.x.dtype) : 0;
+  }
+
+  void normalize(const RmsNormProblem& problem, int thread_chunks, const LaunchContext& context) const {
+    const bool interleaves_rows = has_interleaved_rows(problem);
+    int64_t threads = ceil_div(chunks_in(problem.cols, problem.x.dtype), thread_chunks);
     // A block takes as many of such rows as leaves enough blocks, up to one for each lane of a warp.
     if (interleaves_rows)
       threads = lesser(threads, greater<int64_t>(kEnoughThreads / 2 / problem.rows, rows::kThreads / 32));
@@ -89,7 +125,6 @@ class NormRoute final : public KernelRoute<CountedRoute<RmsNormProblem>, rows::N
         context);
   }
 
- private:
   [[nodiscard]] int usual_count(const RmsNormProblem& problem) const override {
     const int64_t all = problem.rows * chunks_in(problem.cols, problem.x.dtype);
     int chunks = kThreadChunks.back();
