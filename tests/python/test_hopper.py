@@ -72,6 +72,17 @@ def test_plain_products(gpu, dtype, layout):
     check(tw.linear, *args, layout=layout, algos=every_width(tw.linear, *args))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name_of)
+@pytest.mark.parametrize(("m", "n"), [(1, 8), (9, 72), (41, 200)])
+def test_narrow_tiles_store_nothing_past_an_edge(gpu, m, n, dtype):
+    a, b = integers((3, m, K), dtype, gpu), integers((3, n, K), dtype, gpu).mT
+    narrow = [name for name in tw.explain(tw.matmul, a, b).algos if re.match(r"hopper:64x(16|32)-", name)]
+    if not narrow:
+        pytest.skip("no Hopper GPU")
+    check(tw.matmul, a, b, layout="pitched", algos=narrow)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
 def test_batches_with_a_residual(gpu, dtype):
     a, b = integers((2, M, K), BF16, gpu), integers((2, N, K), BF16, gpu).mT

@@ -23,7 +23,8 @@ concept TileScheduler =
     };
 
 /// What a loader needs of the kernel. It has kWarps warps of its own, with kRegisters registers for each thread, and
-/// makes kArrivals arrivals at each stage's full barrier. Only threads for which `takes_part` is true run it.
+/// makes kArrivals arrivals at each stage's full barrier. All threads make the first loader, and only those for which
+/// `takes_part` is true use it.
 template <class T, class Params>
 concept LoaderResources = requires(const Params& params) {
   { T::kWarps } -> std::convertible_to<int>;

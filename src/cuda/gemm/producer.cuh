@@ -1,45 +1,58 @@
 // A producer's loop over tiles and k-tiles, which is the same for every loader.
 #pragma once
 
+#include <new>
+#include <type_traits>
+
 #include "cuda/gemm/concepts.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 
 namespace tilewright::cuda {
 
 template <class ConcreteLoader, class Params, TileScheduler Scheduler>
-TW_DEVICE void produce_with(const Params& params, Scheduler scheduler, ClusterCoord coord, Pipeline& pipeline) {
-  static_assert(Loader<ConcreteLoader, Params>);
-  for (; scheduler.has_work(); scheduler.advance()) {
-    const WorkTile work = scheduler.work();
-    ConcreteLoader loader(params, coord, work);
+TW_DEVICE void load_tiles(const Params& params, Scheduler& scheduler, ClusterCoord coord, Pipeline& pipeline,
+                          ConcreteLoader& loader, int k_tiles) {
+  ptx::pdl_wait();
+  TW_NO_UNROLL
+  while (true) {
     // A kernel that is let in just as its predecessor exits is spread unevenly, so the trigger comes a little early.
-    const int trigger_at = scheduler.has_next() ? 0 : lesser(params.pipeline.pdl_trigger_distance + 1, work.k_tiles);
-    if (scheduler.is_among_first(1)) {
-      loader.prefetch(work);
-      ptx::pdl_wait();
-    }
+    const int trigger_at = scheduler.has_next() ? 0 : lesser(params.pipeline.pdl_trigger_distance + 1, k_tiles);
     TW_NO_UNROLL
-    for (int left = work.k_tiles; left > 0; --left) {
+    for (int left = k_tiles; left > 0; --left) {
       if (left == trigger_at) ptx::pdl_launch_dependents();
       pipeline.producer_acquire();
       loader.issue(pipeline.stage());
       pipeline.advance();
     }
+    scheduler.advance();
+    if (!scheduler.has_work()) break;
+    const WorkTile work = scheduler.work();
+    new (&loader) ConcreteLoader(params, coord, work);
+    k_tiles = work.k_tiles;
   }
+  if (params.cluster.multicasts()) pipeline.producer_tail();
 }
 
-/// `warp` counts the loader's own.
+/// `warp` counts the loader's own. A CTA that starts only as the previous kernel ends delays all later ones, so the
+/// whole warp makes its first loader while the consumers set up the barriers, and only then calls `wait_for_barriers`,
+/// exactly once.
 template <class AnyLoader, class Params, TileScheduler Scheduler>
-TW_DEVICE void produce(const Params& params, const Scheduler& scheduler, ClusterCoord coord, Pipeline pipeline,
-                       int warp) {
+TW_DEVICE void produce(const Params& params, Scheduler scheduler, ClusterCoord coord, Pipeline pipeline, int warp,
+                       auto wait_for_barriers) {
   if constexpr (requires { typename AnyLoader::First; }) {
     if (AnyLoader::First::applies(params))
-      return produce<typename AnyLoader::First>(params, scheduler, coord, pipeline, warp);
-    if (AnyLoader::kWarps == 1 || warp == 0)
-      produce<typename AnyLoader::Second>(params, scheduler, coord, pipeline, warp);
-  } else if (AnyLoader::takes_part()) {
-    produce_with<AnyLoader>(params, scheduler, coord, pipeline);
-    if (params.cluster.multicasts()) pipeline.producer_tail();
+      return produce<typename AnyLoader::First>(params, scheduler, coord, pipeline, warp, wait_for_barriers);
+    if (AnyLoader::kWarps > 1 && warp > 0) return wait_for_barriers();
+    produce<typename AnyLoader::Second>(params, scheduler, coord, pipeline, warp, wait_for_barriers);
+  } else {
+    static_assert(Loader<AnyLoader, Params> && std::is_trivially_destructible_v<AnyLoader>);
+    if (!scheduler.has_work()) return wait_for_barriers();
+    const WorkTile work = scheduler.work();
+    AnyLoader loader(params, coord, work);
+    wait_for_barriers();
+    if (!AnyLoader::takes_part()) return;
+    loader.prefetch(work);
+    load_tiles(params, scheduler, coord, pipeline, loader, work.k_tiles);
   }
 }
 

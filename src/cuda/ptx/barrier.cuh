@@ -38,6 +38,9 @@ __device__ __forceinline__ void bar_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+/// Barrier 0, for the whole block. Unlike with __syncthreads, its warps may come from different branches.
+__device__ __forceinline__ void bar_sync_all() { asm volatile("bar.sync 0;" ::: "memory"); }
+
 __device__ __forceinline__ void bar_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -59,10 +62,13 @@ __device__ __forceinline__ void bar_arrive_1_or_2(bool second) {
                : "memory");
 }
 
-/// Waits for the threads that have not exited, but not for their earlier stores.
-__device__ __forceinline__ void barrier_cluster_sync_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+/// This does not order the thread's earlier stores.
+__device__ __forceinline__ void barrier_cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+
+/// Waits until every thread of the cluster has arrived or exited.
+__device__ __forceinline__ void barrier_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// True in one lane of a converged warp. The compiler then keeps that lane's addresses in uniform registers.
 __device__ __forceinline__ bool elect_sync() {

@@ -51,4 +51,10 @@ __device__ __forceinline__ void stmatrix_x4(uint32_t address, const uint32_t* pa
   }
 }
 
+/// Transposes an 8x8 matrix of 16-bit values, of which each lane has a pair.
+__device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 }  // namespace tilewright::ptx

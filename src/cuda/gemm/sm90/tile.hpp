@@ -78,8 +78,8 @@ struct Tile {
   /// A k-tile has this many swizzle atoms. Narrow packed tiles take two, or barriers would cost as much as decoding.
   [[nodiscard]] TW_FN constexpr int k_atoms() const { return packed() && n <= 64 ? 2 : 1; }
 
-  /// Rescaling a wide tile's accumulators costs more than multiplying affine groups' scales into its weights.
-  [[nodiscard]] TW_FN constexpr bool may_round_weights() const { return packed() && k_atoms() == 1; }
+  /// It has a loop that multiplies affine groups' scales into the weights. Two CTAs of 64 tokens would spill with one.
+  [[nodiscard]] TW_FN constexpr bool may_round_weights() const { return packed() && (n < 64 || ctas_per_sm == 1); }
 
   [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const {
     return used_n * (bf16x6() ? split::kRowBytes : kSwizzleBytes * k_atoms());
@@ -122,6 +122,9 @@ struct Tile {
     if (n < 64 || bf16x6()) return 0;
     return ctas_per_sm > 1 || m + n > 384 || consumers() > 2 || block_scaled() ? 2048 : 4096;
   }
+
+  /// Such a tile has a fast store that needs no staging.
+  [[nodiscard]] TW_FN constexpr bool stores_directly() const { return n < 64 && !bf16x6() && !grouped(); }
 
   /// This many warpgroups share one copy of the scales and biases along N. Promoting consumers take turns on the tensor
   /// cores, so they must not wait for each other.

@@ -30,7 +30,8 @@ class ClusterSplitKReduce {
   TW_DEVICE bool run(int warp, bool integers, Accumulators<T>& acc) const {
     const int owner = warp % cluster_.k;
     const uint32_t slots = stages_ + (warp / cluster_.k * (cluster_.k - 1) * warp_bytes()) + (threadIdx.x % 32 * 16);
-    ptx::barrier_cluster_sync_relaxed();  // After this, no CTA reads its stages any more.
+    ptx::barrier_cluster_arrive_relaxed();
+    ptx::barrier_cluster_wait();  // After this, no CTA reads its stages any more.
     if (owner != coord_.k) {
       const int sender = coord_.k < owner ? coord_.k : coord_.k - 1;
       send(cluster_.rank_of({coord_.m, coord_.n, owner}), slots + (sender * warp_bytes()), acc);

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cuda/gemm/sm90/epilogue/direct_store.cuh"
 #include "cuda/gemm/sm90/epilogue/moments.cuh"
 #include "cuda/gemm/sm90/epilogue/scale_bias.cuh"
 #include "cuda/gemm/sm90/epilogue/store.cuh"
@@ -14,7 +15,7 @@ namespace tilewright::cuda::sm90 {
 template <Tile T, class ElementOp = Identity>
 class WarpEpilogue {
  public:
-  /// Two producer warps call this, and fetch one descriptor each.
+  /// Each consumer warp calls this, and the first two fetch one descriptor each.
   static TW_DEVICE void prefetch_descriptors(const auto& params, int part) {
     if (part == 0 && params.output.by_tma) ptx::prefetch_tensormap(&params.output.map);
     if (part == 1 && params.output.clipped_tiles > 0) ptx::prefetch_tensormap(&params.output.tile_map);
@@ -31,6 +32,7 @@ class WarpEpilogue {
 
   TW_DEVICE void begin(const WorkTile& work) {
     scale_bias_.fetch(work.batch, work.m_begin + row_in_tile_, work.n_begin);
+    if constexpr (T.stores_directly()) direct_.begin(output_.epilogue.out, coord_of<Plain>(origin_of(work), 0));
   }
 
   TW_DEVICE void overlap(int first_named_barrier) {
@@ -47,8 +49,15 @@ class WarpEpilogue {
       for (auto& mma_tile : acc) ptx::fence_operand(mma_tile);
     }
     if constexpr (T.writes_moments()) write_moments<T>(output_, work, work.m_begin + row_in_tile_, acc);
-    const Origin origin{work.out_batch, work.m_begin + row_in_tile_, work.n_tile,
-                        T.grouped() ? (T.swap_ab() ? work.n_end : work.m_end) : 0};
+    if constexpr (T.stores_directly()) {
+      if (output_.fast_store) {
+        const MatrixRef& out = output_.epilogue.out;
+        out.dtype == DType::bf16 ? direct_.template store<DType::bf16>(out, acc)
+                                 : direct_.template store<DType::f16>(out, acc);
+        return;
+      }
+    }
+    const Origin origin = origin_of(work);
     if constexpr (Plain::kStoreStages > 0) {
       if (output_.fast_store && is_within_group(origin)) {
         // Packed tiles lack the registers for an unrolled activation, so they have none on this path.
@@ -90,6 +99,11 @@ class WarpEpilogue {
     int out_batch, m, n_tile;
     int group_end;
   };
+
+  [[nodiscard]] TW_DEVICE Origin origin_of(const WorkTile& work) const {
+    return {work.out_batch, work.m_begin + row_in_tile_, work.n_tile,
+            T.grouped() ? (T.swap_ab() ? work.n_end : work.m_end) : 0};
+  }
 
   /// TMA would store past the end of a group, into the next one's rows.
   static TW_DEVICE bool is_within_group(Origin origin) {
@@ -197,6 +211,7 @@ class WarpEpilogue {
   int copy_;  ///< This warp uses this copy of the scales and biases along N.
   ScaleBias<T> scale_bias_;
   StoreStaging staging_;
+  DirectStore<T> direct_;
   int row_in_tile_;
   Origin deferred_origin_{-1, 0, 0, 0};
   Plain::Pairs deferred_[greater(kDeferred, 1)];

@@ -109,8 +109,9 @@ class ScaleBias {
   }
 
   [[nodiscard]] TW_DEVICE float bias_of(Entry entry) const {
-    if (epilogue_.bias.dtype == DType::f32) return __uint_as_float(entry.bias_bits);
-    return epilogue_.bias.dtype == DType::bf16 ? from_bf16(entry.bias_bits) : from_f16(entry.bias_bits);
+    const DType dtype = epilogue_.bias.dtype;
+    const float half = from_f16(entry.bias_bits);
+    return dtype == DType::f16 ? half : __uint_as_float(entry.bias_bits << (dtype == DType::bf16 ? 16 : 0));
   }
 
   template <bool OfWeights>

@@ -43,9 +43,11 @@ struct ProblemKey {
   [[nodiscard]] int64_t weight_count() const { return shares_weight ? 1 : batch; }
   [[nodiscard]] int64_t input_count() const { return shares_input ? 1 : batch; }
 
-  /// A weight may be rounded only once. Narrow tiles never round it, so a batch-invariant call must not either.
+  /// Rescaling the accumulators costs more than multiplying the scales into the weights, unless the tile is narrow and
+  /// its k-tile is one group. The tile depends on m, so a batch-invariant call must not round.
   [[nodiscard]] bool rounds_weights(const Tile& tile) const {
-    return scales_have_type && !batch_invariant && tile.may_round_weights();
+    return scales_have_type && !batch_invariant && tile.may_round_weights() &&
+           (tile.k_atoms() == 1 || group_span < kScaleBlock);
   }
 
   /// Where a tap has 32, 96 or 160 channels, the MMAs of its last half k-tile would multiply only zeros.
@@ -57,6 +59,11 @@ struct ProblemKey {
   [[nodiscard]] bool allows_fast_store(bool packed_tile) const {
     return !(packed_tile ? activates : looped_activation) && !adds_residual;
   }
+
+  [[nodiscard]] bool stores_directly(const Tile& tile) const {
+    return tile.stores_directly() && tma_output && !activates && !adds_residual;
+  }
+
   bool operator==(const ProblemKey&) const = default;
 
   struct Hash {

@@ -54,10 +54,19 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
       }
     });
   };
+  // Each block of codes has two halves of 32 k.
+  const auto load_groups = [&](unsigned half) {
+    const auto group = static_cast<int>(half * scales.groups_per_k_tile / (2 * T.k_atoms()));
+    for_each_mma_tile([&](int i) {
+      const uint32_t words = group_words_offset(scales, context.first_mma_tile + i, group);
+      blocks[i][half / 2].load_groups(half % 2, pipeline.stage().data + words, threadIdx.x % kWarpgroupThreads);
+    });
+  };
   const auto decode = [&](int part) {
     TW_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const int k_step = (part * kSteps) + step;
+      if (kRounds && T.k_atoms() == 2 && k_step % 2 == 0) load_groups(k_step / 2);
       for_each_mma_tile([&](int i) {
         auto& fragment = fragments[part % 2][step][i];
         blocks[i][k_step / kStepsPerAtom].decode(k_step % kStepsPerAtom, scale[i].terms(), fragment);
@@ -74,13 +83,10 @@ TW_DEVICE void mainloop_rs_dequant(const MainloopContext<T, Hooks>& context, con
       blocks[i / T.k_atoms()][i % T.k_atoms()].load(codes + (i * fragments::block_bytes(kInfo)),
                                                     threadIdx.x % kWarpgroupThreads);
     }
-    if constexpr (kRounds) {
-      TW_UNROLL
-      for (int i = 0; i < 2 * kMmaTiles; ++i) {
-        const int group = i % 2 * (scales.groups_per_k_tile - 1);
-        const uint32_t words = group_words_offset(scales, context.first_mma_tile + (i / 2), group);
-        blocks[i / 2][0].load_groups(i % 2, pipeline.stage().data + words, threadIdx.x % kWarpgroupThreads);
-      }
+    // Narrow tiles have no registers to hold the groups until they decode them.
+    if constexpr (kRounds && T.k_atoms() == 1) {
+      load_groups(0);
+      load_groups(1);
     }
     if (new_unit) enter(0);
   };
