@@ -104,15 +104,18 @@ def copier_of(problem: str, pool: Pool) -> Copier:
     if kind in ("product", "convolution"):
         return (strided_product if kind == "product" else strided_convolution)(words, pool)
     if kind == "conv":
-        images, channels, size, filters, taps, stride = map(int, words)
+        images, channels, size, filters, taps, stride = map(int, words[:6])
+        dtype = torch.float32 if words[-1] == "tf32" else BF16
         side = (size + taps // 2 * 2 - taps) // stride + 1
         shapes = [(images, size, size, channels), (filters, taps, taps, channels), (images, side, side, filters)]
 
         def convolution() -> Call:
-            x, w, out = (pool.take(*shape, output=i == 2).permute(0, 3, 1, 2) for i, shape in enumerate(shapes))
-            return functools.partial(tw.conv2d, x, w, None, stride, taps // 2, out=out)
+            x, w, out = (
+                pool.take(*shape, dtype=dtype, output=i == 2).permute(0, 3, 1, 2) for i, shape in enumerate(shapes)
+            )
+            return functools.partial(tw.conv2d, x, w, None, stride, taps // 2, out=out, precision="fast")
 
-        return 2 * sum(map(math.prod, shapes)), convolution
+        return dtype.itemsize * sum(map(math.prod, shapes)), convolution
     stack = [int(words.pop().removeprefix("experts="))] if words[-1].startswith("experts=") else []
     m, n, k = map(int, words[:3])
     activation = {"gelu": "gelu_tanh", "swiglu": "swiglu"}.get(words[-1])
@@ -123,7 +126,7 @@ def copier_of(problem: str, pool: Pool) -> Copier:
     packed, gated = None, activation == "swiglu"
     blocks = torch.rand(*stack, -(-n // 128), -(-k // 128), device="cuda") + 0.5
     if scaling == "weights":
-        group_size = 32 if words[-1] == "g32" else None
+        group_size = {"g32": 32, "g64": 64}.get(words[-1])
         packed = tw.quantize_weight(pool.take(*stack, n, k), format, gated=gated, group_size=group_size)
     elif scaling == "blocks":
         packed = tw.pack_weight(pool.take(*stack, n, k, dtype=FP8), blocks, format, gated=gated)

@@ -21,7 +21,7 @@ class Timings(NamedTuple):
 
 
 class Model(NamedTuple):
-    folder: str  # Its sources, and its fitted_constants.hpp, are in this folder of src.
+    folder: str  # Its sources, and its fitted headers, are in this folder of src.
     sources: tuple[str, ...]
     namespace: str
     variable: str
@@ -34,7 +34,7 @@ def _table(lines: bytes) -> dict[str, float]:
 
 @dataclasses.dataclass
 class Family:
-    """Models that are fitted together. Their probe.cpp, problems and timings are in the folder."""
+    """Models that are fitted together, the first with a correction. The folder has their probe, problems and times."""
 
     route: str
     folder: pathlib.Path

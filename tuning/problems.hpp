@@ -1,9 +1,9 @@
 // Turns a line of problems.txt into what the Hopper planner sees, by the library's own staging and key_of.
 //
-// A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE". KIND is bf16, fp32, int8, fp8 or
-// fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu, swiglu,
-// residual, rounded (quantize_input), or g32 (int4 in groups of 32, not 128). After those, "experts=E" deals
-// the M rows out to E experts at random. Operands are contiguous, and images channels-last.
+// A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE [tf32]". KIND is bf16, fp32, int8,
+// fp8 or fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu,
+// swiglu, residual, rounded (quantize_input), or g32 or g64 (int4 in such groups, not 128). After those, "experts=E"
+// deals the M rows out to E experts at random. Operands are contiguous, and images channels-last.
 //
 // For other layouts it is "product TYPE BATCH M N K LAYOUT LAYOUT [shared]". TYPE is bf16, fp16 or fp32. A LAYOUT, of x
 // and then of the weight, is "rows" if k is dense and otherwise "columns"; with "sliced" in it the pitch is 8 longer. A
@@ -42,16 +42,19 @@ inline Operand matrix(DType dtype, int64_t rows, int64_t cols) {
 
 inline GemmCall convolution(std::istream& words) {
   int images = 0, channels = 0, size = 0, filters = 0, taps = 0, stride = 0;
-  words >> images >> channels >> size >> filters >> taps >> stride;
+  std::string type;
+  words >> images >> channels >> size >> filters >> taps >> stride >> type;
+  const DType dtype = type == "tf32" ? DType::f32 : DType::bf16;
   const int out = ((size + (taps / 2 * 2) - taps) / stride) + 1;
   GemmCall call{.problem = {.m = int64_t{images} * out * out, .n = filters, .k = int64_t{channels} * taps * taps}};
   GemmProblem& problem = call.problem;
-  call.operands = {matrix(DType::bf16, problem.m, problem.k), matrix(DType::bf16, problem.n, problem.k),
-                   matrix(DType::bf16, problem.m, problem.n)};
+  problem.precision = Precision::fast;
+  call.operands = {matrix(dtype, problem.m, problem.k), matrix(dtype, problem.n, problem.k),
+                   matrix(dtype, problem.m, problem.n)};
   if (taps == 1 && stride == 1) return call;
   problem.is_conv = true;
   problem.conv = {0, 0, 0, images, size, size, channels, taps, taps, out, out, taps / 2, taps / 2, stride, stride};
-  call.operands[kA] = Operand{.view = TensorView::dense(any_address(), DType::bf16, {images, 1, size, size, channels})};
+  call.operands[kA] = Operand{.view = TensorView::dense(any_address(), dtype, {images, 1, size, size, channels})};
   return call;
 }
 
@@ -83,7 +86,7 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   if (problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups) {
     problem.packed.group_words = reinterpret_cast<const uint32_t*>(any_address());
     problem.packed.scale_type = DType::bf16;
-    problem.packed.group_span = extra == "g32" ? 32 : 128;
+    problem.packed.group_span = extra == "g32" ? 32 : (extra == "g64" ? 64 : 128);
   }
   problem.may_quantize_input = extra == "rounded";
   if (kind == "fp8_scaled") problem.a_block_scales = problem.w_block_scales = {.data = any_address()};

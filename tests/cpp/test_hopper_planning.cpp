@@ -13,6 +13,7 @@
 #include "../../tuning/problems.hpp"
 #include "cuda/gemm/scheduler/grouped.hpp"
 #include "cuda/gemm/sm90/host/cost_model.hpp"
+#include "cuda/gemm/sm90/host/fitted_constants.hpp"
 #include "cuda/gemm/sm90/host/search.hpp"
 #include "kernels/gemm/stream/host/cost_model.hpp"
 
@@ -231,6 +232,25 @@ TEST(HopperPlanning, ChoicesLoseLittleOnProblemsThatTheFitNeverSaw) {
   EXPECT_GT(problems, 200);
 }
 
+TEST(HopperPlanning, TheCorrectionIsBoundedAndPruningKeepsTheBest) {
+  std::mt19937 random(11);  // NOLINT(bugprone-random-generator-seed)
+  for (int trial = 0; trial < 100; ++trial) {
+    ProblemKey key = random_key(random);
+    key.tap_k <<= trial % 12;  // Most of these are far from any problem of the fit.
+    const std::vector<KernelConfig> configs = candidates(key);
+    double least = HUGE_VAL;
+    for (const KernelConfig& open : configs) {
+      const KernelConfig config = completed(open, key);
+      const double time = estimate(config, key);
+      const double factor = time / analyse(config, key, kFittedConstants).nanoseconds;
+      ASSERT_GT(factor, 0.8) << name_of(config);
+      ASSERT_LT(factor, 2.3) << name_of(config);
+      least = std::min(least, time);
+    }
+    EXPECT_EQ(estimate(completed(cheapest_of(configs, key), key), key), least) << "in trial " << trial;
+  }
+}
+
 TEST(HopperPlanning, TheQuickSearchLosesLittleToAWholeOne) {
   std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   constexpr int kTrials = 400;
@@ -285,7 +305,7 @@ TEST(HopperPlanning, ConfigurationsThatCannotRunAreRefusedWithTheReason) {
 
 TEST(HopperPlanning, ShortNamesOfSettingsAreRead) {
   EXPECT_EQ(name_of(parse_config("128x256,p=2,q=2,k=2,band=4,blocks=64,lead=3,streams=1")),
-            "128x256,cluster_m=2,cluster_n=2,cluster_k=2,raster_group=4,ctas=64,pdl_distance=3,evict_first=1");
+            "128x256,cluster_m=2,cluster_n=2,cluster_k=2,raster_group=4,ctas=64,pdl_distance=3,streamed=1");
 }
 
 TEST(HopperPlanning, BadNamesAreRefused) {

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::string_view kOther = "other";
 
-std::vector<std::function<double(const CostConstants&)>> rows;
+std::vector<std::function<Analysis<kCostFeatures>(const CostConstants&)>> rows;
 
 Convolution convolution(std::istream& words, DType dtype, Precision precision) {
   int64_t images = 0, channels = 0, depth = 0, size = 0, filters = 0, taps = 0, stride = 0, groups = 0, upsample = 0;
@@ -65,28 +65,30 @@ extern "C" const char* list_candidates(const char* line, double memory_bandwidth
   static std::string lines;
   const std::optional<Key> key = key_of(line, memory_bandwidth);
   if (!key) return "";
-  lines = std::string(kOther) + " " + std::to_string(estimate_other_routes(*key, kFittedConstants)) + "\n";
+  lines = std::string(kOther) + " " + std::to_string(estimate(std::nullopt, *key)) + "\n";
   for (const Config& config : candidates(*key))
-    lines += name_of(config) + " " + std::to_string(estimate(config, *key, kFittedConstants)) + "\n";
+    lines += name_of(config) + " " + std::to_string(estimate(config, *key)) + "\n";
   return lines.c_str();
 }
 
 extern "C" void add_row(const char* line, double memory_bandwidth, const char* variant) {
   const std::optional<Key> found = key_of(line, memory_bandwidth);
   if (!found) refuse("indexed cannot run ", line);
-  if (variant == kOther) {
-    rows.emplace_back([key = *found](const auto& constants) { return estimate_other_routes(key, constants); });
-  } else {
-    const Config config = find_config(variant, *found);
-    rows.emplace_back([config, key = *found](const auto& constants) { return estimate(config, key, constants); });
-  }
+  const auto config = variant == kOther ? std::nullopt : std::optional(find_config(variant, *found));
+  rows.emplace_back([config, key = *found](const auto& constants) { return analyse(config, key, constants); });
 }
 
-extern "C" void estimate_rows(const double* values, double* times) {
+extern "C" int count_features() { return kCostFeatures; }
+
+extern "C" void analyse_rows(const double* values, double* times, float* features) {
 #define TW_NEXT(name, guess) .name = *values++,
   const CostConstants constants{TW_FOR_EACH_INDEXED_CONSTANT(TW_NEXT)};
 #undef TW_NEXT
-  for (const auto& row : rows) *times++ = row(constants);
+  for (const auto& row : rows) {
+    const auto analysis = row(constants);
+    *times++ = analysis.nanoseconds;
+    features = std::ranges::copy(analysis.features, features).out;
+  }
 }
 
 }  // namespace tilewright::cuda::indexed

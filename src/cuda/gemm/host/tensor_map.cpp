@@ -81,7 +81,7 @@ TensorMap encode_tiled(const MapShape& shape) {
   return finish(in, [&](CUtensorMap* map) {
     return driver().tiled(map, in.type, shape.rank, const_cast<void*>(shape.data), in.extents.data(), in.strides.data(),
                           in.box.data(), in.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, in.swizzle,
-                          shape.is_streamed ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          shape.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }

@@ -21,7 +21,7 @@ struct MapShape {
   std::array<int, kMostMapAxes> box{1, 1, 1, 1};
   int swizzle_bytes = 128;
   int rank = kMapRank;
-  bool is_streamed = false;  ///< It is read once, along its rows, so L2 fetches the next line along with each.
+  bool fetches_ahead = false;  ///< L2 fetches the next line along with each.
 };
 
 TensorMap encode_tiled(const MapShape& shape);

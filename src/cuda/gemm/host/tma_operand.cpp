@@ -34,7 +34,7 @@ TmaOperand row_major_operand(int64_t extent, const TmaTiling& tiling, MapShape s
   const int edge_rows = static_cast<int>(extent - operand.edge_y);
   operand.part_bytes = part_rows * kRowBytes * operand.boxes;
   operand.edge_bytes = edge_rows * kRowBytes * operand.boxes;
-  shape.is_streamed = tiling.is_streamed;
+  shape.fetches_ahead = tiling.fetches_ahead;
   shape.box = {tiling.tile_k / tiling.k_atoms, edge_rows, 1, 1};
   operand.map = operand.edge_map = encode(shape);
   shape.box[1] = part_rows;
@@ -122,7 +122,7 @@ TmaOperand gated_operand(const GemmProblem& problem, const TmaTiling& tiling) {
        .extents = {problem.k, gating::kRows, 2, ((batches - 1) * operand.per_batch.w) + (middle / gating::kRows)},
        .strides = {1, w.row_stride, middle * w.row_stride, gating::kRows * w.row_stride},
        .box = {tiling.tile_k, gating::kRows, 2, operand.per_part.w},
-       .is_streamed = tiling.is_streamed});
+       .fetches_ahead = tiling.fetches_ahead});
   return operand;
 }
 

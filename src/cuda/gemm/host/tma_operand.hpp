@@ -16,7 +16,7 @@ struct TmaTiling {
   int parts;    ///< This many CTAs share the tile, and each loads one part.
   int tile_k;   ///< A k-tile has this many elements of k.
   int k_atoms;  ///< They fill this many swizzle atoms.
-  bool is_streamed = false;
+  bool fetches_ahead = false;
 };
 
 /// The matrix has `extent` rows, each dense along k.

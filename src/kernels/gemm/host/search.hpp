@@ -9,6 +9,16 @@
 
 namespace tilewright {
 
+inline constexpr double kKib = 1024;
+
+/// Products of extents can overflow as integers.
+inline double real(int64_t value) { return static_cast<double>(value); }
+
+/// A device that does not tell its bandwidth is taken to have an H100's for each processor. Both are bytes a second.
+inline double bandwidth_or_guess(double bandwidth, int processors) {
+  return bandwidth > 0 ? bandwidth : 25e9 * processors;
+}
+
 /// Limits that are close to each other cost more than the largest alone.
 inline double soft_maximum(std::initializer_list<double> limits) {
   double sum = 0;

@@ -2,6 +2,7 @@
 
 #include "core/alignment.hpp"
 #include "core/views.hpp"
+#include "cuda/conv2d/few_channels.hpp"
 #include "cuda/gemm/indexed/host/describe.hpp"
 #include "cuda/gemm/indexed/tile.hpp"
 
@@ -22,8 +23,8 @@ int64_t matrices_of(const GemmProblem& problem, const MatrixRef& matrix, int64_t
 }
 
 /// The copy pads its rows to whole chunks.
-void add_copy(OtherRoutes& others, int64_t rows, int64_t cols, DType dtype) {
-  ++others.copies;
+void add_copy(OtherRoutes& others, int64_t rows, int64_t cols, DType dtype, int64_t launches) {
+  others.copies += launches;
   others.copied_bytes += static_cast<double>(rows) * static_cast<double>(round_up(cols * size_of(dtype), kChunkBytes));
 }
 
@@ -37,10 +38,11 @@ OtherRoutes others_for(const GemmProblem& problem) {
                      .has_aligned_output = has_vector_rows(out, problem.batch, problem.m),
                      .splits_f32 = is_full_f32(x.dtype, problem)};
   if (!has_aligned_axis(x, problem.batch, problem.m, problem.k))
-    add_copy(others, matrices_of(problem, x, problem.outer.a_stride) * problem.m, problem.k, x.dtype);
+    add_copy(others, matrices_of(problem, x, problem.outer.a_stride) * problem.m, problem.k, x.dtype, others.launches);
   if (!has_aligned_axis(w, problem.batch, problem.n, problem.k))
-    add_copy(others, matrices_of(problem, w, problem.outer.w_stride) * problem.n, problem.k, w.dtype);
-  if (out.col_stride != 1) add_copy(others, problem.outer.count * problem.batch * problem.m, problem.n, out.dtype);
+    add_copy(others, matrices_of(problem, w, problem.outer.w_stride) * problem.n, problem.k, w.dtype, others.launches);
+  if (out.col_stride != 1)
+    add_copy(others, problem.outer.count * problem.batch * problem.m, problem.n, out.dtype, others.launches);
   if (x.dtype == DType::f32 && problem.m <= 8 && w.col_stride == 1 && others.copies == 0) {
     others.kernel = OtherRoutes::Kernel::gemv;
     others.splits_f32 = false;
@@ -55,9 +57,12 @@ OtherRoutes others_for(const Convolution& conv) {
   const int64_t channels = weight.shape[1], taps = extent_of(weight, Convolution::kDepth, weight.rank);
   OtherRoutes others{.launches = conv.upsamples ? 4 : 1, .splits_f32 = is_full_f32(dtype, conv.problem)};
   const bool is_thin = size_of(dtype) == 2 && taps > 1 && weight.shape[Convolution::kDepth] == 1;
-  if (conv.problem.batch > 1 && channels == 1 && weight.shape[Convolution::kDepth] == 1) {
+  const bool is_narrow =
+      channels == 1 || (channels == 4 && conv.problem.n == 4 && (image.strides[1] == 1 || taps == 1));
+  if (conv.problem.batch > 1 && is_narrow && weight.shape[Convolution::kDepth] == 1) {
     others.kernel = OtherRoutes::Kernel::depthwise;
-  } else if (is_thin && channels <= (conv.problem.batch > 1 ? 32 : 16)) {
+  } else if (is_thin &&
+             conv2d_thin::suits_few_channels(conv.problem.batch, channels, conv.problem.n, taps, /*has_hopper=*/true)) {
     others.kernel = OtherRoutes::Kernel::few_channels;
   } else if (conv.problem.batch > 1 && taps > 1 && channels * size_of(dtype) % 128 != 0) {
     others.kernel = OtherRoutes::Kernel::untuned;
@@ -65,15 +70,15 @@ OtherRoutes others_for(const Convolution& conv) {
   const bool needs_padding = others.kernel == OtherRoutes::Kernel::tuned && !keeps_alignment(channels, 2, dtype);
   const auto has_dense_channels = [](const TensorView& view) { return view.strides[1] == 1 || view.shape[1] == 1; };
   const auto copy = [&](const TensorView& view, int64_t times) {
-    add_copy(others, times * view.elements() / view.shape[1], view.shape[1], view.dtype);
+    add_copy(others, times * view.elements() / view.shape[1], view.shape[1], view.dtype, times);
   };
   const bool is_transposed = taps == 1 && image.strides[kWidth] == 1 && conv.along(kWidth).stride == 1 &&
                              keeps_alignment(image.strides[1], 2, dtype) && (size_of(dtype) == 2 || others.splits_f32);
-  if ((!has_dense_channels(image) || needs_padding) && !is_transposed) copy(image, others.launches);
+  if ((!has_dense_channels(image) || needs_padding) && !is_transposed) copy(image, needs_padding ? others.launches : 1);
   if (!has_dense_channels(weight) || needs_padding || conv.upsamples) copy(weight, 1);
-  others.copies_output = !has_dense_channels(conv.out);
-  if (others.copies_output) copy(conv.out, 1);
-  others.has_aligned_output = others.copies_output || keeps_alignment(conv.problem.n, 2, conv.out.dtype);
+  const bool copies_output = !has_dense_channels(conv.out);
+  if (copies_output) copy(conv.out, 1);
+  others.has_aligned_output = (copies_output && !conv.upsamples) || keeps_alignment(conv.problem.n, 2, conv.out.dtype);
   return others;
 }
 

@@ -16,9 +16,9 @@ struct OtherRoutes {
 
   Kernel kernel = Kernel::tuned;
   int64_t launches = 1;  ///< They take the outer batch, or the phases, one by one.
-  int copies = 0;        ///< Each of those first makes this many copies.
+  int64_t copies = 0;
   double copied_bytes = 0;
-  bool copies_output = false, has_aligned_output = true, splits_f32 = false;
+  bool has_aligned_output = true, splits_f32 = false;
 };
 
 /// The problem must be within the kernel's limits.

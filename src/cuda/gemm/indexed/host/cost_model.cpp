@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/alignment.hpp"
 #include "cuda/gemm/indexed/host/fitted_constants.hpp"
+#include "cuda/gemm/indexed/host/fitted_correction.hpp"
 #include "cuda/gemm/indexed/tile.hpp"
 #include "kernels/gemm/host/search.hpp"
 
@@ -11,17 +13,12 @@ namespace tilewright::cuda::indexed {
 
 namespace {
 
-constexpr double kKib = 1024;
-constexpr double kH100Bandwidth = 3.35e12;
-
-double real(int64_t value) { return static_cast<double>(value); }
-
 double outputs(const Key& key) { return real(key.batches) * key.params.m * key.params.n; }
 
 double dram_time(const Key& key) {
   const double bytes =
       (real(key.input_elements) * size_of(key.params.x.dtype)) + (outputs(key) * size_of(key.params.out.dtype));
-  return 1e9 * bytes / (key.memory_bandwidth > 0 ? key.memory_bandwidth : kH100Bandwidth);
+  return 1e9 * bytes / bandwidth_or_guess(key.memory_bandwidth, key.processors);
 }
 
 /// This share of the tiles' extent lies within the matrix.
@@ -43,16 +40,11 @@ double other_steps(const Key& key, const CostConstants& c) {
 
 double other_step_time(const Key& key, const CostConstants& c) {
   const double time = c.other_step_ns * (key.params.k > key.channels ? c.im2col_step : 1);
-  switch (key.others.kernel) {
-    case OtherRoutes::Kernel::gemv: return time * c.gemv_step;
-    case OtherRoutes::Kernel::untuned: return time * c.untuned_step;
-    default: return time * (key.others.splits_f32 ? c.f32_step : 1);
-  }
+  if (key.others.kernel == OtherRoutes::Kernel::gemv) return time * c.gemv_step;
+  return time * (key.others.splits_f32 ? c.f32_step : 1);
 }
 
-}  // namespace
-
-double estimate(const Config& config, const Key& key, const CostConstants& c) {
+double own_time(const Config& config, const Key& key, const CostConstants& c) {
   const Tile& tile = kTiles[config.tile];
   const Params& params = key.params;
   const int further_parts = params.parts - 1, products = params.parts * (params.parts + 1) / 2;
@@ -79,9 +71,15 @@ double estimate(const Config& config, const Key& key, const CostConstants& c) {
          (config.splits > 1 ? c.reduce_ns + (c.partial_kib_ns * partial_kib) : 0);
 }
 
-double estimate_other_routes(const Key& key, const CostConstants& c) {
+double other_time(const Key& key, const CostConstants& c) {
   const Params& params = key.params;
   const OtherRoutes& others = key.others;
+  if (const bool is_untuned = others.kernel == OtherRoutes::Kernel::untuned;
+      is_untuned || others.kernel == OtherRoutes::Kernel::depthwise) {
+    const double fma = is_untuned ? c.untuned_fma_ns : c.depthwise_fma_ns;
+    return c.depthwise_launch_ns + (c.depthwise_tap_ns * std::sqrt(params.k)) +
+           std::hypot(fma * outputs(key) * params.k / key.processors, dram_time(key) / c.dram_efficiency);
+  }
   const auto tiles_along = [&](int extent) {
     return extent >= 128 ? extent / 128.0 : c.narrow_tile + ((1 - c.narrow_tile) * extent / 128);
   };
@@ -90,25 +88,65 @@ double estimate_other_routes(const Key& key, const CostConstants& c) {
   const double depth = others.kernel == OtherRoutes::Kernel::few_channels
                            ? c.thin_launch_ns + (c.thin_k_ns * steps / c.thin_step)
                            : c.other_steps_ns * std::sqrt(steps * other_step_time(key, c) / c.other_step_ns);
-  const double launch =
-      c.other_launch_ns + depth + (others.splits_f32 ? c.split_operand_ns : 0) + (others.copies * c.copy_ns);
+  const double launch = c.other_launch_ns + depth + (others.splits_f32 ? c.split_operand_ns : 0);
   const double output_kib = outputs(key) * size_of(params.out.dtype) / kKib;
   const double memory =
       (dram_time(key) / c.other_dram_efficiency) + (others.has_aligned_output ? 0 : c.unaligned_kib_ns * output_kib);
-  const double copying = (c.copy_kib_ns * others.copied_bytes / kKib) +
-                         (others.copies_output && params.phase_bits > 0 ? c.phase_kib_ns * output_kib : 0);
+  const double copying = (real(others.copies) * c.copy_ns) + (c.copy_kib_ns * others.copied_bytes / kKib);
   return (real(others.launches) * launch) +
          std::hypot(tiles * (c.other_tile_ns + (steps * other_step_time(key, c))), memory) + copying;
 }
 
-Config best_config(const Key& key) {
-  return cheapest(candidates(key), [&](const Config& config) { return estimate(config, key, kFittedConstants); });
+}  // namespace
+
+Analysis<kCostFeatures> analyse(const std::optional<Config>& config, const Key& key, const CostConstants& constants) {
+  using Kernel = OtherRoutes::Kernel;
+  const Params& params = key.params;
+  const OtherRoutes& others = key.others;
+  const double time = config ? own_time(*config, key, constants) : other_time(key, constants);
+  const Tile& tile = kTiles[config.value_or(Config{}).tile];
+  const auto own = [&](float feature) { return config ? feature : 0; };
+  const auto other = [&](float feature) { return config ? 0 : feature; };
+  const int64_t channel_bytes = greater<int64_t>(key.channels, 1) * size_of(params.x.dtype);
+  // clang-format off
+  return {time, std::array{
+      rough_log2(time), share(dram_time(key), time), share(outputs(key) / kKib, time),
+      // The problem
+      rough_log2(params.m), rough_log2(params.n), rough_log2(params.k + 1), rough_log2(key.batches),
+      rough_log2(channel_bytes), flag(params.parts > 1), flag(params.parts > 2), flag(params.rank > 0),
+      flag(params.rank > 2), flag(params.phase_bits > 0), flag(params.rank > 0 && params.axes[0].stride > 1),
+      flag(!params.x.lanes_along_cols), flag(!params.w.lanes_along_cols), flag(!params.out.lanes_along_cols),
+      flag(!others.has_aligned_output),
+      // This kernel
+      own(1), own(rough_log2(tile.m)), own(rough_log2(tile.n)), own(rough_log2(tile.k)),
+      own(flag(config && config->splits > 1)), config ? rough_log2(count_blocks(*config, key)) : 0,
+      own(share(params.m, round_up(params.m, tile.m))), own(share(params.n, round_up(params.n, tile.n))),
+      own(share(params.k + 1, round_up(params.k, tile.k) + 1)),
+      // The other routes
+      other(flag(others.kernel == Kernel::gemv)), other(flag(others.kernel == Kernel::few_channels)),
+      other(flag(others.kernel == Kernel::depthwise)), other(flag(others.kernel == Kernel::untuned)),
+      other(rough_log2(others.launches)), other(rough_log2(others.copies + 1)),
+      other(share(others.copied_bytes / kKib, time)), other(share(channel_bytes, round_up(channel_bytes, 128))),
+      other(flag(channel_bytes % kChunkBytes != 0))}};
+  // clang-format on
 }
 
-/// A depthwise filter fills one column of a tile. The estimates depend on m, so a batch-invariant call cannot use them.
+double estimate(const std::optional<Config>& config, const Key& key) {
+  return kFittedCorrection.apply(analyse(config, key, kFittedConstants));
+}
+
+Config best_config(const Key& key) {
+  return cheapest(candidates(key), [&](const Config& config) { return estimate(config, key); });
+}
+
+/// The estimates depend on m, so a batch-invariant call cannot use them. Every eager call asks this, and most are far
+/// too large for a correction to matter.
 bool beats_other_routes(const Key& key) {
-  return key.others.kernel != OtherRoutes::Kernel::depthwise && !key.batch_invariant &&
-         estimate(best_config(key), key, kFittedConstants) < estimate_other_routes(key, kFittedConstants);
+  if (key.batch_invariant) return false;
+  const double other = estimate(std::nullopt, key);
+  return std::ranges::any_of(candidates(key), [&](const Config& config) {
+    return kFittedCorrection.least(own_time(config, key, kFittedConstants)) < other && estimate(config, key) < other;
+  });
 }
 
 }  // namespace tilewright::cuda::indexed

@@ -2,7 +2,10 @@
 // are fitted together on an H100. Other cards get the same constants, with their own multiprocessors and bandwidth.
 #pragma once
 
+#include <optional>
+
 #include "cuda/gemm/indexed/host/config.hpp"
+#include "kernels/gemm/host/correction.hpp"
 
 namespace tilewright::cuda::indexed {
 
@@ -39,15 +42,17 @@ namespace tilewright::cuda::indexed {
   X(narrow_tile, 0.4)            /* A tile with one row or column takes this share. */                                 \
   X(im2col_step, 1.3)                                                                                                  \
   X(thin_step, 2)                /* The kernel for few channels takes this many steps for each 64 k. */                \
-  X(untuned_step, 4)             /* Other narrow groups have no tuned kernel. */                                       \
+  X(depthwise_launch_ns, 1500)   /* Narrow groups take this, this for the square root of k, and this for an FMA. */    \
+  X(depthwise_tap_ns, 500)                                                                                             \
+  X(depthwise_fma_ns, 0.01)                                                                                            \
+  X(untuned_fma_ns, 0.03)        /* Other narrow groups have no tuned kernel. */                                       \
   X(f32_step, 3)                                                                                                       \
   X(gemv_step, 0.3)                                                                                                    \
   X(split_operand_ns, 2000)                                                                                            \
   X(other_dram_efficiency, 0.9)                                                                                        \
   X(unaligned_kib_ns, 1)         /* An output that is not aligned takes this more. */                                  \
   X(copy_ns, 2000)                                                                                                     \
-  X(copy_kib_ns, 1)                                                                                                    \
-  X(phase_kib_ns, 1)             /* An upsampled output takes this more to copy. */
+  X(copy_kib_ns, 1)
 // clang-format on
 
 struct CostConstants {
@@ -56,9 +61,13 @@ struct CostConstants {
 #undef TW_MEMBER
 };
 
-// These return nanoseconds.
-double estimate(const Config& config, const Key& key, const CostConstants& constants);
-double estimate_other_routes(const Key& key, const CostConstants& constants);
+inline constexpr size_t kCostFeatures = 36;
+
+/// With no configuration, these two are for the other routes. The fit tries other constants.
+Analysis<kCostFeatures> analyse(const std::optional<Config>& config, const Key& key, const CostConstants& constants);
+
+/// Returns nanoseconds.
+double estimate(const std::optional<Config>& config, const Key& key);
 
 Config best_config(const Key& key);
 bool beats_other_routes(const Key& key);

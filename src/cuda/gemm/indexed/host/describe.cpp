@@ -5,6 +5,7 @@
 
 #include "core/views.hpp"
 #include "cuda/gemm/split_layout.hpp"
+#include "kernels/gemm/host/search.hpp"
 
 namespace tilewright::cuda::indexed {
 namespace {
@@ -19,7 +20,6 @@ constexpr std::string_view kTooLarge = "its indices are 32-bit";
 /// Rows this close share their cache lines well enough, and the k of a matrix with such rows is short.
 constexpr int64_t kNearRows = 4;
 
-double real(int64_t value) { return static_cast<double>(value); }
 int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
 
 /// Every tile has at least 16 rows and columns.

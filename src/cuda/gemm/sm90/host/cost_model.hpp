@@ -3,6 +3,9 @@
 #pragma once
 
 #include "cuda/gemm/sm90/host/kernel_config.hpp"
+#include "kernels/gemm/host/correction.hpp"
+#include "kernels/gemm/host/search.hpp"
+#include "kernels/gemm/stream/host/config.hpp"
 
 namespace tilewright::cuda::sm90 {
 
@@ -33,9 +36,9 @@ namespace tilewright::cuda::sm90 {
   X(split_k_tile_ns, 200)        /* A consumer takes this to split A, and starts its MMAs only then. */                \
   X(pingpong, 1)                 /* This scales the mainloop and the power of ping-pong tiles. */                      \
   X(two_mma_tiles, 1)            /* This scales the mainloop of dense tiles with 256 rows. */                          \
+  X(crowded_clusters, 1.2)       /* Clusters of three share multiprocessors although others are free. */               \
   X(grouped_drift, 1.1)          /* Partial tiles put CTAs out of step, and they then share less in L2. */             \
   X(drift_k_tiles, 16)           /* Tiles with this many k-tiles have half of that drift. */                           \
-  X(grouped_pingpong_cluster, 1) /* This takes the place of the next for ping-pong tiles. */                           \
   X(grouped_cluster, 1.05)       /* This scales a grouped cluster, whose CTAs wait for each other's partial tiles. */  \
   /* These make up an epilogue. Those for outputs count them in units of 1,024. */                                     \
   X(epilogue_ns, 1000)                                                                                                 \
@@ -69,6 +72,8 @@ namespace tilewright::cuda::sm90 {
   X(reread_weights, 1)           /* This slows memory where several clusters read the same weights. */                 \
   X(split_packed_dram, 1)        /* This slows memory where a cluster splits the k of 8-bit packed weights. */         \
   X(narrow_reads, 1)             /* This slows memory for each further CTA on a multiprocessor. */                     \
+  X(l2_mib, 30)                  /* If the pixels in flight exceed this, some taps read them from memory again. */     \
+  X(reread_pixels, 0.5)          /* At most this share of the taps do. */                                              \
   X(cold_activations, 0.5)       /* This share of the activations comes from memory. */                                \
   X(sm_dram_kib_ns, 20)          /* One multiprocessor can draw only so much from memory. */                           \
   X(large_cluster_dram, 1)       /* This slows that in clusters of more than four, which share one path. */            \
@@ -78,8 +83,15 @@ namespace tilewright::cuda::sm90 {
   X(power_request_ns, 0.2)
 // clang-format on
 
-/// With more rows for each weight, `stream` does not compete with this kernel.
-inline constexpr int64_t kMostStreamedRows = 32;
+/// `stream` competes with this kernel where each weight has few rows. It does for small packed products too, in which
+/// its many warps decode sooner than a few consumers do.
+inline bool stream_competes(const GemmProblem& problem, const DeviceFacts& device) {
+  constexpr int64_t kFewRows = 32;
+  constexpr double kFewProducts = 1 << 27;
+  const bool is_small =
+      problem.is_packed && !problem.is_grouped() && real(problem.m) * real(problem.n) * real(problem.k) < kFewProducts;
+  return (is_small || gpu::StreamKey(problem, device).m <= kFewRows) && gpu::suits_stream(problem, device);
+}
 
 struct CostConstants {
 #define TW_MEMBER(name, guess) double name;
@@ -87,10 +99,13 @@ struct CostConstants {
 #undef TW_MEMBER
 };
 
-/// Returns nanoseconds. The configuration must have no open setting.
-double estimate(const KernelConfig& config, const ProblemKey& key);
+/// Returns nanoseconds. The configuration must have no open setting. An estimate that no correction could bring below
+/// `bound` is left without one.
+double estimate(const KernelConfig& config, const ProblemKey& key, double bound = HUGE_VAL);
 
-/// The fit tries other constants.
-double estimate(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants);
+inline constexpr size_t kCostFeatures = 54;
+
+/// The estimate before its correction. The fit tries other constants.
+Analysis<kCostFeatures> analyse(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants);
 
 }  // namespace tilewright::cuda::sm90

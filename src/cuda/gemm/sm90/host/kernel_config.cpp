@@ -22,7 +22,7 @@ constexpr std::array kSettings = std::to_array<Setting<KernelConfig>>({
     {"ctas", "blocks", &KernelConfig::ctas, 1, 65536},
     {"prefetch", "prefetch", &KernelConfig::prefetch, 0, 1024},
     {"pdl_distance", "lead", &KernelConfig::pdl_distance, 0, 65536},
-    {"evict_first", "streams", &KernelConfig::evict_first, 0, 1},
+    {"streamed", "streams", &KernelConfig::streamed, 0, 1},
 });
 
 std::string name_of(const Tile& tile, int tile_n) {

@@ -24,7 +24,7 @@ struct KernelConfig {
   int ctas = kOpen;
   int prefetch = kOpen;
   int pdl_distance = kOpen;
-  int evict_first = kOpen;
+  int streamed = kOpen;
 
   [[nodiscard]] ClusterShape cluster() const { return {cluster_m, cluster_n, cluster_k}; }
   [[nodiscard]] int cluster_size() const { return cluster().size(); }

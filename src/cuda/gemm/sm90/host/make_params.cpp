@@ -78,7 +78,8 @@ OutputParams output_params(const GemmProblem& problem, const ProblemKey& key, co
   output.paired = holds_pairs(output.epilogue.out, output.cols);
   output.residual_paired = holds_pairs(output.epilogue.residual, output.cols);
   output.by_tma = key.tma_output && !sizes.uses_workspace_split_k && sizes.tile.store_bytes_per_warp() > 0;
-  output.fast_store = output.by_tma && key.allows_fast_store(sizes.tile.packed());
+  output.fast_store = output.by_tma ? key.allows_fast_store(sizes.tile.packed())
+                                    : key.stores_directly(sizes.tile) && !sizes.uses_workspace_split_k;
   if (output.by_tma) encode_output_maps(output, problem.batch, sizes);
   return output;
 }
@@ -144,8 +145,11 @@ Params make_params(GemmProblem problem, const ProblemKey& key, const KernelConfi
   const TmaTiling b_tiling{
       .rows = sizes.tile_n, .parts = config.cluster_m, .tile_k = sizes.tile_k, .k_atoms = sizes.tile.k_atoms()};
   TmaOperand& weights = swap_ab ? loaders.a : loaders.b;
+  // Narrow tiles overlap the previous kernel, and their prefetches are slower if L2 fetches ahead. Wider ones write so
+  // much that they are slower if dense weights are the first to leave L2.
+  const bool is_narrow = sizes.tile.n < 64;
   const auto operand_of = [&](bool is_weights, TmaTiling tiling) {
-    tiling.is_streamed = is_weights && config.evict_first == 1;
+    tiling.fetches_ahead = is_weights && config.streamed == 1 && !is_narrow;
     return is_weights ? weights_operand(problem, key, tiling, params.output.gated, sizes.rounds_input)
                       : activations_operand(problem, key, tiling);
   };
@@ -168,8 +172,8 @@ Params make_params(GemmProblem problem, const ProblemKey& key, const KernelConfi
                       .pitch_chunks = static_cast<uint32_t>(problem.a.row_stride * size_of(key.type) / kChunkBytes),
                       .row_bytes = static_cast<int>(problem.k * size_of(key.type))};
   }
-  if (config.evict_first == 1) {
-    weights.policy = kEvictFirst;
+  if (config.streamed == 1) {
+    if (is_narrow || key.packed || key.grouped()) weights.policy = kEvictFirst;
     weights.prefetch_k_tiles = config.prefetch;
   } else {
     share_prefetching(params, sizes, config.prefetch);

@@ -49,11 +49,10 @@ class HopperRoute final : public GemmRoute {
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
     if (problem.batches_lines) return lines_beat_a_copy(key_of(problem, device));
     if (problem.output_moments != nullptr) return moments_beat_a_pass(key_of(problem, device));
-    if (problem.m > kMostStreamedRows && !problem.is_grouped()) return true;
+    if (problem.groups.sources != nullptr && !problem.is_packed && key_of(problem, device).m > kMostGatheredRows)
+      return false;
+    if (!stream_competes(problem, device) || !stream_route().is_preferred(problem, device)) return true;
     const ProblemKey key = key_of(problem, device);
-    if (key.source_rows > 0 && !key.packed && key.m > kMostGatheredRows) return false;
-    if (!gpu::suits_stream(problem, device) || !stream_route().is_preferred(problem, device)) return true;
-    if (gpu::StreamKey(problem, device).m > kMostStreamedRows) return true;
     const double copy_time = 2e9 * static_cast<double>(problem.staged_bytes) / device.memory_bandwidth;
     return memoized<least_time>(key) + copy_time < memoized<least_stream_time>(gpu::StreamKey(problem, device));
   }

@@ -26,18 +26,22 @@ constexpr int kLeastStreamingStages = 5;
 constexpr int kPrefetchBytes = 64 << 10;
 constexpr int kPrefetchKTiles = 4;
 
-/// With a later trigger, the next kernel's CTAs are placed unevenly as these exit.
-constexpr int kPdlDistance = 8;
+/// With a later trigger, the next kernel's CTAs are placed unevenly as these exit. With an earlier one, their
+/// prefetches end before this kernel does, and memory then idles. The second is for the long k-tiles of narrow packed
+/// tiles.
+constexpr int kPdlDistance = 8, kLongPdlDistance = 2;
 
 /// A raster group of this many rows, and the tiles in flight across it, fit L2 together.
 constexpr int kRasterRows = 2048;
 
 /// A tile that is this much slower than the best at the powers of two around m is not tried at m.
-constexpr double kShortlistedSlowdown = 1.5;
+constexpr double kShortlistedSlowdown = 1.7;
 
 /// This many of the best tiles at m are tried with every cluster and split.
 /// Operands that have few widths leave time for more.
 size_t refined_tiles(const ProblemKey& key) { return key.packed || n_step(key.type) == 0 ? 5 : 2; }
+
+constexpr size_t kRetriedTiles = 4;
 
 /// Loading A and finishing a tile cost about as much as this many more rows of B.
 constexpr int kOverheadColumns = 32;
@@ -49,7 +53,8 @@ void add_if_valid(std::vector<KernelConfig>& configs, const KernelConfig& config
   if (why_invalid(config, key).empty()) configs.push_back(config);
 }
 
-/// Splitting k is of use only while it fills multiprocessors that would be idle.
+/// Splitting k is of use only while it fills multiprocessors that would be idle. Both kinds of split together,
+/// and three parts with multicast, are almost never the fastest, and a new m has no time to try them.
 void add_splits(std::vector<KernelConfig>& configs, KernelConfig config, const ProblemKey& key) {
   const DerivedSizes sizes(key, config);
   const int64_t ctas = sizes.cluster_tiles * config.cluster_size();
@@ -57,18 +62,19 @@ void add_splits(std::vector<KernelConfig>& configs, KernelConfig config, const P
     config.cluster_k = parts;
     const int size = config.cluster_size();
     if (size > kMaxClusterSize) break;
+    if (parts == 3 && size > parts) continue;
     const int waves = size == 2 ? 2 : 1;
     if (ctas * parts <= resident_ctas(key, size, sizes.tile.ctas_per_sm) * waves) add_if_valid(configs, config, key);
   }
-  for (const int parts : {1, 2, 4}) {
-    config.cluster_k = parts;
-    config.splits = static_cast<int>(std::min(key.processors / (ctas * parts), sizes.k_tiles / parts));
-    if (config.splits > 1) add_if_valid(configs, config, key);
-  }
+  config.cluster_k = 1;
+  config.splits = static_cast<int>(std::min(key.processors / ctas, sizes.k_tiles));
+  if (config.splits > 1) add_if_valid(configs, config, key);
 }
 
 void add_clusters(std::vector<KernelConfig>& configs, KernelConfig config, const DerivedSizes& alone,
                   const ProblemKey& key) {
+  // Grouped ping-pong tiles seldom gain from a cluster, and with a long k they lose up to a quarter.
+  if (alone.tile.grouped() && alone.tile.pingpong()) return add_if_valid(configs, config, key);
   for (const auto& [m, n] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {4, 2}}) {
     if (m > alone.cluster_tiles_m || n > alone.cluster_tiles_n || (m == 4 && (alone.tile_n < 64 || key.packed)))
       continue;
@@ -94,13 +100,28 @@ int ctas_per_sm_for(const KernelConfig& config, const ProblemKey& key, const Der
   return ctas_per_sm;
 }
 
-double estimate_of(const KernelConfig& config, const ProblemKey& key) { return estimate(completed(config, key), key); }
+/// Estimates one configuration after another. Those that are far behind the best so far cost it less time.
+class Estimator {
+ public:
+  explicit Estimator(const ProblemKey& key) : key_(key) {}
+
+  double operator()(const KernelConfig& config) {
+    const double time = estimate(completed(config, key_), key_, least_);
+    least_ = std::min(least_, time);
+    return time;
+  }
+
+ private:
+  const ProblemKey& key_;
+  double least_ = HUGE_VAL;
+};
 
 /// Gives each one's estimate and index, the least first.
 std::vector<std::pair<double, size_t>> ranked(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
   std::vector<std::pair<double, size_t>> entries;
   entries.reserve(configs.size());
-  for (const KernelConfig& config : configs) entries.emplace_back(estimate_of(config, key), entries.size());
+  Estimator estimator(key);
+  for (const KernelConfig& config : configs) entries.emplace_back(estimator(config), entries.size());
   std::ranges::sort(entries);
   return entries;
 }
@@ -158,12 +179,22 @@ KernelConfig search(const ProblemKey& key) {
     if (std::ranges::count(good, shape(config), shape) == 0) good.push_back(config);
   }
   std::vector<KernelConfig> configs;
+  configs.reserve(good.size());
   for (const KernelConfig& config : good) add_if_valid(configs, with_evenest_width(config, key), key);
   const auto entries = ranked(configs, key);
   std::vector<KernelConfig> finalists{configs[entries.at(0).second]};
   for (const auto& [time, index] : std::span(entries).first(lesser(entries.size(), refined_tiles(key)))) {
     const KernelConfig alone{.tile = configs[index].tile, .tile_n = configs[index].tile_n};
     add_clusters(finalists, alone, DerivedSizes(key, alone), key);
+  }
+  // The other tiles were ranked with clusters that suit another m, so the next few try the winner's.
+  const KernelConfig winner = cheapest_of(finalists, key);
+  finalists = {winner};
+  for (size_t place = refined_tiles(key); place < lesser(entries.size(), refined_tiles(key) + kRetriedTiles); ++place) {
+    KernelConfig config = winner;
+    config.tile = configs[entries[place].second].tile;
+    config.tile_n = configs[entries[place].second].tile_n;
+    add_if_valid(finalists, config, key);
   }
   return cheapest_of(finalists, key);
 }
@@ -199,7 +230,7 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
   if (key.grouped()) {
     // The scheduler waits for the previous kernel before it knows a tile, so there is nothing to prefetch.
     fill(config.raster_group, kRasterRows / sizes.tokens_per_tile());
-    fill(config.evict_first, key.m <= sizes.tokens_per_tile() / 2 ? 1 : 0);
+    fill(config.streamed, key.m <= sizes.tokens_per_tile() / 2 ? 1 : 0);
     fill(config.prefetch, 0);
   }
   // Multiprocessors that read the same weights at the same time can have their requests merged, so with few tokens
@@ -208,25 +239,25 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
   fill(config.raster_group, few_tokens ? 2 : std::max(kRasterRows / (tile.m * config.cluster_m), 1));
   const bool weights_read_once =
       (tile.swap_ab() ? sizes.cluster_tiles_n : sizes.cluster_tiles_m) == 1 && key.batch == 1;
-  fill(config.evict_first, weights_read_once ? 1 : 0);
+  fill(config.streamed, weights_read_once ? 1 : 0);
   const int weight_bytes = tile.swap_ab() ? sizes.a_bytes : sizes.b_bytes;
-  const bool streams = config.evict_first == 1 && !key.packed && !key.grouped() && !key.conv;
+  const bool streams = config.streamed == 1 && !key.packed && !key.grouped() && !key.conv;
   const int enough =
       std::max({ceil_div(kMostStreamedBytes, weight_bytes), kLeastStreamingStages, sizes.fewest_stages(config)});
   fill(config.stages, std::min(sizes.most_stages(key, ctas_per_sm), streams ? enough : kMaxStages));
   fill(config.prefetch,
-       config.evict_first == 1 ? std::min(config.stages, kPrefetchBytes / weight_bytes) : kPrefetchKTiles);
-  fill(config.pdl_distance, kPdlDistance);
+       config.streamed == 1 ? std::min(config.stages, kPrefetchBytes / weight_bytes) : kPrefetchKTiles);
+  fill(config.pdl_distance, tile.k_atoms() == 1 ? kPdlDistance : kLongPdlDistance);
   return config;
 }
 
 KernelConfig cheapest_of(const std::vector<KernelConfig>& configs, const ProblemKey& key) {
-  return cheapest(configs, [&](const KernelConfig& config) { return estimate_of(config, key); });
+  return cheapest(configs, Estimator(key));
 }
 
 KernelConfig best_config(const ProblemKey& key) { return memoized<search>(key); }
 
-double least_time(const ProblemKey& key) { return estimate_of(best_config(key), key); }
+double least_time(const ProblemKey& key) { return Estimator(key)(best_config(key)); }
 
 bool moments_beat_a_pass(const ProblemKey& key) {
   constexpr int kMergingLaunches = 4;

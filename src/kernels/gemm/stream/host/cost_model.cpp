@@ -9,13 +9,8 @@
 namespace tilewright::gpu {
 namespace {
 
-/// A device that does not tell its bandwidth is taken to have an H100's for each processor, in bytes a nanosecond.
-constexpr double kBytesPerProcessor = 25;
-
 /// Registers leave a processor room for this many waves, with eight tokens and with sixteen.
 constexpr int kResidentWavesOf8 = 20, kResidentWavesOf16 = 16;
-
-double real(int64_t value) { return static_cast<double>(value); }
 
 /// The mean number of tiles that a weight's rows fill.
 double token_tiles(const StreamKey& key, int tokens) {
@@ -27,7 +22,8 @@ double token_tiles(const StreamKey& key, int tokens) {
 double step_time(const StreamConfig& config, const StreamKind& kind, double tokens, const StreamConstants& c) {
   double fragment = c.fragment_ns + (config.prefetch * c.prefetch_ns);
   if (kind.packed) fragment += c.dequant_ns;
-  if (kind.short_groups || (kind.packed && info_of(kind.format).scaling == Scaling::group_bytes)) fragment += c.fp4_ns;
+  if (kind.packed && info_of(kind.format).scaling == Scaling::group_bytes) fragment += c.fp4_ns;
+  if (kind.short_groups) fragment += c.short_groups_ns;
   return (kind.fragments() * fragment) + (c.tokens_ns * kind.tokens / 8) + (c.token_ns * tokens);
 }
 
@@ -59,10 +55,12 @@ double estimate(const StreamConfig& config, const StreamKey& key, const StreamCo
   const double element_bytes =
       kind.packed ? fragments::block_bytes(info_of(kind.format)) / 4096.0
                   : 2 * (1 + (c.short_runs / config.k_waves)) * (config.prefetch != 0 ? c.prefetched_rows : 1);
-  const double bandwidth = key.memory_bandwidth > 0 ? key.memory_bandwidth / 1e9 : kBytesPerProcessor * key.processors;
+  const double bandwidth = bandwidth_or_guess(key.memory_bandwidth, key.processors) / 1e9;
   const double memory = real(key.weights) * real(key.n * key.k) * element_bytes *
                         (1 + (c.further_tiles * (tiles - 1))) / (c.stream_efficiency * bandwidth);
-  const double busiest = soft_maximum({latency, issue, memory});
+  const double exposed =
+      c.exposed_wait * std::min(latency, std::max(issue, memory)) / std::min<double>(resident, own_blocks);
+  const double busiest = soft_maximum({latency, issue, memory}) + exposed;
   return c.launch_ns + busiest + (c.tail * std::min(block, busiest));
 }
 

@@ -18,7 +18,8 @@ namespace tilewright::gpu {
   X(prefetched_turn, 0.7)                                                                                              \
   X(fragment_ns, 3)              /* A processor takes these for each fragment of a step: dense, and to decode it. */   \
   X(dequant_ns, 2)                                                                                                     \
-  X(fp4_ns, 1)                   /* FP4, and groups of 32, take this more. */                                          \
+  X(fp4_ns, 1)                   /* FP4 takes this more. */                                                            \
+  X(short_groups_ns, 1)          /* Groups of 32 take this more. */                                                    \
   X(tokens_ns, 2)                /* It takes this for each eight tokens that a step has room for. */                   \
   X(token_ns, 0.3)               /* It takes this for each token that is there. */                                     \
   X(prefetch_ns, 0.3)                                                                                                  \
@@ -26,6 +27,7 @@ namespace tilewright::gpu {
   X(short_runs, 0.05)            /* A dense row that few waves read at once slows memory by this share. */             \
   X(prefetched_rows, 1)          /* This slows memory for dense rows that are prefetched. */                           \
   X(further_tiles, 0.1)          /* A further tile of tokens reads this share of the weights from memory again. */     \
+  X(exposed_wait, 0.3)           /* A block that has no other beside it leaves this share of its waits exposed. */     \
   X(tail, 0.2)                   /* Memory is idle for this share of the last block's time. */
 // clang-format on
 
