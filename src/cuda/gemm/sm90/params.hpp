@@ -51,7 +51,7 @@ struct OutputParams {
   int clipped_tiles = 0;  ///< The first tiles along N are stored through `tile_map`.
   bool gated = false;
   bool by_tma = false;
-  bool fast_store = false;       ///< The store is by TMA, with no residual and at most a cheap activation.
+  bool fast_store = false;       ///< The store has no residual. It is direct, or by TMA after a cheap activation.
   bool paired = false;           ///< Two neighbouring columns of the output are one aligned access.
   bool residual_paired = false;  ///< The same holds for the residual.
   moments::Moments* moments = nullptr;

@@ -189,8 +189,8 @@ class Model {
   [[nodiscard]] double epilogue() const {
     const double own_outputs = real(tile_.m) * sizes_.tile_n / kKib * 2 / tile_.warpgroups_per_tile();
     const double subtiles = real(tile_.mma_tiles_m() * ceil_div(sizes_.tile_n, tile_.subtile_n()));
-    const bool by_tma = key_.tma_output && !sizes_.uses_workspace_split_k && tile_.store_bytes_per_warp() > 0;
-    if (key_.stores_directly(tile_) && !sizes_.uses_workspace_split_k) return c_.epilogue_ns;
+    const bool by_tma = key_.stores_by_tma(tile_, sizes_.uses_workspace_split_k);
+    if (key_.stores_directly(tile_, sizes_.uses_workspace_split_k)) return c_.epilogue_ns;
     double time = c_.epilogue_ns + (own_outputs * (by_tma ? c_.store_ns : 0));
     if (!by_tma || !key_.allows_fast_store(tile_.packed())) time += c_.subtile_ns * subtiles * own_outputs;
     if (sizes_.uses_workspace_split_k) return time;

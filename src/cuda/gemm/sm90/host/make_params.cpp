@@ -77,9 +77,9 @@ OutputParams output_params(const GemmProblem& problem, const ProblemKey& key, co
   output.tile_span = sizes.tile_n / (output.gated && !sizes.tile.swap_ab() ? 2 : 1);
   output.paired = holds_pairs(output.epilogue.out, output.cols);
   output.residual_paired = holds_pairs(output.epilogue.residual, output.cols);
-  output.by_tma = key.tma_output && !sizes.uses_workspace_split_k && sizes.tile.store_bytes_per_warp() > 0;
+  output.by_tma = key.stores_by_tma(sizes.tile, sizes.uses_workspace_split_k);
   output.fast_store = output.by_tma ? key.allows_fast_store(sizes.tile.packed())
-                                    : key.stores_directly(sizes.tile) && !sizes.uses_workspace_split_k;
+                                    : key.stores_directly(sizes.tile, sizes.uses_workspace_split_k);
   if (output.by_tma) encode_output_maps(output, problem.batch, sizes);
   return output;
 }

@@ -60,8 +60,12 @@ struct ProblemKey {
     return !(packed_tile ? activates : looped_activation) && !adds_residual;
   }
 
-  [[nodiscard]] bool stores_directly(const Tile& tile) const {
-    return tile.stores_directly() && tma_output && !activates && !adds_residual;
+  [[nodiscard]] bool stores_by_tma(const Tile& tile, bool uses_workspace_split_k) const {
+    return tma_output && !uses_workspace_split_k && tile.store_bytes_per_warp() > 0;
+  }
+
+  [[nodiscard]] bool stores_directly(const Tile& tile, bool uses_workspace_split_k) const {
+    return tile.stores_directly() && tma_output && !activates && !adds_residual && !uses_workspace_split_k;
   }
 
   bool operator==(const ProblemKey&) const = default;
