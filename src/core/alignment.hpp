@@ -1,6 +1,8 @@
 // Whether an operand can be moved in aligned vectors of 16 bytes, as TMA, cp.async and vector loads all require.
 #pragma once
 
+#include <utility>
+
 #include "core/problem.hpp"
 
 namespace tilewright {
@@ -8,6 +10,11 @@ namespace tilewright {
 /// A stride along an axis of extent 1 is never stepped over, so it may be anything.
 [[nodiscard]] inline bool keeps_alignment(int64_t stride, int64_t extent, DType dtype) {
   return extent <= 1 || stride * size_of(dtype) % kChunkBytes == 0;
+}
+
+[[nodiscard]] inline MatrixRef transposed(MatrixRef matrix) {
+  std::swap(matrix.row_stride, matrix.col_stride);
+  return matrix;
 }
 
 /// Whether rows are dense and start on 16-byte boundaries.

@@ -3,7 +3,9 @@
 
 #include <tilewright/tensor.hpp>
 
+#include "core/alignment.hpp"
 #include "core/problem.hpp"
+#include "core/staging.hpp"
 
 namespace tilewright {
 
@@ -26,6 +28,14 @@ struct Convolution {
 
   /// `axis` is one of the views'.
   [[nodiscard]] const Axis& along(int axis) const { return axes[axis - kDepth]; }
+
+  /// Upsampling runs four products on one image. Unaligned channels are padded once for all, unless they are so few
+  /// that a thin kernel takes them as they are.
+  [[nodiscard]] int64_t folded_channels() const {
+    const int64_t channels = weight.shape[1];
+    const bool pads = upsamples && problem.batch == 1 && channels > 16 && !keeps_alignment(channels, 2, image.dtype);
+    return pads ? padded_columns(channels, image.dtype) : channels;
+  }
 };
 
 inline Features features_of(const Convolution& conv) {

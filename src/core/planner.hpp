@@ -85,6 +85,7 @@ struct Planner {
     for (size_t form = 0; form < forms.size(); ++form) {
       if (!why_unsupported(route, forms[form]).empty()) continue;
       if (!must_be_preferred || route.is_preferred(forms[form], device)) return form;
+      if (!route.gains_from_staging()) break;
     }
     return std::nullopt;
   }

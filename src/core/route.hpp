@@ -87,6 +87,9 @@ class Route {
   /// With no `algo`, a call takes the first route of its back end that can run it and is preferred for it.
   [[nodiscard]] virtual bool is_preferred(const Problem&, const DeviceFacts&) const { return true; }
 
+  /// A route that is as fast on any layout is preferred for the first form that it can run, or for none.
+  [[nodiscard]] virtual bool gains_from_staging() const { return true; }
+
   /// The best plan if `variant` is empty. Throws std::invalid_argument for a variant that cannot run the problem.
   [[nodiscard]] virtual Plan plan(const Problem&, const DeviceFacts&, std::string_view variant) const = 0;
 

@@ -2,7 +2,6 @@
 // no single stride, and would be copied. As a batch, each image is a transposed matrix.
 #include <utility>
 
-#include "core/alignment.hpp"
 #include "ops/conv.hpp"
 #include "ops/gemm_work.hpp"
 
@@ -68,7 +67,7 @@ class PointwiseRoute final : public Route<Convolution> {
   }
 
   /// Tiles would mostly overhang a small image. The CPU has better kernels for few channels and for 16-bit types, and
-  /// Hopper transposes only aligned operands, and not TF32.
+  /// Hopper does not transpose TF32.
   [[nodiscard]] bool is_preferred(const Convolution& conv, const DeviceFacts& device) const override {
     const TensorView& image = conv.image;
     const int64_t pixels = extent_of(image, kDepth, image.rank);
@@ -77,9 +76,7 @@ class PointwiseRoute final : public Route<Convolution> {
       return pixels >= 128 && lesser(image.shape[1], conv.problem.n) >= 32 && image.dtype == DType::f32 &&
              can_take_filters_as_rows(conv);
     }
-    const MatrixRef channels{image.data, image.strides[0], image.strides[1], 1, image.dtype};
-    return pixels >= 512 && has_vector_rows(channels, image.shape[0], image.shape[1]) &&
-           (image.dtype != DType::f32 || conv.problem.precision == Precision::full);
+    return pixels >= 512 && (image.dtype != DType::f32 || conv.problem.precision == Precision::full);
   }
 
   [[nodiscard]] Plan plan(const Convolution& conv, const DeviceFacts& /*device*/,

@@ -46,10 +46,13 @@ TensorView dense_channels_last(std::byte* data, const TensorView& like, int64_t 
       .permuted({0, 4, 1, 2, 3});
 }
 
-/// Copies the image's pixels, which `source` lists with their channels last, before the products.
-std::byte* stage_image(const TensorView& source, Intermediates& intermediates) {
-  TensorView target = dense_like(source, source.dtype);
-  target.data = intermediates.add(kA, source.elements() * size_of(source.dtype));
+/// Copies the image's pixels, which `source` lists with their channels last, before the products. Further channels are
+/// zeros.
+std::byte* stage_image(const TensorView& source, int64_t channels, Intermediates& intermediates) {
+  TensorView target = source;
+  target.shape[target.rank - 1] = channels;
+  target = dense_like(target, source.dtype);
+  target.data = intermediates.add(kA, target.elements() * size_of(source.dtype));
   intermediates.before.emplace_back([source, target](const Backend& backend, const LaunchContext& context) {
     CopyProblem copy = copy_between(source, target);
     copy.target = Intermediates::resolve(target.data, context);
@@ -79,15 +82,17 @@ std::array<TensorView, 2> stage_lines(const TensorView& out, Intermediates& inte
 }
 
 std::shared_ptr<const Work> plan_folded(Convolution conv, std::string_view algo) {
-  const TensorView& weight = conv.weight;
+  TensorView& weight = conv.weight;
   FoldFilter fold{.source = matrix_of(leading(weight, 2)),
                   .down = folded_axis(conv, kHeight),
                   .across = folded_axis(conv, kWidth),
                   .filters = weight.shape[0],
-                  .channels = weight.shape[1]};
+                  .channels = weight.shape[1],
+                  .padded_channels = conv.folded_channels()};
+  weight.shape[1] = fold.padded_channels;
   const auto most_taps = [](const FoldedAxis& axis) { return greater(axis.folded_taps(0), axis.folded_taps(1)); };
   const int bytes = size_of(weight.dtype);
-  fold.phase_pitch = round_up(fold.filters * fold.channels * most_taps(fold.down) * most_taps(fold.across),
+  fold.phase_pitch = round_up(fold.filters * fold.padded_channels * most_taps(fold.down) * most_taps(fold.across),
                               kWorkspaceAlignment / bytes);
   Intermediates intermediates;
   std::byte* const filters = intermediates.add(kWeight, 4 * fold.phase_pitch * bytes);
@@ -96,9 +101,12 @@ std::shared_ptr<const Work> plan_folded(Convolution conv, std::string_view algo)
     job.target = Intermediates::resolve(filters, context);
     backend.for_each(job, context);
   });
-  if (TensorView& image = conv.image; image.strides[1] != 1 && keeps_alignment(image.shape[1], 2, image.dtype)) {
-    image = dense_channels_last(stage_image(image.permuted({0, kHeight, kWidth, 1}), intermediates), image,
-                                image.shape[kHeight], image.shape[kWidth]);
+  if (TensorView& image = conv.image; fold.padded_channels > fold.channels ||
+                                      (image.strides[1] != 1 && keeps_alignment(image.shape[1], 2, image.dtype))) {
+    const TensorView source = image.permuted({0, kHeight, kWidth, 1});
+    image.shape[1] += fold.padded_channels - fold.channels;
+    image = dense_channels_last(stage_image(source, image.shape[1], intermediates), image, image.shape[kHeight],
+                                image.shape[kWidth]);
   }
   const TensorView& out = conv.out;
   const bool stages_lines =
@@ -122,8 +130,8 @@ std::shared_ptr<const Work> plan_with_stored_image(Convolution conv, std::string
   TensorView source = unsqueezed(unsqueezed(conv.image.permuted({0, kHeight, kWidth, 1}), 3), 2);
   source.shape[2] = source.shape[4] = 2;
   Intermediates intermediates;
-  conv.image =
-      dense_channels_last(stage_image(source, intermediates), conv.image, 2 * source.shape[1], 2 * source.shape[3]);
+  conv.image = dense_channels_last(stage_image(source, conv.image.shape[1], intermediates), conv.image,
+                                   2 * source.shape[1], 2 * source.shape[3]);
   return sequence_work({product_of(conv)}, source.device, algo, std::move(intermediates));
 }
 

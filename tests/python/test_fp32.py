@@ -57,6 +57,18 @@ def test_integers_that_need_several_parts_are_exact(gpu, shape, layouts, large):
     check(tw.linear, x, w, integers((n,), F32, gpu), residual=integers((m, n), F32, gpu), most=40)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", ["dense", "transposed", "odd"])
+@pytest.mark.parametrize("shape", [(1, 4, 1), (3, 36, 7), (4, 100, 301), (1, 2200, 70), (2, 64, 1100)], ids=name_of)
+def test_few_rows_by_a_transposed_weight(gpu, shape, layout):
+    m, n, k = shape
+    a, b = laid_out(integers((3, m, k), F32, gpu, 300), layout), integers((3, k, n), F32, gpu)
+    assert not tw.explain(tw.matmul, a, b, algo="gemv").staged
+    check(tw.matmul, a, b, layout="pitched", algos=["gemv"])
+    bias, residual = integers((n,), F32, gpu), integers((m, n), F32, gpu)
+    check(tw.linear, a[0], b[0].T, bias, activation="relu", residual=residual, algos=["gemv"])
+
+
 def test_infinities_nans_and_the_largest_numbers_propagate(device):
     x, w = integers((40, 64), F32, device), integers((48, 64), F32, device)
     x[0, 3], x[1, 3], x[2, 5], x[3, 7], x[3, 9] = torch.inf, -torch.inf, torch.nan, torch.inf, torch.inf

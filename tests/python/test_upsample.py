@@ -21,7 +21,14 @@ def operands(device, images, channels, height, width, filters, taps=(3, 3), grou
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "shape",
-    [(2, 64, 5, 7, 72), (1, 32, 3, 128, 64), (2, 64, 2, 104, 96), (1, 3, 6, 9, 16), (1, 64, 1, 1, 3)],
+    [
+        (2, 64, 5, 7, 72),
+        (1, 32, 3, 128, 64),
+        (2, 64, 2, 104, 96),
+        (1, 3, 6, 9, 16),
+        (1, 64, 1, 1, 3),
+        (2, 259, 5, 4, 24),
+    ],
     ids=name_of,
 )
 def test_it_is_interpolate_and_then_conv2d(device, shape):
@@ -53,7 +60,9 @@ def test_any_geometry(device):
 
     @settings(max_examples=150)
     @given(
-        st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 8]), st.sampled_from([1, 8]), st.sampled_from([1, 1, 3])),
+        st.tuples(
+            st.integers(1, 2), st.sampled_from([1, 3, 8, 19]), st.sampled_from([1, 8]), st.sampled_from([1, 1, 3])
+        ),
         pairs(1, 6),
         pairs(1, 4),
         pairs(1, 4),

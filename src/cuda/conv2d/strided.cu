@@ -182,6 +182,7 @@ class StridedRoute final : public PlainRoute<Convolution> {
     const bool has_chunks = channels_last && conv.image.shape[1] * bytes % kChunkBytes == 0;
     if (conv.problem.batch > 1) {
       if (has_chunks && channels == conv.problem.n && (channels == 1 || (channels == 4 && weights > 4))) return false;
+      if (has_chunks && weights == channels && channels >= 16) return false;
       if (channels == 1 || weights <= 4 || (bytes == 4 && channels < 32)) return true;
       if (!channels_last && channels <= 8) return weights <= 72;
     }

@@ -26,32 +26,65 @@ struct FoldedAxis {
   }
 };
 
-/// Writes a dense (F, R', S', C) filter for each of the four phases, `phase_pitch` elements apart.
+/// Writes a dense (F, R', S', `padded_channels`) filter for each of the four phases, `phase_pitch` elements apart.
 struct FoldFilter {
   MatrixRef source;  ///< This is (F, C) at the first tap.
   TW_GLOBAL void* target;
   FoldedAxis down, across;
-  int64_t filters, channels, phase_pitch;
+  int64_t filters, channels, padded_channels, phase_pitch;
 
-  [[nodiscard]] TW_FN int64_t count() const { return 4 * filters * channels; }
+  [[nodiscard]] TW_FN int64_t count() const { return filters * padded_channels; }
 
   TW_FN void operator()(int64_t index) const {
-    const int64_t channel = index % channels;
-    const int64_t filter = index / channels / 4;
-    const auto phase = static_cast<int32_t>(index / channels % 4);
-    const int32_t rows = down.folded_taps(phase / 2);
-    const int32_t cols = across.folded_taps(phase % 2);
-    const int64_t first = offset_of(source, 0, filter, channel);
-    int64_t place = (phase * phase_pitch) + (filter * rows * cols * channels) + channel;
-    for (int32_t row = 0; row < rows; ++row) {
-      for (int32_t col = 0; col < cols; ++col, place += channels) {
-        float sum = 0;
-        for (int32_t r = down.first_of(phase / 2, row); r < down.first_of(phase / 2, row + 1); ++r) {
-          for (int32_t s = across.first_of(phase % 2, col); s < across.first_of(phase % 2, col + 1); ++s) {
-            sum += load_float(source.data, source.dtype, first + (r * down.tap_stride) + (s * across.tap_stride));
+    const int64_t filter = index / padded_channels;
+    const int64_t channel = index - (filter * padded_channels);
+    if (down.taps != 3 || across.taps != 3 || !down.merges || !across.merges) return fold_any(filter, channel);
+    if (source.dtype == DType::bf16) return fold_3x3<DType::bf16>(filter, channel);
+    if (source.dtype == DType::f16) return fold_3x3<DType::f16>(filter, channel);
+    fold_3x3<DType::f32>(filter, channel);
+  }
+
+  [[nodiscard]] TW_FN float tap(DType dtype, int64_t filter, int64_t channel, int32_t r, int32_t s) const {
+    const int64_t offset = offset_of(source, 0, filter, channel) + (r * down.tap_stride) + (s * across.tap_stride);
+    return channel < channels ? load_float(source.data, dtype, offset) : 0.0F;
+  }
+
+  /// Nearly every model has this filter. Each tap is read once, and the middle one joins the first or the last.
+  template <DType Type>
+  TW_FN void fold_3x3(int64_t filter, int64_t channel) const {
+    Array<float, 9> taps;
+    TW_UNROLL
+    for (int32_t i = 0; i < 9; ++i) taps[i] = tap(Type, filter, channel, i / 3, i % 3);
+    TW_UNROLL
+    for (int32_t phase = 0; phase < 4; ++phase) {
+      const int64_t first = (phase * phase_pitch) + (filter * 4 * padded_channels) + channel;
+      TW_UNROLL
+      for (int32_t folded = 0; folded < 4; ++folded) {
+        const int32_t r = folded / 2 * 2;
+        const int32_t s = folded % 2 * 2;
+        const bool has_middle_row = down.parity(phase / 2) == folded / 2;
+        const bool has_middle_col = across.parity(phase % 2) == folded % 2;
+        const float outer = taps[(3 * r) + s] + (has_middle_col ? taps[(3 * r) + 1] : 0.0F);
+        const float middle = taps[3 + s] + (has_middle_col ? taps[4] : 0.0F);
+        store_float(target, Type, first + (folded * padded_channels), outer + (has_middle_row ? middle : 0.0F));
+      }
+    }
+  }
+
+  TW_FN void fold_any(int64_t filter, int64_t channel) const {
+    for (int32_t phase = 0; phase < 4; ++phase) {
+      const int32_t rows = down.folded_taps(phase / 2);
+      const int32_t cols = across.folded_taps(phase % 2);
+      int64_t place = (phase * phase_pitch) + (filter * rows * cols * padded_channels) + channel;
+      for (int32_t row = 0; row < rows; ++row) {
+        for (int32_t col = 0; col < cols; ++col, place += padded_channels) {
+          float sum = 0;
+          for (int32_t r = down.first_of(phase / 2, row); r < down.first_of(phase / 2, row + 1); ++r) {
+            for (int32_t s = across.first_of(phase % 2, col); s < across.first_of(phase % 2, col + 1); ++s)
+              sum += tap(source.dtype, filter, channel, r, s);
           }
+          store_float(target, source.dtype, place, sum);
         }
-        store_float(target, source.dtype, place, sum);
       }
     }
   }

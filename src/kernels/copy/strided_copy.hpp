@@ -147,6 +147,15 @@ struct Tile {
     return static_cast<const TW_SHARED Bits<Bytes>*>(chunk)[column % kCount];
   }
 
+  /// A chunk of one column. After the last line it goes on with the first.
+  static TW_FN Chunk turned(const TW_SHARED Tile* tile, int first_line, int column) {
+    Chunk chunk{};
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      set_element<Bytes>(chunk, i, element(tile, (first_line + i) & (kSide - 1), column));
+    return chunk;
+  }
+
   Chunk chunks[kSide * kTileChunks];
 };
 
@@ -166,6 +175,7 @@ TW_DEVICE void transpose(const TW_THREAD Params& params, ThreadId id, TW_SHARED 
   const Position at = locate<2>(params, id.block / across / down);
   const auto chunk = static_cast<int>(id.local % kTileChunks);
   const auto first_line = static_cast<int>(id.local / kTileChunks);
+  const auto length = static_cast<int>(lesser<int64_t>(kSide, inner.extent - inner_first));
 
   Gpu::pdl_wait();
   Array<Fetched, kPasses> fetched;
@@ -190,17 +200,21 @@ TW_DEVICE void transpose(const TW_THREAD Params& params, ThreadId id, TW_SHARED 
     if (outer_first + column >= outer.extent) continue;
     TW_GLOBAL Bits<Bytes>* row = static_cast<TW_GLOBAL Bits<Bytes>*>(params.target) +
                                  (at.target + ((outer_first + column) * outer.target_stride));
+    const auto lead = static_cast<int>(address_of(row) % kChunkBytes / Bytes);
     if (inner.target_stride != 1) {
       // Neighbouring threads take neighbouring elements, so that their stores share sectors.
       TW_NO_UNROLL
-      for (int line = chunk; line < kSide && inner_first + line < inner.extent; line += kTileChunks)
+      for (int line = chunk; line < length; line += kTileChunks)
         row[(inner_first + line) * inner.target_stride] = Tile<Bytes>::element(tile, line, column);
-    } else if (inner_first + (chunk * kCount) < inner.extent) {
-      Chunk turned{};
-      TW_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        set_element<Bytes>(turned, i, Tile<Bytes>::element(tile, (chunk * kCount) + i, column));
-      put<Bytes>(row, inner_first + (chunk * kCount), inner.extent, turned);
+    } else if (lead == 0) {
+      if (chunk * kCount < length)
+        put<Bytes>(row + inner_first, chunk * kCount, length, Tile<Bytes>::turned(tile, chunk * kCount, column));
+    } else {
+      // Threads take the target's aligned chunks, and the first has both of the parts that are left at the ends.
+      const Chunk turned = Tile<Bytes>::turned(tile, (chunk * kCount) - lead, column);
+      TW_NO_UNROLL
+      for (int first = (chunk * kCount) - lead; first < length; first += kSide)
+        put<Bytes>(row + inner_first, first, length, turned);
     }
   }
 }
