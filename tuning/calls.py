@@ -72,7 +72,7 @@ def strided_product(words: list[str], pool: Pool) -> Copier:
     return dtype.itemsize * (a_batch * m * k + batch * n * (k + m)), product
 
 
-def strided_convolution(words: list[str], pool: Pool) -> Copier:
+def strided_convolution(words: list[str], pool: Pool, has_bias: bool = True) -> Copier:
     dtype, (images, channels, depth, size, filters, taps, stride, groups, upsample) = (
         TYPES[words[0]],
         map(int, words[1:10]),
@@ -93,7 +93,7 @@ def strided_convolution(words: list[str], pool: Pool) -> Copier:
 
     def convolution() -> Call:
         x, w, out = (image(*shape, output=i == 2) for i, shape in enumerate(shapes))
-        arguments = x, w, pool.take(filters, dtype=dtype), stride, taps // 2, 1, groups
+        arguments = x, w, pool.take(filters, dtype=dtype) if has_bias else None, stride, taps // 2, 1, groups
         return functools.partial(operation, *arguments, out=out, precision="fast" if words[0] == "tf32" else "full")
 
     return dtype.itemsize * sum(map(math.prod, shapes)), convolution
@@ -104,30 +104,22 @@ def copier_of(problem: str, pool: Pool) -> Copier:
     if kind in ("product", "convolution"):
         return (strided_product if kind == "product" else strided_convolution)(words, pool)
     if kind == "conv":
-        images, channels, size, filters, taps, stride = map(int, words[:6])
-        dtype = torch.float32 if words[-1] == "tf32" else BF16
-        side = (size + taps // 2 * 2 - taps) // stride + 1
-        shapes = [(images, size, size, channels), (filters, taps, taps, channels), (images, side, side, filters)]
-
-        def convolution() -> Call:
-            x, w, out = (
-                pool.take(*shape, dtype=dtype, output=i == 2).permute(0, 3, 1, 2) for i, shape in enumerate(shapes)
-            )
-            return functools.partial(tw.conv2d, x, w, None, stride, taps // 2, out=out, precision="fast")
-
-        return dtype.itemsize * sum(map(math.prod, shapes)), convolution
+        images, channels, size, *layer = words[:6]
+        type_name = "tf32" if words[-1] == "tf32" else "bf16"
+        return strided_convolution([type_name, images, channels, "0", size, *layer, "1", "1", "last"], pool, False)
     stack = [int(words.pop().removeprefix("experts="))] if words[-1].startswith("experts=") else []
+    half = TYPES[words.pop()] if words[-1] == "fp16" else BF16
     m, n, k = map(int, words[:3])
     activation = {"gelu": "gelu_tanh", "swiglu": "swiglu"}.get(words[-1])
     cols = n // 2 if activation == "swiglu" else n
-    dtype = {"int8": torch.int8, "fp8": FP8, "fp8_scaled": FP8, "fp32": torch.float32}.get(kind, BF16)
+    dtype = {"int8": torch.int8, "fp8": FP8, "fp8_scaled": FP8, "fp32": torch.float32}.get(kind, half)
     out_type = BF16 if dtype.itemsize == 1 else dtype
     format, _, scaling = kind.partition("_")
     packed, gated = None, activation == "swiglu"
     blocks = torch.rand(*stack, -(-n // 128), -(-k // 128), device="cuda") + 0.5
     if scaling == "weights":
         group_size = {"g32": 32, "g64": 64}.get(words[-1])
-        packed = tw.quantize_weight(pool.take(*stack, n, k), format, gated=gated, group_size=group_size)
+        packed = tw.quantize_weight(pool.take(*stack, n, k, dtype=half), format, gated=gated, group_size=group_size)
     elif scaling == "blocks":
         packed = tw.pack_weight(pool.take(*stack, n, k, dtype=FP8), blocks, format, gated=gated)
     scales = [torch.rand(rows, device="cuda") / 40 for rows in (m, n)] if dtype != out_type else []

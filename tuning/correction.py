@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from data import Data
 
-UNITS, MOST_SAVED, MOST_ADDED = 32, 0.2, 0.8
-STEPS, LEARNING_RATE, WEIGHT_DECAY = 2000, 0.03, 0.8
+UNITS, MOST_SAVED, MOST_ADDED = 64, 0.2, 0.8
+STEPS, LEARNING_RATE, WEIGHT_DECAY = 2000, 0.03, 0.4
 NEAR_TIE = 0.04  # Estimates this close count as almost equally chosen, which makes the loss smooth.
-DROPOUT = 0.25  # It is the same for all the variants of a problem, so that it does not blur their order.
+DROPOUT = 0.2  # It is the same for all the variants of a problem, so that it does not blur their order.
 OUTPUT_SCALE = 0.1  # Most corrections are about this large.
 
 

@@ -2,14 +2,16 @@
 //
 // A line is "KIND M N K [EXTRA]" or "conv IMAGES CHANNELS SIZE FILTERS TAPS STRIDE [tf32]". KIND is bf16, fp32, int8,
 // fp8 or fp8_scaled (with block scales), or a weight format's name followed by _weights or _blocks. EXTRA is gelu,
-// swiglu, residual, rounded (quantize_input), or g32 or g64 (int4 in such groups, not 128). After those, "experts=E"
-// deals the M rows out to E experts at random. Operands are contiguous, and images channels-last.
+// swiglu, residual, rounded (quantize_input), or g32 or g64 (int4 in such groups, not the largest). After those,
+// "experts=E" deals the M rows out to E experts at random, or "fp16" gives a packed weight that type of x. Operands are
+// contiguous, and images channels-last.
 //
 // For other layouts it is "product TYPE BATCH M N K LAYOUT LAYOUT [shared]". TYPE is bf16, fp16 or fp32. A LAYOUT, of x
 // and then of the weight, is "rows" if k is dense and otherwise "columns"; with "sliced" in it the pitch is 8 longer. A
 // shared x is the same for the whole batch.
 #pragma once
 
+#include <numeric>
 #include <sstream>
 #include <string>
 
@@ -62,11 +64,14 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   GemmCall call;
   GemmProblem& problem = call.problem;
   std::string extra;
+  DType out_type = kind == "fp32" ? DType::f32 : DType::bf16;
   words >> problem.m >> problem.n >> problem.k;
   for (std::string word; words >> word;) {
     if (word.starts_with("experts=")) {
       problem.groups = {.offsets = reinterpret_cast<const int32_t*>(any_address()),
                         .count = std::stoi(word.substr(word.find('=') + 1))};
+    } else if (word == "fp16") {
+      out_type = DType::f16;
     } else {
       extra = word;
     }
@@ -85,14 +90,14 @@ inline GemmCall product(const std::string& kind, std::istream& words) {
   if (kind.ends_with("_blocks")) problem.packed.block_scales = any_address();
   if (problem.is_packed && info_of(problem.packed.format).scaling == Scaling::affine_groups) {
     problem.packed.group_words = reinterpret_cast<const uint32_t*>(any_address());
-    problem.packed.scale_type = DType::bf16;
-    problem.packed.group_span = extra == "g32" ? 32 : (extra == "g64" ? 64 : 128);
+    problem.packed.scale_type = out_type;
+    problem.packed.group_span =
+        std::gcd(static_cast<int>(problem.k), extra == "g32" ? 32 : (extra == "g64" ? 64 : 128));
   }
   problem.may_quantize_input = extra == "rounded";
   if (kind == "fp8_scaled") problem.a_block_scales = problem.w_block_scales = {.data = any_address()};
   const bool e4m3 = kind == "fp8" || kind == "fp8_scaled";
   require(problem.is_packed || e4m3 || kind == "bf16" || kind == "int8" || kind == "fp32", "there is no kind ", kind);
-  const DType out_type = kind == "fp32" ? DType::f32 : DType::bf16;
   const DType dtype = kind == "int8" ? DType::i8 : (e4m3 ? DType::e4m3 : out_type);
   call.operands[kA] = matrix(dtype, problem.m, problem.k);
   if (!problem.is_packed) call.operands[kWeight] = matrix(dtype, problem.n, problem.k);

@@ -5,6 +5,7 @@ memory. Problems that are already in the file are timed again only if the model'
 file after a change to the kernel. PATTERN is a regular expression that picks problems.
 """
 
+import functools
 import itertools
 import math
 import pathlib
@@ -12,6 +13,7 @@ import random
 import re
 import statistics
 import sys
+from collections.abc import Callable
 
 import model
 import torch
@@ -20,8 +22,12 @@ from calls import Call, Pool, copier_of
 import tilewright as tw
 
 FAVOURITES, SAMPLED, SAMPLED_FROM = 14, 6, 60
-ROUNDS, COLD_BYTES, MOST_COPIES, LEAST_NANOSECONDS = 3, 1.2e9, 48, 3e5
-HOST_MILLISECONDS = 0.08  # The host can delay an eager call by this.
+ROUNDS, NEAR, HOPELESS = 3, 1.2, 3  # The last two are ratios to the least time, and to the least estimate.
+COLD_BYTES, MOST_COPIES = 1.2e9, 48
+LEAST_NANOSECONDS, MOST_NANOSECONDS = 2e5, 5e5  # A call that takes the second for fewer bytes is not bound by memory.
+HOST_NANOSECONDS = 8e4  # The host can delay an eager call by this.
+
+Algos = dict[str, list[str]]  # A variant's time is that of the fastest of these.
 
 
 def other_routes(call: Call) -> list[str]:
@@ -30,47 +36,61 @@ def other_routes(call: Call) -> list[str]:
     routes = [name for name in algos if ":" not in name and name != "indexed"]
     for name in routes:
         call(algo=name)  # This loads the kernel and plans the call.
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(routes) + 1)]
-    events[0].record()
-    for name, event in zip(routes, events[1:], strict=True):
-        call(algo=name)
-        event.record()
-    events[-1].synchronize()
-    times = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-    return [name for name, time in zip(routes, times, strict=True) if time < 2 * min(times) + HOST_MILLISECONDS]
+    times = nanoseconds_of([functools.partial(call, algo=name) for name in routes])
+    return [name for name, time in zip(routes, times, strict=True) if time < 2 * min(times) + HOST_NANOSECONDS]
 
 
-def timed(calls: list[Call], algos: list[str], pool: Pool) -> dict[str, float]:
-    graphs = {name: torch.cuda.CUDAGraph() for name in algos}
-    for name, graph in graphs.items():
-        graph.capture_begin(pool.graph.pool())
-        for call in calls:
-            call(algo=name)
-        graph.capture_end()
-    for graph in graphs.values():
-        graph.replay()
-    order = [name for _ in range(ROUNDS) for name in random.sample(algos, len(algos))]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+def captured(calls: list[Call], algo: str, pool: Pool) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool.graph.pool())
+    for call in calls:
+        call(algo=algo)
+    graph.capture_end()
+    return graph
+
+
+def nanoseconds_of(steps: list[Callable[[], object]]) -> list[float]:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]
     events[0].record()
-    for name, event in zip(order, events[1:], strict=True):
-        graphs[name].replay()
+    for step, event in zip(steps, events[1:], strict=True):
+        step()
         event.record()
     events[-1].synchronize()
-    samples: dict[str, list[float]] = {name: [] for name in algos}
-    for name, start, end in zip(order, events, events[1:], strict=False):
-        samples[name].append(start.elapsed_time(end) * 1e6 / len(calls))
+    return [start.elapsed_time(end) * 1e6 for start, end in itertools.pairwise(events)]
+
+
+def timed(graphs: dict[str, torch.cuda.CUDAGraph]) -> dict[str, float]:
+    """The better of two replays shows which are near the fastest. Only those are worth more rounds."""
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+
+    def run(names: list[str], rounds: int) -> None:
+        order = [name for _ in range(rounds) for name in random.sample(names, len(names))]
+        # The GPU waits for the host before the first replay, so that one does not count.
+        times = nanoseconds_of([graphs[name].replay for name in [order[-1], *order]])
+        for name, time in zip(order, times[1:], strict=True):
+            samples[name].append(time)
+
+    run(list(graphs), 2)
+    for times in samples.values():
+        times.remove(max(times))
+    least = min(times[0] for times in samples.values())
+    run([name for name, times in samples.items() if times[0] < NEAR * least], ROUNDS - 1)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def time_variants(route: str, problem: str, variants: list[str], estimate: float, pool: Pool) -> dict[str, float]:
+def prepared(route: str, problem: str, variants: list[str], estimate: float, pool: Pool) -> tuple[list[Call], Algos]:
     size, make = copier_of(problem, pool)
-    calls = [make() for _ in range(min(MOST_COPIES, math.ceil(COLD_BYTES / size)))]
-    calls *= math.ceil(LEAST_NANOSECONDS / estimate / len(calls))
+    copies = min(MOST_COPIES, math.ceil(COLD_BYTES / size), math.ceil(MOST_NANOSECONDS / estimate))
+    calls = [make() for _ in range(copies)] * math.ceil(LEAST_NANOSECONDS / estimate / copies)
     algos = {name: [name if name.startswith(model.STREAM) else f"{route}:{name}"] for name in variants}
     if model.OTHER in algos:
         algos[model.OTHER] = other_routes(calls[0])
-    times = timed(calls, [algo for names in algos.values() for algo in names], pool)
-    return {name: min(times[algo] for algo in names) for name, names in algos.items()}
+    return calls, algos
+
+
+def time_variants(calls: list[Call], algos: Algos, pool: Pool) -> dict[str, float]:
+    times = timed({algo: captured(calls, algo, pool) for names in algos.values() for algo in names})
+    return {name: min(times[algo] for algo in names) / len(calls) for name, names in algos.items()}
 
 
 def main(file: str, pattern: str = "") -> None:
@@ -93,10 +113,11 @@ def main(file: str, pattern: str = "") -> None:
             variants = list(known)
             for is_rival in (False, True):
                 own = [name for name in names if name.startswith((model.STREAM, model.OTHER)) == is_rival]
+                own[1:] = [name for name in own[1:] if estimates[name] < HOPELESS * estimates[names[0]]]
                 others = [] if known else own[FAVOURITES:SAMPLED_FROM]
                 variants += own[:FAVOURITES] + random.Random(problem).sample(others, min(SAMPLED, len(others)))
-            variants = list(dict.fromkeys(variants))
-            timings.times[problem] = time_variants(family.route, problem, variants, estimates[names[0]], pool)
+            calls, algos = prepared(family.route, problem, list(dict.fromkeys(variants)), estimates[names[0]], pool)
+            timings.times[problem] = time_variants(calls, algos, pool)
     finally:
         model.write_timings(path, timings)
 

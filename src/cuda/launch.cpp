@@ -14,11 +14,10 @@
 namespace tilewright::cuda {
 namespace {
 
-/// The first time that a context meets a kernel, this raises its limit of shared memory. It returns whether the code
-/// that the device runs was built for sm_90 or later: in older code ptx::pdl_wait() is empty, whichever card runs it.
-bool prepare(const void* kernel, const DeviceFacts& device) {
+/// The first time that a context meets a kernel, this raises its limit of shared memory.
+const cudaFuncAttributes& prepare(const void* kernel, const DeviceFacts& device) {
   static std::mutex mutex;
-  static std::map<std::pair<const void*, uint64_t>, bool> prepared;
+  static std::map<std::pair<const void*, uint64_t>, cudaFuncAttributes> prepared;
   const std::pair key(kernel, current_context_id());
   const std::scoped_lock lock(mutex);
   if (const auto found = prepared.find(key); found != prepared.end()) return found->second;
@@ -27,7 +26,7 @@ bool prepare(const void* kernel, const DeviceFacts& device) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
         "raising a kernel's shared-memory limit");
-  return prepared[key] = attributes.ptxVersion >= 90;
+  return prepared[key] = attributes;
 }
 
 cudaLaunchAttribute clusters_of(int size) {
@@ -53,7 +52,8 @@ int resident_clusters(const DeviceFacts& device, int size) {
 
 cudaError_t enqueue(const void* kernel, const LaunchShape& shape, bool cooperative, const void* argument,
                     const LaunchContext& context) {
-  const bool waits_for_predecessor = prepare(kernel, context.device);
+  // In code that was built for an older card ptx::pdl_wait() is empty, whichever card runs it.
+  const bool waits_for_predecessor = prepare(kernel, context.device).ptxVersion >= 90;
   std::array<cudaLaunchAttribute, 3> attributes{};
   cudaLaunchConfig_t config{.gridDim = shape.grid,
                             .blockDim = shape.block,
@@ -101,6 +101,13 @@ const DeviceFacts& with_cluster_counts(const DeviceFacts& device) {
     });
   });
   return entry.facts;
+}
+
+int threads_beyond_half_of_registers(const void* kernel, const DeviceFacts& device) {
+  // Each of a multiprocessor's four schedulers has 512 registers for each lane, and deals them out in eights.
+  const cudaFuncAttributes& attributes = prepare(kernel, device);
+  const int warps_of_scheduler = (256 / round_up(attributes.numRegs, 8)) + 1;
+  return lesser(4 * 32 * warps_of_scheduler, attributes.maxThreadsPerBlock);
 }
 
 void launch(const void* kernel, const LaunchShape& shape, const void* argument, const LaunchContext& context) {

@@ -33,6 +33,9 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   launch(reinterpret_cast<const void*>(kernel), shape, &params, context);
 }
 
+/// The fewest threads with which two blocks cannot share a multiprocessor, or else the most that the kernel takes.
+int threads_beyond_half_of_registers(const void* kernel, const DeviceFacts& device);
+
 /// The same facts, with the cluster counts that the driver reports. Asking makes a context on that device, so it is
 /// left until the device is used.
 const DeviceFacts& with_cluster_counts(const DeviceFacts& device);

@@ -55,7 +55,7 @@ def every_width(op, *args, **kwargs):
         try:
             return tw.explain(op, *args, **kwargs, algo=algo)
         except ValueError:
-            if algo.endswith((",q=2", ",blocks=2")) and ",p=" not in algo:  # These suit every dense tile.
+            if algo.endswith((",q=2", ",blocks=2")) and not re.search(",p=|:48x", algo):  # All others take these.
                 raise
             return False
 
@@ -81,6 +81,16 @@ def test_narrow_tiles_store_nothing_past_an_edge(gpu, m, n, dtype):
     if not narrow:
         pytest.skip("no Hopper GPU")
     check(tw.matmul, a, b, layout="pitched", algos=narrow)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("m", [1, 23])
+def test_idle_warps_change_no_result(gpu, m):
+    args = integers((m, K), BF16, gpu), integers((N, K), BF16, gpu)
+    narrow = [name for name in tw.explain(tw.linear, *args).algos if re.match(r"hopper:(48|64)x(16|32)-", name)]
+    if not narrow:
+        pytest.skip("no Hopper GPU")
+    check(tw.linear, *args, algos=[f"{name},idle_warps=1" for name in narrow])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)

@@ -80,8 +80,8 @@ struct LoaderList {
   static constexpr bool kAreLoaders = (Loader<Loaders, Params> && ...);
 };
 
-/// The kernel's work that a mainloop hides behind its MMAs. It calls `on_overlap_point` once, when a few k-tiles are
-/// under way, and `on_last_mma_issued` once if its tile is a ping-pong one.
+/// The kernel's work that a mainloop hides behind its MMAs. It calls `on_overlap_point` once, when MMAs are under
+/// way, and `on_last_mma_issued` once if its tile is a ping-pong one.
 struct NoHooks {
   TW_DEVICE void on_overlap_point() {}
   TW_DEVICE void on_last_mma_issued() {}
@@ -98,8 +98,8 @@ concept Mainloop = requires(const Params& params, const WorkTile& work, Pipeline
   { T::finalize(params, acc) } -> std::same_as<float>;
 };
 
-/// Each consumer warp has one epilogue for all its tiles. `begin` comes before a tile's mainloop and must not wait for
-/// memory, `overlap` runs within that mainloop, `finish` after it, and `drain` after the last tile.
+/// Each consumer warp has one epilogue for all its tiles. `begin` starts a tile's loads and must not wait for
+/// them, `overlap` follows within its mainloop, `finish` comes after that, and `drain` after the last tile.
 template <class T, class Params, class Accumulators>
 concept Epilogue = requires(T epilogue, const Params& params, const WorkTile& work, Accumulators& acc, int number) {
   T::prefetch_descriptors(params, /*part=*/number);

@@ -45,6 +45,8 @@ inline constexpr std::array kTiles = std::to_array<Tile>({
     {64, 16, 64, 4, 1, 1},
     {128, 32, 32, 4, 1, 1},
     {64, 64, 32, 2, 2, 1},
+    {64, 64, 16, 2, 2, 1},
+    {128, 128, 32, 4, 2, 1},
 });
 
 }  // namespace tilewright::cuda::indexed

@@ -14,8 +14,7 @@ namespace tilewright::cuda::sm90 {
 
 inline constexpr int kMmaM = 64;
 inline constexpr int kSwizzleBytes = 128;  ///< One row of an operand's swizzle atom has this many bytes of k.
-inline constexpr int kMmaTileBytes = kMmaM * kSwizzleBytes;
-inline constexpr int kStepsPerAtom = 4;  ///< An MMA k-step takes 32 bytes of k.
+inline constexpr int kStepsPerAtom = 4;    ///< An MMA k-step takes 32 bytes of k.
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kPackedNStep = 32;  ///< Packed weights have mainloops for widths this far apart.
@@ -57,12 +56,16 @@ struct Tile {
 
   [[nodiscard]] TW_FN constexpr int warpgroups_per_tile() const {
     if (pingpong()) return 1;
-    return m == 4 * kMmaM ? 2 : m / kMmaM;
+    return m == 4 * kMmaM ? 2 : ceil_div(m, kMmaM);
   }
   [[nodiscard]] TW_FN constexpr int consumers() const { return pingpong() ? 2 : warpgroups_per_tile(); }
 
   /// Each consumer has this many MMA tiles along M.
-  [[nodiscard]] TW_FN constexpr int mma_tiles_m() const { return m / kMmaM / warpgroups_per_tile(); }
+  [[nodiscard]] TW_FN constexpr int mma_tiles_m() const { return ceil_div(m, kMmaM) / warpgroups_per_tile(); }
+
+  /// A tile of 48 rows spreads a weight over more multiprocessors. wgmma still reads 64 rows, of which the last are
+  /// whatever follows in shared memory, and the warp that has their results drops them.
+  [[nodiscard]] TW_FN constexpr int dropped_rows() const { return round_up(m, kMmaM) - m; }
 
   [[nodiscard]] TW_FN constexpr int accumulator_registers() const {
     return (mma_tiles_m() + (has_partials() ? 1 : 0)) * n / 2;
@@ -75,11 +78,24 @@ struct Tile {
     return consumers() > 1 && (accumulator_registers() > 80 || (packed() && mma_tiles_m() > 1));
   }
 
+  /// The first k-tile needs no partial accumulator, so those registers hold the last tile's output, which is stored
+  /// while that k-tile multiplies. Tiles of 128 x 128 keep a second partial accumulator instead, and three
+  /// consumers with both groups and block scales would spill.
+  [[nodiscard]] TW_FN constexpr bool stores_during_first_k_tile() const {
+    return promotes() && m + n > 256 && !(grouped() && block_scaled() && consumers() == 3);
+  }
+
+  /// CTAs that start beside the previous kernel's pair up on its free multiprocessors, and leave others empty. Idle
+  /// warps prevent that: with them a CTA takes over half of the registers, until that kernel has ended.
+  [[nodiscard]] TW_FN constexpr bool may_add_idle_warps() const { return ctas_per_sm == 4 && traits == kSwapAB; }
+
   /// A k-tile has this many swizzle atoms. Narrow packed tiles take two, or barriers would cost as much as decoding.
   [[nodiscard]] TW_FN constexpr int k_atoms() const { return packed() && n <= 64 ? 2 : 1; }
 
   /// It has a loop that multiplies affine groups' scales into the weights. Two CTAs of 64 tokens would spill with one.
-  [[nodiscard]] TW_FN constexpr bool may_round_weights() const { return packed() && (n < 64 || ctas_per_sm == 1); }
+  [[nodiscard]] TW_FN constexpr bool may_round_weights() const {
+    return packed() && (n < 64 || ctas_per_sm * consumers() < 4);
+  }
 
   [[nodiscard]] TW_FN constexpr int b_bytes(int used_n) const {
     return used_n * (bf16x6() ? split::kRowBytes : kSwizzleBytes * k_atoms());
@@ -140,7 +156,9 @@ struct Tile {
     return scale_bias_offset() + (scale_bias_copies() * scale_bias_bytes());
   }
   [[nodiscard]] TW_FN constexpr int reduce_barrier_offset() const { return barriers_offset() + kPipelineBarrierBytes; }
-  [[nodiscard]] TW_FN constexpr int fixed_bytes() const { return reduce_barrier_offset() + kBarrierBytes; }
+  [[nodiscard]] TW_FN constexpr int fixed_bytes() const {
+    return greater(reduce_barrier_offset() + kBarrierBytes, dropped_rows() * kSwizzleBytes);
+  }
 };
 
 /// In warp w and lane l, accumulator 4j + i of an MMA tile is at row 16w + l/4 + 8(i/2) of A and row 8j + 2(l%4) + i%2
@@ -166,6 +184,10 @@ inline constexpr std::array kTiles = {
     Tile{128, 192, kPingpong},
     Tile{128, 128, kPingpong},
     Tile{128, 64, kPingpong},
+    Tile{48, 16, kSwapAB, 4},
+    Tile{48, 32, kSwapAB, 4},
+    Tile{48, 64, kSwapAB, 2},
+    Tile{48, 128, kSwapAB, 2},
     Tile{64, 16, kSwapAB, 4},
     Tile{64, 32, kSwapAB, 4},
     Tile{64, 64, kSwapAB, 2},
@@ -200,6 +222,9 @@ inline constexpr std::array kTiles = {
     Tile{128, 64, kSwapAB | kBf16x6},
     Tile{64, 16, kSwapAB | kBf16x6, 4},
     Tile{64, 16, kPacked, 4},
+    Tile{64, 32, kPacked, 2},
+    Tile{64, 64, kPacked, 2},
+    Tile{64, 128, kPacked, 2},
     Tile{128, 16, kPacked, 2},
     Tile{128, 32, kPacked, 2},
     Tile{128, 64, kPacked, 2},

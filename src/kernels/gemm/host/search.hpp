@@ -33,8 +33,8 @@ inline double soft_maximum(std::initializer_list<double> limits) {
 template <class Cost>
 double mean_over_group_sizes(int64_t mean_rows, Cost cost) {
   double sum = 0;
-  for (const int tenths : {6, 8, 10, 12, 14}) sum += cost(((mean_rows * tenths) + 9) / 10);
-  return sum / 5;
+  for (const int tenths : {7, 10, 13}) sum += cost(((mean_rows * tenths) + 9) / 10);
+  return sum / 3;
 }
 
 /// `candidates` must not be empty. The first of equals wins.

@@ -11,10 +11,8 @@ namespace tilewright::cuda::indexed {
 namespace {
 
 /// TMA takes either axis as the dense one.
-bool has_aligned_axis(MatrixRef matrix, int64_t batch, int64_t rows, int64_t k) {
-  if (has_vector_rows(matrix, batch, rows)) return true;
-  std::swap(matrix.row_stride, matrix.col_stride);
-  return has_vector_rows(matrix, batch, k);
+bool has_aligned_axis(const MatrixRef& matrix, int64_t batch, int64_t rows, int64_t k) {
+  return has_vector_rows(matrix, batch, rows) || has_vector_rows(transposed(matrix), batch, k);
 }
 
 /// How many different matrices an operand has.
@@ -43,7 +41,7 @@ OtherRoutes others_for(const GemmProblem& problem) {
     add_copy(others, matrices_of(problem, w, problem.outer.w_stride) * problem.n, problem.k, w.dtype, others.launches);
   if (out.col_stride != 1)
     add_copy(others, problem.outer.count * problem.batch * problem.m, problem.n, out.dtype, others.launches);
-  if (x.dtype == DType::f32 && problem.m <= 8 && w.col_stride == 1 && others.copies == 0) {
+  if (x.dtype == DType::f32 && problem.m <= (w.col_stride == 1 ? 8 : 4) && others.copies == 0) {
     others.kernel = OtherRoutes::Kernel::gemv;
     others.splits_f32 = false;
   }
@@ -74,7 +72,8 @@ OtherRoutes others_for(const Convolution& conv) {
   };
   const bool is_transposed = taps == 1 && image.strides[kWidth] == 1 && conv.along(kWidth).stride == 1 &&
                              keeps_alignment(image.strides[1], 2, dtype) && (size_of(dtype) == 2 || others.splits_f32);
-  if ((!has_dense_channels(image) || needs_padding) && !is_transposed) copy(image, needs_padding ? others.launches : 1);
+  if ((!has_dense_channels(image) || needs_padding) && !is_transposed)
+    copy(image, needs_padding && conv.folded_channels() == channels ? others.launches : 1);
   if (!has_dense_channels(weight) || needs_padding || conv.upsamples) copy(weight, 1);
   const bool copies_output = !has_dense_channels(conv.out);
   if (copies_output) copy(conv.out, 1);

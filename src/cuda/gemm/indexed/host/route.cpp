@@ -27,6 +27,8 @@ class IndexedRoute final : public Route<Problem> {
     return beats_other_routes(Key(problem, device));
   }
 
+  [[nodiscard]] bool gains_from_staging() const override { return false; }
+
   [[nodiscard]] Plan plan(const Problem& problem, const DeviceFacts& device, std::string_view variant) const override {
     const Key key(problem, device);
     const Config config = variant.empty() ? best_config(key) : find_config(variant, key);

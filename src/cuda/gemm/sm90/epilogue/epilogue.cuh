@@ -92,7 +92,8 @@ class WarpEpilogue {
   static constexpr bool kMayDefer = T.reallocates_registers() && Plain::kStoreStages > 0 &&
                                     T.warpgroups_per_tile() == 2 && T.accumulator_registers() <= 128 &&
                                     (!T.packed() || T.mma_tiles_m() == 1);
-  static constexpr int kDeferred = kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0;
+  static constexpr int kDeferred =
+      T.stores_during_first_k_tile() ? kSubtiles : (kMayDefer ? greater(kSubtiles - Plain::kStoreStages, 0) : 0);
 
   /// Where the warp's first subtile lies.
   struct Origin {

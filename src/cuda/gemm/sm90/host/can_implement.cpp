@@ -18,11 +18,6 @@ bool is_tma_stride(int64_t stride, int64_t extent) {
   return extent == 1 || (stride > 0 && stride < (int64_t{1} << 38));
 }
 
-MatrixRef transposed(MatrixRef matrix) {
-  std::swap(matrix.row_stride, matrix.col_stride);
-  return matrix;
-}
-
 /// wgmma transposes 16-bit operands only, but an operand that is split passes through registers.
 bool is_loadable(const GemmProblem& problem, const MatrixRef& matrix, int64_t rows) {
   return tma_addresses(matrix, problem.weight_batch(), rows) ||

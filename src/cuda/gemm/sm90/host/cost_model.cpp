@@ -86,7 +86,8 @@ class Model {
         flag(swaps ? key_.w_transposed : key_.x_transposed), flag(swaps ? key_.x_transposed : key_.w_transposed),
         flag(swaps ? key_.w_straddles : key_.x_straddles), flag(swaps ? key_.x_straddles : key_.w_straddles),
         flag(!key_.tma_output), flag(key_.n * key_.out_bytes % kSwizzleBytes != 0), flag(key_.gated),
-        flag(key_.activates)}};
+        flag(key_.activates), flag(key_.packed && key_.type == DType::f16), flag(key_.group_span > 0), flag(config_.idle_warps == 1),
+        flag(key_.packed && key_.format == WeightFormat::fp8), flag(key_.packed && key_.format == WeightFormat::mxfp4)}};
     // clang-format on
   }
 
@@ -169,7 +170,7 @@ class Model {
   }
 
   [[nodiscard]] double arithmetic() const {
-    const bool one_chain = tile_.m == kMmaM && ctas_per_sm() == 1 && !tile_.bf16x6();
+    const bool one_chain = tile_.m <= kMmaM && ctas_per_sm() == 1 && !tile_.bf16x6();
     const double multiply = tensor_cycles() * c_.mma_cycle_ns * (one_chain ? c_.one_warpgroup_mma : 1);
     if (tile_.bf16x6()) {
       const int consumers = tile_.warpgroups_per_tile();

@@ -103,7 +103,7 @@ struct CostConstants {
 /// `bound` is left without one.
 double estimate(const KernelConfig& config, const ProblemKey& key, double bound = HUGE_VAL);
 
-inline constexpr size_t kCostFeatures = 54;
+inline constexpr size_t kCostFeatures = 59;
 
 /// The estimate before its correction. The fit tries other constants.
 Analysis<kCostFeatures> analyse(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants);

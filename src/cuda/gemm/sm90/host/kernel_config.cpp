@@ -23,6 +23,7 @@ constexpr std::array kSettings = std::to_array<Setting<KernelConfig>>({
     {"prefetch", "prefetch", &KernelConfig::prefetch, 0, 1024},
     {"pdl_distance", "lead", &KernelConfig::pdl_distance, 0, 65536},
     {"streamed", "streams", &KernelConfig::streamed, 0, 1},
+    {"idle_warps", "idle_warps", &KernelConfig::idle_warps, 0, 1},
 });
 
 std::string name_of(const Tile& tile, int tile_n) {
@@ -52,6 +53,7 @@ KernelConfig parse_tile(std::string_view name) {
 std::string_view why_invalid_tile(const KernelConfig& config, const ProblemKey& key) {
   const Tile& tile = kTiles[config.tile];
   if (!suits_operands(tile, key)) return "the tile is for other types";
+  if (config.idle_warps == 1 && !tile.may_add_idle_warps()) return "the tile takes no idle warps";
   if (key.source_rows > 0 && !tile.gathers() && !tile.promotes()) return "the tile cannot gather rows";
   // Rounding x changes the result, so a batch-invariant call that permits it always does so.
   if (key.batch_invariant && key.may_round_input && !tile.promotes()) return "a batch-invariant call always rounds x";
@@ -89,6 +91,7 @@ std::string_view why_invalid_cluster(const KernelConfig& config, const ProblemKe
   if (config.cluster_size() > kMaxClusterSize) return "a cluster holds at most 8 CTAs";
   if (tile.bf16x6() && tile.n < split::kGroupRows * config.cluster_m) return "CTAs share B in groups of eight rows";
   if (key.clusters.at(config.cluster_size()) == 0) return "the device has no room for such a cluster";
+  if (tile.dropped_rows() > 0 && config.cluster_n > 1) return "CTAs cannot share so few rows";
   if (tile.packed() && tile.m / kMmaM % config.cluster_n != 0) return "CTAs share packed weights in whole blocks";
   if (key.packed && config.cluster_m == 4 && tile.promotes() && !tile.swap_ab())
     return "two CTAs share packed codes at most";
@@ -134,8 +137,8 @@ DerivedSizes::DerivedSizes(const ProblemKey& key, const KernelConfig& config)
   tile_k = kSwizzleBytes / (tile.promotes() ? 1 : size_of(key.type)) * tile.k_atoms();
   k_tiles_per_tap = ceil_div(key.tap_k, tile_k);
   k_tiles = k_tiles_per_tap * key.taps;
-  a_bytes = tile.m / kMmaM *
-            (tile.packed() ? tile_k / fragments::kBlock * fragments::block_bytes(info_of(key.format)) : kMmaTileBytes);
+  a_bytes = tile.packed() ? tile.m / kMmaM * tile_k / fragments::kBlock * fragments::block_bytes(info_of(key.format))
+                          : tile.m * kSwizzleBytes;
   b_bytes = tile.b_bytes(tile_n);
   groups_per_k_tile = key.group_span > 0 ? ceil_div(tile_k, key.group_span) : 0;
   stage_bytes = round_up(b_bytes + a_bytes + (4 * tile.m * groups_per_k_tile) + tile.block_scales_bytes(), 1024);
@@ -167,6 +170,8 @@ bool suits_operands(const Tile& tile, const ProblemKey& key) {
     return false;
   if (tile.bf16x6()) return !(tile.swap_ab() && key.conv);
   if (tile.packed()) return key.packed;
+  // Transposed weights are loaded 64 rows at a time, and only a lone product has too few tiles.
+  if (tile.dropped_rows() > 0 && (key.w_transposed || key.conv || key.batch > 1)) return false;
   if (key.packed && !key.may_round_input) return false;
   return tile.promotes() == (key.promotes || key.packed) && tile.block_scaled() == key.block_scaled;
 }

@@ -25,6 +25,7 @@ struct KernelConfig {
   int prefetch = kOpen;
   int pdl_distance = kOpen;
   int streamed = kOpen;
+  int idle_warps = kOpen;
 
   [[nodiscard]] ClusterShape cluster() const { return {cluster_m, cluster_n, cluster_k}; }
   [[nodiscard]] int cluster_size() const { return cluster().size(); }

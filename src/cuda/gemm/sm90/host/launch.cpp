@@ -21,6 +21,7 @@ struct Launch::Cache {
   std::mutex mutex;
   std::optional<Params> params;
   const std::byte* workspace = nullptr;
+  int threads = 0;
 };
 
 Launch::Launch(const CompiledKernel& kernel, const ProblemKey& key, const KernelConfig& config)
@@ -76,11 +77,14 @@ void Launch::multiply(const GemmProblem& problem, const LaunchContext& context) 
   if (!cache_->params || cache_->workspace != context.workspace) {
     cache_->params = make_params(problem, key_, completed_, sizes_, context.workspace);
     cache_->workspace = context.workspace;
+    cache_->threads = completed_.idle_warps == 1
+                          ? greater(threads_beyond_half_of_registers(kernel_.function, context.device), kernel_.threads)
+                          : kernel_.threads;
   }
   const Params& params = *cache_->params;
   launch(kernel_.function,
          {.grid = dim3(params.scheduler.clusters * params.cluster.size()),
-          .block = dim3(kernel_.threads),
+          .block = dim3(cache_->threads),
           .shared_bytes = sizes_.shared_bytes(completed_.stages),
           .cluster = params.cluster.size(),
           .use_pdl = true},

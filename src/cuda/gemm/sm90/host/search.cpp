@@ -4,7 +4,6 @@
 #include <bit>
 #include <limits>
 #include <mutex>
-#include <span>
 #include <tuple>
 #include <utility>
 
@@ -34,14 +33,13 @@ constexpr int kPdlDistance = 8, kLongPdlDistance = 2;
 /// A raster group of this many rows, and the tiles in flight across it, fit L2 together.
 constexpr int kRasterRows = 2048;
 
-/// A tile that is this much slower than the best at the powers of two around m is not tried at m.
+/// At m, only so many tiles of each power of two around it are tried, and none that is this much slower than the best.
+constexpr size_t kShortlistedTiles = 8;
 constexpr double kShortlistedSlowdown = 1.7;
 
-/// This many of the best tiles at m are tried with every cluster and split.
-/// Operands that have few widths leave time for more.
-size_t refined_tiles(const ProblemKey& key) { return key.packed || n_step(key.type) == 0 ? 5 : 2; }
-
-constexpr size_t kRetriedTiles = 4;
+/// The best of them are tried with every cluster and split, as long as that takes no more estimates than this. The next
+/// few then try the winner's.
+constexpr size_t kRefinedTiles = 5, kRefiningEstimates = 30, kRetriedTiles = 4;
 
 /// Loading A and finishing a tile cost about as much as this many more rows of B.
 constexpr int kOverheadColumns = 32;
@@ -132,7 +130,7 @@ std::vector<KernelConfig> shortlist(const ProblemKey& key) {
   const auto entries = ranked(configs, key);
   std::vector<KernelConfig> kept;
   for (const auto& [time, index] : entries) {
-    if (time > kShortlistedSlowdown * entries.front().first) break;
+    if (kept.size() == kShortlistedTiles || time > kShortlistedSlowdown * entries.front().first) break;
     if (std::ranges::count(kept, configs[index].tile, &KernelConfig::tile) == 0) kept.push_back(configs[index]);
   }
   return kept;
@@ -166,9 +164,9 @@ KernelConfig with_evenest_width(KernelConfig config, const ProblemKey& key) {
 }
 
 /// A server meets a new m on most steps. So only powers of two are searched whole, and any other m starts from what is
-/// good at the two around it. Groups and promoted FP8 have few candidates, and convolutions few shapes.
+/// good at the two around it. Groups have few candidates, and convolutions few shapes.
 KernelConfig search(const ProblemKey& key) {
-  if (key.conv || key.grouped() || key.promotes) return cheapest_of(candidates(key), key);
+  if (key.conv || key.grouped()) return cheapest_of(candidates(key), key);
   const auto m = static_cast<uint64_t>(key.m);
   std::vector<KernelConfig> good = shortlist_at(key, std::bit_floor(m));
   if (std::has_single_bit(m)) return good.front();
@@ -183,17 +181,26 @@ KernelConfig search(const ProblemKey& key) {
   for (const KernelConfig& config : good) add_if_valid(configs, with_evenest_width(config, key), key);
   const auto entries = ranked(configs, key);
   std::vector<KernelConfig> finalists{configs[entries.at(0).second]};
-  for (const auto& [time, index] : std::span(entries).first(lesser(entries.size(), refined_tiles(key)))) {
-    const KernelConfig alone{.tile = configs[index].tile, .tile_n = configs[index].tile_n};
+  std::vector<int> refined;
+  auto entry = entries.begin();
+  for (; entry != entries.end() && refined.size() < kRefinedTiles; ++entry) {
+    const KernelConfig alone{.tile = configs[entry->second].tile, .tile_n = configs[entry->second].tile_n};
+    if (std::ranges::count(refined, alone.tile) > 0) continue;
+    const size_t before = finalists.size();
     add_clusters(finalists, alone, DerivedSizes(key, alone), key);
+    if (!refined.empty() && finalists.size() > kRefiningEstimates) {
+      finalists.resize(before);
+      break;
+    }
+    refined.push_back(alone.tile);
   }
-  // The other tiles were ranked with clusters that suit another m, so the next few try the winner's.
+  // The other tiles were ranked with clusters that suit another m.
   const KernelConfig winner = cheapest_of(finalists, key);
   finalists = {winner};
-  for (size_t place = refined_tiles(key); place < lesser(entries.size(), refined_tiles(key) + kRetriedTiles); ++place) {
+  for (; entry != entries.end() && finalists.size() <= kRetriedTiles; ++entry) {
     KernelConfig config = winner;
-    config.tile = configs[entries[place].second].tile;
-    config.tile_n = configs[entries[place].second].tile_n;
+    config.tile = configs[entry->second].tile;
+    config.tile_n = configs[entry->second].tile_n;
     add_if_valid(finalists, config, key);
   }
   return cheapest_of(finalists, key);
@@ -247,6 +254,10 @@ KernelConfig completed(KernelConfig config, const ProblemKey& key) {
   fill(config.stages, std::min(sizes.most_stages(key, ctas_per_sm), streams ? enough : kMaxStages));
   fill(config.prefetch,
        config.streamed == 1 ? std::min(config.stages, kPrefetchBytes / weight_bytes) : kPrefetchKTiles);
+  // Fewer CTAs that may not pair up would crowd a few GPCs instead, whose bandwidth is then the limit.
+  const int64_t ctas = sizes.cluster_tiles * config.cluster_size();
+  const bool nearly_fills = 3 * ctas > 2 * key.processors && ctas <= key.processors;
+  fill(config.idle_warps, streams && nearly_fills && ctas_per_sm > 1 && tile.may_add_idle_warps() ? 1 : 0);
   fill(config.pdl_distance, tile.k_atoms() == 1 ? kPdlDistance : kLongPdlDistance);
   return config;
 }

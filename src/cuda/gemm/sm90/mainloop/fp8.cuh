@@ -28,16 +28,50 @@ TW_DEVICE void issue_fp8_k_tile(const MainloopContext<T, Hooks>& context, int mm
   ptx::wgmma_commit_group();
 }
 
+/// The first k-tile is summed in the accumulators themselves, so all its MMAs are queued at once. The epilogue's work
+/// hides behind them.
+template <bool Packed, class Promotion, Tile T, class Hooks>
+TW_DEVICE void multiply_first_fp8_k_tile(const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
+  Pipeline& pipeline = context.pipeline;
+  pipeline.consumer_wait();
+  TW_UNROLL
+  for (int mma_tile = 0; mma_tile < T.mma_tiles_m(); ++mma_tile)
+    issue_fp8_k_tile<Packed>(context, mma_tile, acc[mma_tile]);
+  context.hooks.on_overlap_point();
+  ptx::wgmma_wait_group<0>();
+  fence_accumulators(acc);
+  if constexpr (T.block_scaled()) {
+    TW_UNROLL
+    for (int mma_tile = 0; mma_tile < T.mma_tiles_m(); ++mma_tile) {
+      Promotion promotion;
+      promotion.read(context, mma_tile);
+      PartialAccumulators<T> scaled = {};
+      promotion.add(scaled, acc[mma_tile]);
+      TW_UNROLL
+      for (int i = 0; i < T.n / 2; ++i) acc[mma_tile][i] = scaled[i];
+    }
+    __syncwarp();
+  }
+  pipeline.consumer_release(pipeline.index());
+  pipeline.advance();
+}
+
 /// Another consumer keeps the tensor cores busy while this one promotes.
 template <bool Packed, class Promotion, Tile T, class Hooks>
 TW_DEVICE void mainloop_fp8(const MainloopContext<T, Hooks>& context, Accumulators<T>& acc) {
   Pipeline& pipeline = context.pipeline;
-  clear(acc);
+  int left = context.work.k_tiles;
+  if constexpr (T.stores_during_first_k_tile()) {
+    multiply_first_fp8_k_tile<Packed, Promotion>(context, acc);
+    --left;
+  } else {
+    clear(acc);
+    __builtin_assume(left > 0);
+  }
   PartialAccumulators<T> partial;
   Promotion promotion;
-  int k_tile = 0;
   TW_NO_UNROLL
-  do {
+  for (; left > 0; --left) {
     pipeline.consumer_wait();
     TW_UNROLL
     for (int mma_tile = 0; mma_tile < T.mma_tiles_m(); ++mma_tile) {
@@ -55,8 +89,8 @@ TW_DEVICE void mainloop_fp8(const MainloopContext<T, Hooks>& context, Accumulato
       pipeline.consumer_release(pipeline.index());
     }
     pipeline.advance();
-  } while (++k_tile < context.work.k_tiles);
-  context.hooks.on_overlap_point();
+  }
+  if constexpr (!T.stores_during_first_k_tile()) context.hooks.on_overlap_point();
 }
 
 /// With registers for two partial accumulators, one is promoted while the other is being summed.
