@@ -34,12 +34,15 @@ constexpr int kPdlDistance = 8, kLongPdlDistance = 2;
 constexpr int kRasterRows = 2048;
 
 /// At m, only so many tiles of each power of two around it are tried, and none that is this much slower than the best.
-constexpr size_t kShortlistedTiles = 8;
+constexpr size_t kShortlistedTiles = 7;
 constexpr double kShortlistedSlowdown = 1.7;
 
 /// The best of them are tried with every cluster and split, as long as that takes no more estimates than this. The next
 /// few then try the winner's.
-constexpr size_t kRefinedTiles = 5, kRefiningEstimates = 30, kRetriedTiles = 4;
+constexpr size_t kRefinedTiles = 5, kRefiningEstimates = 22, kRetriedTiles = 3;
+
+/// Experts with more rows than this gain under 1% from widths that 16 does not divide, which double their search.
+constexpr int kWideExperts = 2048;
 
 /// Loading A and finishing a tile cost about as much as this many more rows of B.
 constexpr int kOverheadColumns = 32;
@@ -216,6 +219,7 @@ std::vector<KernelConfig> candidates(const ProblemKey& key) {
     int64_t tiles = 0;
     for (int tile_n = kTiles[tile].min_n(); tile_n <= kTiles[tile].n; tile_n += 8) {
       const KernelConfig config{.tile = tile, .tile_n = tile_n};
+      if (key.grouped() && key.n > kWideExperts && tile_n % 16 != 0 && !kTiles[tile].swap_ab()) continue;
       if (!why_invalid(config, key).empty()) continue;
       const DerivedSizes alone(key, config);
       if (std::exchange(tiles, alone.cluster_tiles_n) != alone.cluster_tiles_n ||
