@@ -42,6 +42,7 @@ def fit(data: Data, estimates: np.ndarray, features: np.ndarray) -> Correction:
     """The loss has the same three parts as that of the constants."""
     used, has_features = ~data.held_out[data.group], features.any(axis=1)
     mean, spread = features[used & has_features].mean(axis=0), features[used & has_features].std(axis=0)
+    spread[spread == 0] = np.inf  # A feature that never varies gets no weight.
     inputs, corrects, errors, interest, loss = (
         torch.tensor(values[used], dtype=torch.float32)
         for values in ((features - mean) / spread, has_features, estimates - data.measured, data.interest, data.loss)

@@ -7,6 +7,9 @@
 
 namespace tilewright {
 
+/// A GPU moves memory in sectors of this size.
+inline constexpr int kSectorBytes = 32;
+
 /// A stride along an axis of extent 1 is never stepped over, so it may be anything.
 [[nodiscard]] inline bool keeps_alignment(int64_t stride, int64_t extent, DType dtype) {
   return extent <= 1 || stride * size_of(dtype) % kChunkBytes == 0;

@@ -35,6 +35,9 @@ const MoeRoute& unsorted_moe_route();
 /// This suits a back end whose products take transposed operands as they lie.
 const Route<Convolution>& pointwise_convolution_route();
 
+/// This suits a back end that loads each tap's channels in k-tiles of their own.
+const Route<Convolution>& folded_convolution_route();
+
 /// A back end's routes for each type of problem, in order of preference. An operation that has a route made of jobs
 /// starts with that one, so a back end lists only what it tunes.
 class RouteTable {

@@ -12,7 +12,8 @@
 namespace tilewright {
 namespace {
 
-/// Long rows are padded to whole cache lines, because TMA is much slower on rows that straddle them.
+/// Long rows are padded to whole cache lines and shorter ones to sectors, because TMA is much slower on rows that
+/// straddle them.
 constexpr int kLineBytes = 128;
 constexpr int kLongRowBytes = 512;
 
@@ -131,7 +132,8 @@ bool has_aligned_lines(const GemmCall& call) {
 
 int64_t padded_columns(int64_t cols, DType dtype) {
   const int bytes = size_of(dtype);
-  return round_up(cols, (cols * bytes >= kLongRowBytes ? kLineBytes : kChunkBytes) / bytes);
+  if (cols * bytes >= kLongRowBytes) return round_up(cols, kLineBytes / bytes);
+  return round_up(cols, (cols * bytes > kSectorBytes ? kSectorBytes : kChunkBytes) / bytes);
 }
 
 Scratch lay_out_scratch(const GemmCall& call, Staging staging, std::byte* workspace) {

@@ -11,9 +11,9 @@ namespace {
 RouteTable list_routes() {
   RouteTable table;
   table.add(indexed_convolution_route(), strided_convolution_route());
-  table.add(depthwise_route(), few_filters_route(), few_channels_route(), gemv_route(), indexed_route());
+  table.add(depthwise_route(), few_filters_route(), few_channels_route(), indexed_route(), gemv_route());
 #ifdef TILEWRIGHT_WITH_HOPPER
-  table.add(hopper_route(), pointwise_convolution_route());
+  table.add(hopper_route(), pointwise_convolution_route(), folded_convolution_route());
 #endif
   table.add(stream_route(), pingpong_route());
   add_direct_routes(table);

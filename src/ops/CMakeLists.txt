@@ -1,6 +1,7 @@
 target_sources(tilewright PRIVATE
   conv.cpp
   conv1d.cpp
+  conv_folded.cpp
   conv_group_norm.cpp
   conv_pointwise.cpp
   gemm.cpp

@@ -74,6 +74,24 @@ def test_integers_are_exact(device, layer, dtype):
     check(tw.conv2d, *operands(layer, dtype, device), order=CHANNELS_LAST, most=most)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "layer", [*LAYERS, (2, 64, 20, 35, 64, 3, 1, 1, 1, 8), (1, 7, 9, 9, 70, 5, 1, 2, 1, 1)], ids=name_of
+)
+def test_integers_are_exact_in_tf32(gpu, layer):
+    check(tw.conv2d, *operands(layer, F32, gpu), order=CHANNELS_LAST, options={"precision": "fast"})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("order", [None, CHANNELS_LAST], ids=["channels_first", "channels_last"])
+@pytest.mark.parametrize(("dtype", "channels"), [(BF16, 29), (F16, 72), (F32, 42)], ids=name_of)
+@pytest.mark.parametrize(("stride", "padding"), [(1, 3), (2, (0, 1, 0, 4)), (3, (1, 0, 5, 0)), (1, 0)], ids=name_of)
+def test_a_row_of_taps_can_count_as_channels(gpu, dtype, channels, stride, padding, order):
+    x = laid_out(integers((3, channels, 13, 22), dtype, gpu), "dense", order)
+    w, bias = laid_out(integers((24, channels, 3, 5), dtype, gpu), "dense", order), integers((24,), dtype, gpu)
+    check(tw.conv2d, x, w, bias, stride, padding, order=order, most=0, options={"precision": "fast"})
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=name_of)
 @pytest.mark.parametrize("layer", GPU_LAYERS, ids=name_of)
 def test_many_tiles(gpu, layer, dtype):
@@ -122,13 +140,14 @@ def test_any_geometry(device, channels):
         st.tuples(*[st.integers(0, 3)] * 4),
         pairs(1, 2),
         st.sampled_from(FLOATS),
+        st.fixed_dictionaries({"precision": st.sampled_from(["full", "fast"])}),
     )
-    def holds(counts, image, size, stride, padding, dilation, dtype):
+    def holds(counts, image, size, stride, padding, dilation, dtype, options):
         images, c, f, groups = counts
         assume(all(dilation[i] * (size[i] - 1) < image[i] + sum(padding[2 * i : 2 * i + 2]) for i in (0, 1)))
         x = laid_out(integers((images, c * groups, *image), dtype, device), "dense", CHANNELS_LAST)
         w = laid_out(integers((f * groups, c, *size), dtype, device), "dense", CHANNELS_LAST)
-        check(tw.conv2d, x, w, None, stride, padding, dilation, groups, order=CHANNELS_LAST)
+        check(tw.conv2d, x, w, None, stride, padding, dilation, groups, order=CHANNELS_LAST, options=options)
 
     holds()
 

@@ -1,6 +1,7 @@
 // The route "few_channels". A block keeps up to 64 filters in shared memory, and brings in one patch at a time.
 // Channels are padded to quads, and a thread's share of an MMA's k is one quad, so taps need no alignment.
 // Filters take the MMA's rows, permuted so that a thread's accumulators at one pixel are neighbours.
+// TF32's fragments lie in registers as 16-bit ones do, so the loaders take each fp32 channel for two of 16 bits.
 #include "cuda/conv2d/few_channels.hpp"
 #include "cuda/conv2d/thin.cuh"
 #include "cuda/ptx/cp_async.cuh"
@@ -12,10 +13,11 @@ namespace tilewright::conv2d_thin {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kResidents = 4;
 constexpr int kTileHeight = 8, kTileWidth = 16;  // Each warp takes two rows.
 
 using Quad = Words<2>;
+
+constexpr int resident_blocks(int filters) { return filters == 16 ? 6 : 4; }
 
 /// Rows of the patch that a thread loads at once. `Quads` says that whole quads are aligned in global memory.
 TW_FN constexpr int rows_at_once(bool quads) { return quads ? 5 : 11; }
@@ -182,7 +184,7 @@ TW_DEVICE void finish(const Layer& layer, int group, int first_filter, Tiling::C
 
 /// Blocks along x take groups and filters, so that those which read one patch run together.
 template <DType Type, int Filters, bool Quads>
-__global__ void __launch_bounds__(kThreads, kResidents)
+__global__ void __launch_bounds__(kThreads, resident_blocks(Filters))
     conv2d_few_channels(const __grid_constant__ FewChannels params) {
   extern __shared__ Chunk memory[];
   const Layer& layer = params.layer;
@@ -215,24 +217,38 @@ __global__ void __launch_bounds__(kThreads, kResidents)
   }
 }
 
-template <DType Type>
+template <DType Type, int Filters = (Type == DType::f32 ? 32 : 64)>
 auto kernel_for(const FewChannels& params) {
-  if (params.block_filters == 64)
-    return params.aligned_quads ? conv2d_few_channels<Type, 64, true> : conv2d_few_channels<Type, 64, false>;
-  return params.aligned_quads ? conv2d_few_channels<Type, 32, true> : conv2d_few_channels<Type, 32, false>;
+  if constexpr (Filters > 16) {
+    if (params.block_filters < Filters) return kernel_for<Type, Filters / 2>(params);
+  }
+  return params.aligned_quads ? conv2d_few_channels<Type, Filters, true> : conv2d_few_channels<Type, Filters, false>;
+}
+
+/// Counts the inputs' channels and strides in units of 16 bits.
+void count_in_halves(Layer& layer) {
+  const int halves = size_of(layer.x.dtype) / 2;
+  layer.conv.channels *= halves;
+  for (int64_t* stride : {&layer.conv.image_stride, &layer.conv.row_stride, &layer.conv.pixel_stride,
+                          &layer.x.batch_stride, &layer.w.row_stride, &layer.w.batch_stride}) {
+    *stride *= halves;
+  }
 }
 
 FewChannels describe(const GemmProblem& problem) {
   const auto clamped = [](int64_t extent) {  // The limit exceeds shared memory, yet keeps sizes within 32 bits.
     return static_cast<int>(lesser<int64_t>(extent, 4096));
   };
-  const ConvGeometry& conv = problem.conv;
   Layer layer = Layer::of(problem);
   layer.look_for_vectors(static_cast<int>(problem.batch));
+  count_in_halves(layer);
+  const ConvGeometry& conv = layer.conv;
   const int quads = ceil_div(conv.channels, 4);
-  const int block_filters = layer.filters > 32 ? 64 : 32;
-  const int64_t strides = conv.channels | conv.image_stride | conv.row_stride | conv.pixel_stride |
-                          problem.w.row_stride | problem.w.batch_stride;
+  // A thread's outputs at one pixel must fit 16 bytes.
+  const int most_filters = 8 * kChunkBytes / size_of(problem.a.dtype);
+  const int block_filters = layer.filters > 16 ? (layer.filters > 32 ? most_filters : 32) : 16;
+  const int64_t strides = conv.channels | conv.image_stride | conv.row_stride | conv.pixel_stride | layer.w.row_stride |
+                          layer.w.batch_stride;
   return {.layer = layer,
           .tiling = Tiling::of(conv, kTileHeight, kTileWidth),
           .quads = quads,
@@ -246,17 +262,18 @@ FewChannels describe(const GemmProblem& problem) {
           .aligned_quads = is_aligned(problem.a.data, 8) && is_aligned(problem.w.data, 8) && strides % 4 == 0};
 }
 
+int64_t halves_of(const GemmProblem& problem) { return int64_t{problem.conv.channels} * size_of(problem.a.dtype) / 2; }
+
 class FewChannelsRoute final : public PlainRoute<GemmProblem> {
  public:
   [[nodiscard]] std::string_view name() const override { return "few_channels"; }
   [[nodiscard]] Features features() const override {
-    return Features{Feature::half_inputs} | kDenseConvolutions | kUngatedEpilogue;
+    return Features{Feature::f32_inputs, Feature::half_inputs} | kDenseConvolutions | kUngatedEpilogue;
   }
 
   [[nodiscard]] std::string_view why_unsupported(const GemmProblem& problem, const DeviceFacts& device) const override {
-    if (problem.conv.channels > kMostChannels) {
-      return "it takes at most 32 channels in a group";
-    }
+    if (problem.a.dtype == DType::f32 && problem.precision == Precision::full) return "it rounds fp32 to TF32";
+    if (halves_of(problem) > kMostChannels) return "a group's channels may take at most 64 bytes";
     if (!has_small_indices(problem)) return "its indices are 32-bit";
     return describe(problem).shared_bytes() > device.shared_bytes
                ? "the filters and a patch do not fit in shared memory"
@@ -264,18 +281,19 @@ class FewChannelsRoute final : public PlainRoute<GemmProblem> {
   }
 
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
-    const int64_t channels = problem.conv.channels;
-    return suits_few_channels(problem.batch, channels, problem.n, problem.k / channels, device.architecture == 90);
+    return suits_few_channels(problem.batch, halves_of(problem), problem.n, problem.k / problem.conv.channels,
+                              device.architecture == 90);
   }
 
   void launch(const GemmProblem& problem, const Plan& /*plan*/, const LaunchContext& context) const override {
     const FewChannels params = describe(problem);
     const int64_t across = problem.batch * params.filter_blocks;
-    const int residents = lesser(context.device.shared_bytes / (params.shared_bytes() + 1024), kResidents);
+    const int residents =
+        lesser(context.device.shared_bytes / (params.shared_bytes() + 1024), resident_blocks(params.block_filters));
     const int64_t deep = lesser(greater<int64_t>(context.device.processors * greater(residents, 1) / across, 1),
                                 params.tiling.count(problem.conv));
-    const auto kernel = visit_type<DType::bf16, DType::f16>(
-        problem.a.dtype, [&](auto type) { return kernel_for<decltype(type)::value>(params); });
+    const auto kernel =
+        visit_float_type(problem.a.dtype, [&](auto type) { return kernel_for<decltype(type)::value>(params); });
     cuda::launch(kernel,
                  {.grid = dim3(static_cast<unsigned>(across), static_cast<unsigned>(deep)),
                   .block = dim3(kThreads),

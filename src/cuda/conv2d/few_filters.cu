@@ -1,6 +1,7 @@
 // The route "few_filters". Each pixel of a patch goes once, straight from memory, against every tap of every filter.
 // The products meet in shared memory, where each output adds up those of its neighbours. A filter's frames count as
 // further channels.
+#include "cuda/conv2d/few_channels.hpp"
 #include "cuda/conv2d/thin.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma_sync.cuh"
@@ -179,9 +180,11 @@ class FewFiltersRoute final : public PlainRoute<GemmProblem> {
   }
 
   /// Every pixel of a patch is multiplied, whatever the stride. On Hopper, a small image is better served by split-K.
+  /// `few_channels` is faster where it loads whole quads, unless the filters are very few.
   [[nodiscard]] bool is_preferred(const GemmProblem& problem, const DeviceFacts& device) const override {
     const ConvGeometry& conv = problem.conv;
-    if (problem.n > 8) return false;
+    const bool suits_quads = conv.channels <= kMostChannels && conv.channels % 4 == 0 && !conv.is_3d();
+    if (problem.n > (suits_quads ? 2 : 8)) return false;
     const int64_t pixels = problem.batch_invariant ? INT32_MAX : problem.m;
     return device.architecture != 90 ||
            (conv.stride_h * conv.stride_w == 1 && pixels >= 256 * lesser(conv.channels, 64));

@@ -4,6 +4,7 @@
 #include "core/views.hpp"
 #include "cuda/gpu.cuh"
 #include "cuda/launch.hpp"
+#include "cuda/ptx/predicated.cuh"
 #include "cuda/routes.hpp"
 #include "kernels/common/fast_divmod.hpp"
 #include "kernels/common/visit_type.hpp"
@@ -56,10 +57,12 @@ TW_DEVICE void add_taps(const Strided& params, const Bits<size_of(Type)>* column
   constexpr int kInputs = ((kOutputs - 1) * Stride) + Span;
   const int spacing = Span == 1 ? params.down.stride : 1;
   const unsigned extent = is_inside ? params.down.extent : 0;
+  const int64_t step = int64_t{spacing} * params.x.row;
+  column += int64_t{y} * params.x.row;
   Bits<size_of(Type)> loaded[kInputs];
   TW_UNROLL
-  for (int i = 0; i < kInputs; ++i, y += spacing)
-    loaded[i] = static_cast<unsigned>(y) < extent ? column[y * params.x.row] : 0;
+  for (int i = 0; i < kInputs; ++i, y += spacing, column += step)
+    loaded[i] = ptx::ld_global_if(column, static_cast<unsigned>(y) < extent, size_of(Type) == 4);
   TW_UNROLL
   for (int tap = 0; tap < Span; ++tap) {
     const float weight = load_float(weights, Type, tap * params.w.row);
@@ -173,7 +176,7 @@ class StridedRoute final : public PlainRoute<Convolution> {
   }
 
   /// The other routes copy an image whose channels come first or are no whole chunks, and have no tuned kernel for
-  /// narrow groups of fp32. The limits on a filter's weights are where those routes overtake this one on an H100.
+  /// narrow groups of full fp32. The limits on a filter's weights are where those routes overtake this one on an H100.
   [[nodiscard]] bool is_preferred(const Convolution& conv, const DeviceFacts& /*device*/) const override {
     const int64_t channels = conv.weight.shape[1];
     const int64_t weights = extent_of(conv.weight, 1, conv.weight.rank);
@@ -183,7 +186,9 @@ class StridedRoute final : public PlainRoute<Convolution> {
     if (conv.problem.batch > 1) {
       if (has_chunks && channels == conv.problem.n && (channels == 1 || (channels == 4 && weights > 4))) return false;
       if (has_chunks && weights == channels && channels >= 16) return false;
-      if (channels == 1 || weights <= 4 || (bytes == 4 && channels < 32)) return true;
+      const bool is_thin_tf32 = conv.problem.precision == Precision::fast && channels <= 16 && weights > channels &&
+                                (channels_last || channels > 4);
+      if (channels == 1 || weights <= 4 || (bytes == 4 && channels < 32 && !is_thin_tf32)) return true;
       if (!channels_last && channels <= 8) return weights <= 72;
     }
     return !has_chunks && weights <= (channels_last ? (bytes == 4 ? 27 : 4) : 18);

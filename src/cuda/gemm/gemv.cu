@@ -173,7 +173,7 @@ class GemvRoute final : public PlainRoute<GemmProblem> {
     if (!has_dense_k(problem)) {
       const int64_t strips = problem.batch * ceil_div(problem.n, kStripCols);
       const int64_t least_strips = device.processors * (problem.k > 1024 ? 7 : 4) / 8;
-      return strips >= least_strips && problem.n >= kStripCols;
+      return problem.k <= 256 || (strips >= least_strips && problem.n >= kStripCols);
     }
     const int64_t blocks = problem.batch * ceil_div(problem.n, kCols);
     return blocks >= device.processors ? problem.k >= 128 || blocks < 16 * device.processors : problem.k <= 8192;

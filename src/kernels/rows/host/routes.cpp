@@ -1,6 +1,7 @@
 #include "kernels/rows/host/routes.hpp"
 
 #include <bit>
+#include <cmath>
 
 #include "core/alignment.hpp"
 #include "core/backend.hpp"
@@ -14,6 +15,9 @@ constexpr std::array kThreadChunks = {1, 2, rows::kHeld};
 
 /// Threads take fewer chunks until there are this many, which is about what a large GPU holds at once.
 constexpr int64_t kEnoughThreads = 1 << 16;
+
+/// On an H100, interleaved rows are fastest with about this many threads each, over the root of their number.
+constexpr double kInterleavedThreads = 1500;
 
 constexpr int64_t kMostIndices = 1 << 30;
 
@@ -106,9 +110,11 @@ class NormRoute final : public KernelRoute<CountedRoute<RmsNormProblem>, rows::N
   void normalize(const RmsNormProblem& problem, int thread_chunks, const LaunchContext& context) const {
     const bool interleaves_rows = has_interleaved_rows(problem);
     int64_t threads = ceil_div(chunks_in(problem.cols, problem.x.dtype), thread_chunks);
-    // A block takes as many of such rows as leaves enough blocks, up to one for each lane of a warp.
-    if (interleaves_rows)
-      threads = lesser(threads, greater<int64_t>(kEnoughThreads / 2 / problem.rows, rows::kThreads / 32));
+    // With more such rows in a block, it uses more of each sector, but the blocks are fewer and take longer.
+    if (interleaves_rows) {
+      const auto balanced = static_cast<uint64_t>(kInterleavedThreads / std::sqrt(problem.rows));
+      threads = lesser(threads, greater<int64_t>(static_cast<int64_t>(std::bit_floor(balanced)), rows::kThreads / 32));
+    }
     run({.x = as_matrix(problem.x),
          .residual = as_matrix(problem.residual),
          .out = as_matrix(problem.out),

@@ -54,13 +54,13 @@ OtherRoutes others_for(const Convolution& conv) {
   const DType dtype = image.dtype;
   const int64_t channels = weight.shape[1], taps = extent_of(weight, Convolution::kDepth, weight.rank);
   OtherRoutes others{.launches = conv.upsamples ? 4 : 1, .splits_f32 = is_full_f32(dtype, conv.problem)};
-  const bool is_thin = size_of(dtype) == 2 && taps > 1 && weight.shape[Convolution::kDepth] == 1;
+  const bool is_thin = !others.splits_f32 && taps > 1 && weight.shape[Convolution::kDepth] == 1;
   const bool is_narrow =
       channels == 1 || (channels == 4 && conv.problem.n == 4 && (image.strides[1] == 1 || taps == 1));
   if (conv.problem.batch > 1 && is_narrow && weight.shape[Convolution::kDepth] == 1) {
     others.kernel = OtherRoutes::Kernel::depthwise;
-  } else if (is_thin &&
-             conv2d_thin::suits_few_channels(conv.problem.batch, channels, conv.problem.n, taps, /*has_hopper=*/true)) {
+  } else if (is_thin && conv2d_thin::suits_few_channels(conv.problem.batch, channels * size_of(dtype) / 2,
+                                                        conv.problem.n, taps, /*has_hopper=*/true)) {
     others.kernel = OtherRoutes::Kernel::few_channels;
   } else if (conv.problem.batch > 1 && taps > 1 && channels * size_of(dtype) % 128 != 0) {
     others.kernel = OtherRoutes::Kernel::untuned;

@@ -34,7 +34,7 @@ double further_lines(const Operand& operand, int rows, int64_t dense_cols, int64
 double other_steps(const Key& key, const CostConstants& c) {
   const Params& params = key.params;
   const double k = params.k * (params.phase_bits > 0 ? 4.0 / 9 : 1);
-  if (key.others.kernel == OtherRoutes::Kernel::few_channels) return c.thin_step * k / 64;
+  if (key.others.kernel == OtherRoutes::Kernel::few_channels) return c.thin_step * k * size_of(params.x.dtype) / 128;
   return k / real(greater<int64_t>(key.channels, 1)) * real(ceil_div(key.channels * size_of(params.x.dtype), 128));
 }
 
