@@ -29,9 +29,17 @@ Operand filter_rows(const TensorView& image) {
   return {.view = view, .first_row = 1, .first_col = kDepth};
 }
 
+/// Hopper transposes fp32 only at full precision. With few filters, that costs less than a copy for TF32.
+bool is_faster_at_full_precision(const Convolution& conv) {
+  const TensorView& image = conv.image;
+  return image.dtype == DType::f32 && conv.problem.n <= 192 && image.shape[1] >= 32 &&
+         keeps_alignment(image.strides[1], 2, image.dtype) && is_aligned(image.data, kChunkBytes);
+}
+
 GemmCall batch_of_images(const Convolution& conv) {
   GemmCall call = product_of(conv);
   GemmProblem& problem = call.problem;
+  if (is_faster_at_full_precision(conv)) problem.precision = Precision::full;
   problem.batch = conv.image.shape[0];
   problem.m /= problem.batch;
   for (const int role : {kA, kOut, kResidual}) {
@@ -66,8 +74,7 @@ class PointwiseRoute final : public Route<Convolution> {
     return collapse(conv.image, kDepth, conv.image.rank) == 1 ? "" : "each channel's pixels must be dense";
   }
 
-  /// Tiles would mostly overhang a small image. The CPU has better kernels for few channels and for 16-bit types, and
-  /// Hopper does not transpose TF32.
+  /// Tiles would mostly overhang a small image. The CPU has better kernels for few channels and for 16-bit types.
   [[nodiscard]] bool is_preferred(const Convolution& conv, const DeviceFacts& device) const override {
     const TensorView& image = conv.image;
     const int64_t pixels = extent_of(image, kDepth, image.rank);
@@ -76,7 +83,8 @@ class PointwiseRoute final : public Route<Convolution> {
       return pixels >= 128 && lesser(image.shape[1], conv.problem.n) >= 32 && image.dtype == DType::f32 &&
              can_take_filters_as_rows(conv);
     }
-    return pixels >= 512 && (image.dtype != DType::f32 || conv.problem.precision == Precision::full);
+    return pixels >= 512 && (image.dtype != DType::f32 || conv.problem.precision == Precision::full ||
+                             is_faster_at_full_precision(conv));
   }
 
   [[nodiscard]] Plan plan(const Convolution& conv, const DeviceFacts& /*device*/,

@@ -81,6 +81,13 @@ std::array<TensorView, 2> stage_lines(const TensorView& out, Intermediates& inte
   return lines;
 }
 
+/// A channels-last output can do without a copy, as a batch of lines, but many short ones leave the tiles mostly empty.
+bool gains_from_staged_lines(const Convolution& conv) {
+  const TensorView& out = conv.out;
+  if (out.shape[1] == 1 || out.shape[kHeight] % 2 != 0 || out.shape[kWidth] % 2 != 0) return false;
+  return out.strides[1] != 1 || (out.shape[kWidth] <= 32 && out.shape[0] * out.shape[kHeight] >= 128);
+}
+
 std::shared_ptr<const Work> plan_folded(Convolution conv, std::string_view algo) {
   TensorView& weight = conv.weight;
   FoldFilter fold{.source = matrix_of(leading(weight, 2)),
@@ -109,10 +116,8 @@ std::shared_ptr<const Work> plan_folded(Convolution conv, std::string_view algo)
                                 image.shape[kWidth]);
   }
   const TensorView& out = conv.out;
-  const bool stages_lines =
-      out.strides[1] != 1 && out.shape[1] > 1 && out.shape[kHeight] % 2 == 0 && out.shape[kWidth] % 2 == 0;
-  const auto lines =
-      stages_lines ? stage_lines(out, intermediates) : std::array{of_phase(out, kHeight, 0), of_phase(out, kHeight, 1)};
+  const auto lines = gains_from_staged_lines(conv) ? stage_lines(out, intermediates)
+                                                   : std::array{of_phase(out, kHeight, 0), of_phase(out, kHeight, 1)};
   std::vector<GemmCall> calls;
   for (int phase = 0; phase < 4; ++phase) {
     Convolution part = conv;

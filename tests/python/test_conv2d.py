@@ -205,6 +205,7 @@ def test_channels_first_images_are_a_batch_of_matrices(device, dtype, images, fi
     algos = [algo for algo in tw.explain(tw.conv2d, x, w).algos if algo == "pointwise"]
     for layout in ("dense", "odd"):
         check(tw.conv2d, x, w, bias, layout=layout, algos=algos)
+        check(tw.conv2d, x, w, bias, layout=layout, algos=algos, options={"precision": "fast"})
         check(tw.conv2d, x, w, activation="relu", residual=residual, layout=layout, algos=algos)
         check(tw.conv2d, x, w, bias, activation="relu", residual=residual, layout=layout, algos=algos)
 

@@ -28,6 +28,7 @@ def operands(device, images, channels, height, width, filters, taps=(3, 3), grou
         (1, 3, 6, 9, 16),
         (1, 64, 1, 1, 3),
         (2, 259, 5, 4, 24),
+        (9, 32, 8, 6, 40),
     ],
     ids=name_of,
 )

@@ -54,9 +54,11 @@ double own_time(const Config& config, const Key& key, const CostConstants& c) {
   const double stores =
       tile.m * tile.n / 32.0 * (params.out.lanes_along_cols ? filled(params.m, tile.m) : filled(params.n, tile.n));
   const bool is_image = params.rank > 0;
-  const double lines = (x_loads * further_lines(params.x, tile.m, is_image ? key.channels : 32,
-                                                is_image ? 2 * params.axes[0].outputs.value : 32)) +
-                       (w_loads * further_lines(params.w, tile.n, 32, 32));
+  const Axis& line = params.axes[0];
+  const int64_t dense_pixels = line.x_stride > 4 ? 2 : 2 * line.outputs.value;
+  const double lines =
+      (x_loads * further_lines(params.x, tile.m, is_image ? key.channels : 32, is_image ? dense_pixels : 32)) +
+      (w_loads * further_lines(params.w, tile.n, 32, 32));
   const double k_tile = ((x_loads + w_loads) * (c.load_ns + (further_parts * c.split_ns))) + (lines * c.line_ns) +
                         (c.mma_ns * tile.m * tile.n * tile.k / 2048 * products);
   const double block = (k_tiles * k_tile) + (stores * c.store_ns) + (warps * (c.warp_ns + (params.rank * c.axis_ns)));
@@ -143,6 +145,11 @@ Config best_config(const Key& key) {
 /// too large for a correction to matter.
 bool beats_other_routes(const Key& key) {
   if (key.batch_invariant) return false;
+  // For so few 1 x 1 filters on channels-first images, `pointwise` is this kernel at best.
+  if (const Params& params = key.params; params.rank > 0 && key.batches == 1 && params.n <= 4 &&
+                                         params.k == key.channels && params.k >= 32 && !params.x.lanes_along_cols) {
+    return true;
+  }
   const double other = estimate(std::nullopt, key);
   return std::ranges::any_of(candidates(key), [&](const Config& config) {
     return kFittedCorrection.least(own_time(config, key, kFittedConstants)) < other && estimate(config, key) < other;

@@ -38,6 +38,8 @@ class Model {
     if (tile_.swap_ab() || sizes_.tile_n * key_.out_bytes % kSwizzleBytes != 0)
       time += (tile_.swap_ab() ? c_.narrow_store_ns : c_.straddling_store_ns) *
               (tile_.pingpong() ? c_.narrow_store_exposed : 1) * outputs() / kKib / key_.processors;
+    if (stores_unaligned_rows() && key_.out_bytes == 4)
+      time += c_.unaligned_store_ns * outputs() / kKib / key_.processors;
     if (tile_.grouped() && tile_.pingpong() && !key_.gated) {
       const double hidden = k_tiles_ / c_.grouped_store_k_tiles;
       time += c_.grouped_store_ns * outputs() / kKib / key_.processors / (1 + (hidden * hidden));
@@ -86,8 +88,9 @@ class Model {
         flag(swaps ? key_.w_transposed : key_.x_transposed), flag(swaps ? key_.x_transposed : key_.w_transposed),
         flag(swaps ? key_.w_straddles : key_.x_straddles), flag(swaps ? key_.x_straddles : key_.w_straddles),
         flag(!key_.tma_output), flag(key_.n * key_.out_bytes % kSwizzleBytes != 0), flag(key_.gated),
-        flag(key_.activates), flag(key_.packed && key_.type == DType::f16), flag(key_.group_span > 0), flag(config_.idle_warps == 1),
-        flag(key_.packed && key_.format == WeightFormat::fp8), flag(key_.packed && key_.format == WeightFormat::mxfp4)}};
+        flag(key_.activates), flag(key_.packed && key_.type == DType::f16), flag(key_.group_span > 0),
+        flag(config_.idle_warps == 1), flag(key_.packed && key_.format == WeightFormat::fp8),
+        flag(key_.packed && key_.format == WeightFormat::mxfp4), flag(stores_unaligned_rows())}};
     // clang-format on
   }
 
@@ -95,6 +98,10 @@ class Model {
   [[nodiscard]] double outputs() const { return real(key_.batch) * real(key_.m) * real(key_.n); }
   /// These are in units of 1,024.
   [[nodiscard]] double tile_outputs() const { return rows_ * sizes_.tile_n / kKib; }
+
+  [[nodiscard]] bool stores_unaligned_rows() const {
+    return !tile_.swap_ab() && key_.n * key_.out_bytes % kChunkBytes != 0;
+  }
 
   /// The busiest multiprocessor takes this many tiles.
   [[nodiscard]] double count_rounds() const {

@@ -49,6 +49,7 @@ namespace tilewright::cuda::sm90 {
   X(narrow_store_ns, 20)         /* Swapped tiles store rows of only 32 bytes. */                                      \
   X(straddling_store_ns, 20)     /* Other tiles may not end at a cache line. */                                        \
   X(narrow_store_exposed, 0.5)   /* Ping-pong hides all but this share of those two. */                                \
+  X(unaligned_store_ns, 100)     /* They are slow to store fp32 rows that are not whole chunks. */                     \
   X(grouped_store_ns, 50)        /* Grouped ping-pong tiles take this more, which shows where k is short. */           \
   X(grouped_store_k_tiles, 16)   /* This many k-tiles hide half of it. */                                              \
   X(pingpong_exposed, 0.1)       /* This takes the place of the next for ping-pong tiles. */                           \
@@ -103,7 +104,7 @@ struct CostConstants {
 /// `bound` is left without one.
 double estimate(const KernelConfig& config, const ProblemKey& key, double bound = HUGE_VAL);
 
-inline constexpr size_t kCostFeatures = 59;
+inline constexpr size_t kCostFeatures = 60;
 
 /// The estimate before its correction. The fit tries other constants.
 Analysis<kCostFeatures> analyse(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants);
