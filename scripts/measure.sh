@@ -7,7 +7,7 @@ examples=$(dirname "${BASH_SOURCE[0]}")/../examples
 mkdir -p "$out"
 
 suites() { python3 -m tilewright bench --json "$out/suites.json" --plot "$out/suites.png"; }
-cliffs() { python3 -m tilewright bench --cliffs --seed 30; }
+cliffs() { python3 -m tilewright bench --cliffs --seed 500; }
 models() { python3 "$examples/time_models.py"; }
 decoders() { python3 "$examples/time_decoders.py"; }
 experts() { python3 "$examples/time_experts.py"; }

@@ -38,7 +38,7 @@ class Model {
     if (tile_.swap_ab() || sizes_.tile_n * key_.out_bytes % kSwizzleBytes != 0)
       time += (tile_.swap_ab() ? c_.narrow_store_ns : c_.straddling_store_ns) *
               (tile_.pingpong() ? c_.narrow_store_exposed : 1) * outputs() / kKib / key_.processors;
-    if (stores_unaligned_rows() && key_.out_bytes == 4)
+    if (has_unaligned_rows() && key_.out_bytes == 4 && !tile_.swap_ab())
       time += c_.unaligned_store_ns * outputs() / kKib / key_.processors;
     if (tile_.grouped() && tile_.pingpong() && !key_.gated) {
       const double hidden = k_tiles_ / c_.grouped_store_k_tiles;
@@ -90,7 +90,8 @@ class Model {
         flag(!key_.tma_output), flag(key_.n * key_.out_bytes % kSwizzleBytes != 0), flag(key_.gated),
         flag(key_.activates), flag(key_.packed && key_.type == DType::f16), flag(key_.group_span > 0),
         flag(config_.idle_warps == 1), flag(key_.packed && key_.format == WeightFormat::fp8),
-        flag(key_.packed && key_.format == WeightFormat::mxfp4), flag(stores_unaligned_rows())}};
+        flag(key_.packed && key_.format == WeightFormat::mxfp4), flag(has_unaligned_rows() && swaps),
+        flag(has_unaligned_rows() && !swaps)}};
     // clang-format on
   }
 
@@ -99,9 +100,7 @@ class Model {
   /// These are in units of 1,024.
   [[nodiscard]] double tile_outputs() const { return rows_ * sizes_.tile_n / kKib; }
 
-  [[nodiscard]] bool stores_unaligned_rows() const {
-    return !tile_.swap_ab() && key_.n * key_.out_bytes % kChunkBytes != 0;
-  }
+  [[nodiscard]] bool has_unaligned_rows() const { return key_.n * key_.out_bytes % kChunkBytes != 0; }
 
   /// The busiest multiprocessor takes this many tiles.
   [[nodiscard]] double count_rounds() const {

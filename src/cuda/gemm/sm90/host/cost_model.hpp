@@ -104,7 +104,7 @@ struct CostConstants {
 /// `bound` is left without one.
 double estimate(const KernelConfig& config, const ProblemKey& key, double bound = HUGE_VAL);
 
-inline constexpr size_t kCostFeatures = 60;
+inline constexpr size_t kCostFeatures = 61;
 
 /// The estimate before its correction. The fit tries other constants.
 Analysis<kCostFeatures> analyse(const KernelConfig& config, const ProblemKey& key, const CostConstants& constants);
