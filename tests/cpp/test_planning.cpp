@@ -71,7 +71,7 @@ TEST(Staging, CopiesComeCheapestFirstWithAlignedRows) {
   const GemmProblem problem = lower(call, stagings.back());
   EXPECT_EQ(problem.k, 1001);
   EXPECT_EQ(problem.a.row_stride, 1024);
-  EXPECT_EQ(problem.epilogue.out.row_stride, 72);
+  EXPECT_EQ(problem.epilogue.out.row_stride, 80);
 }
 
 /// A problem is a number here. The route takes multiples of its unit.

@@ -33,7 +33,7 @@ constexpr int kPdlDistance = 8, kLongPdlDistance = 2;
 /// A raster group of this many rows, and the tiles in flight across it, fit L2 together.
 constexpr int kRasterRows = 2048;
 
-/// At m, only so many tiles of each power of two around it are tried, and none that is this much slower than the best.
+/// At m, only so many tiles of each searched size around it are tried, and none that is this much slower than the best.
 constexpr size_t kShortlistedTiles = 7;
 constexpr double kShortlistedSlowdown = 1.7;
 
@@ -46,6 +46,9 @@ constexpr int kWideExperts = 2048;
 
 /// Loading A and finishing a tile cost about as much as this many more rows of B.
 constexpr int kOverheadColumns = 32;
+
+/// Multicast is worth about this much more work for the busiest multiprocessor.
+constexpr double kMulticastGain = 1.15;
 
 /// A small kernel takes this long, however little it does.
 constexpr double kLaunchNs = 2000;
@@ -140,22 +143,23 @@ std::vector<KernelConfig> shortlist(const ProblemKey& key) {
 }
 
 /// All threads share these, since each takes a whole search.
-std::vector<KernelConfig> shortlist_at(ProblemKey key, uint64_t m) {
+std::vector<KernelConfig> shortlist_at(ProblemKey key, int64_t m) {
   static std::mutex mutex;
   static Memo<shortlist, ProblemKey> memo;
-  key.m = static_cast<int64_t>(m);
+  key.m = m;
   const std::scoped_lock lock(mutex);
   return memo(key);
 }
 
-/// Gives the tile the width that leaves the least work to the busiest multiprocessor.
-KernelConfig with_evenest_width(KernelConfig config, const ProblemKey& key) {
+/// Gives the tile the width that leaves the least work to the busiest multiprocessor, and returns that work too.
+std::pair<KernelConfig, int64_t> with_evenest_width(KernelConfig config, const ProblemKey& key) {
   const DerivedSizes sizes(key, config);
   const Tile& tile = sizes.tile;
   const int64_t down = sizes.cluster_tiles / sizes.cluster_tiles_n;
   const int step = tile.packed() ? kPackedNStep : greater(n_step(key.type), 8);
+  const bool has_one_width = !tile.packed() && (n_step(key.type) == 0 || key.x_transposed || key.w_transposed);
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (int tile_n = round_up(tile.min_n(), step); tile_n <= tile.n; tile_n += step) {
+  for (int tile_n = has_one_width ? tile.n : round_up(tile.min_n(), step); tile_n <= tile.n; tile_n += step) {
     const int64_t rounds =
         ceil_div(down * ceil_div(sizes.n, tile_n * config.cluster_n), key.clusters.at(config.cluster_size()));
     if (rounds * (tile_n + kOverheadColumns) >= least) continue;
@@ -163,25 +167,42 @@ KernelConfig with_evenest_width(KernelConfig config, const ProblemKey& key) {
     config.tile_n = tile_n;
   }
   if (!why_invalid(config, key).empty()) config.tile_n = tile.n;
-  return config;
+  return {config, least};
 }
 
-/// A server meets a new m on most steps. So only powers of two are searched whole, and any other m starts from what is
+/// Large clusters leave multiprocessors unused. So one that suits another m may cost a further round at this one.
+KernelConfig adapted(KernelConfig config, const ProblemKey& key) {
+  const auto [clustered, clustered_work] = with_evenest_width(config, key);
+  if (config.cluster_m * config.cluster_n == 1) return clustered;
+  config.cluster_m = config.cluster_n = 1;
+  const auto [alone, alone_work] = with_evenest_width(config, key);
+  return real(alone_work) * kMulticastGain < real(clustered_work) ? alone : clustered;
+}
+
+/// The nearest sizes below and above m that are searched whole. They are the powers of two and, from 64 on, the sizes
+/// halfway between, where tiles of 192 rows are at their best.
+std::pair<int64_t, int64_t> searched_sizes_around(int64_t m) {
+  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(m)));
+  const int64_t step = power < 64 ? power : power / 2;
+  return {m / step * step, round_up(m, step)};
+}
+
+/// A server meets a new m on most steps. So only a few sizes are searched whole, and any other m starts from what is
 /// good at the two around it. Groups have few candidates, and convolutions few shapes.
 KernelConfig search(const ProblemKey& key) {
   if (key.conv || key.grouped()) return cheapest_of(candidates(key), key);
-  const auto m = static_cast<uint64_t>(key.m);
-  std::vector<KernelConfig> good = shortlist_at(key, std::bit_floor(m));
-  if (std::has_single_bit(m)) return good.front();
+  const auto [below, above] = searched_sizes_around(key.m);
+  std::vector<KernelConfig> good = shortlist_at(key, below);
+  if (below == above) return good.front();
   const auto shape = [](const KernelConfig& of) {
     return std::tuple(of.tile, of.cluster_m, of.cluster_n, of.cluster_k, of.splits);
   };
-  for (const KernelConfig& config : shortlist_at(key, std::bit_ceil(m))) {
+  for (const KernelConfig& config : shortlist_at(key, above)) {
     if (std::ranges::count(good, shape(config), shape) == 0) good.push_back(config);
   }
   std::vector<KernelConfig> configs;
   configs.reserve(good.size());
-  for (const KernelConfig& config : good) add_if_valid(configs, with_evenest_width(config, key), key);
+  for (const KernelConfig& config : good) add_if_valid(configs, adapted(config, key), key);
   const auto entries = ranked(configs, key);
   std::vector<KernelConfig> finalists{configs[entries.at(0).second]};
   std::vector<int> refined;
