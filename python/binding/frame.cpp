@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
 #include <unordered_map>
 
@@ -87,12 +88,19 @@ Device device_of(std::string_view name, const dlpack::Tensor& tensor) {
          ", for which Tilewright has no back end");
 }
 
+/// CuPy divides a negative stride's bytes by the element's size as unsigned numbers, which gives a huge stride.
+int64_t stride_of(const dlpack::Tensor& tensor, int axis) {
+  const int bytes = std::max(tensor.bits * tensor.lanes / 8, 1);
+  const auto wrapped = static_cast<int64_t>(static_cast<uint64_t>(tensor.strides[axis]) * bytes);
+  return wrapped < 0 ? wrapped / bytes : tensor.strides[axis];
+}
+
 TensorView convert(std::string_view name, const dlpack::Tensor& tensor) {
   require(tensor.rank <= kMaxRank, name, " has ", tensor.rank, " axes but may have ", kMaxRank);
   TensorView view{.dtype = dtype_of(tensor), .device = device_of(name, tensor), .rank = tensor.rank};
   for (int axis = 0; axis < tensor.rank; ++axis) {
     view.shape[axis] = tensor.shape[axis];
-    if (tensor.strides != nullptr) view.strides[axis] = tensor.strides[axis];
+    if (tensor.strides != nullptr) view.strides[axis] = stride_of(tensor, axis);
   }
   if (tensor.strides == nullptr) view = dense_like(view, view.dtype);
   view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;

@@ -17,6 +17,11 @@ BINDING = pathlib.Path(__file__).parents[2] / "python" / "binding"
 X = np.arange(4, dtype=np.float32).reshape(2, 2)
 
 
+def contents(capsule, name, kind):
+    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(kind), ctypes.py_object, ctypes.c_char_p)
+    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+
+
 class Producer:
     def __init__(self, array):
         self.array = array
@@ -50,8 +55,18 @@ class Unversioned(Producer):
 class VersionTwo(Producer):
     def __dlpack__(self, **keywords):
         capsule = self.array.__dlpack__(**keywords)
-        signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint32), ctypes.py_object, ctypes.c_char_p)
-        signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")[0] = 2
+        contents(capsule, b"dltensor_versioned", ctypes.c_uint32)[0] = 2
+        return capsule
+
+
+class UnsignedStrides(Producer):
+    """It computes strides as CuPy does."""
+
+    def __dlpack__(self, *, stream=None):
+        capsule = self.array.__dlpack__()
+        strides = contents(capsule, b"dltensor", ctypes.POINTER(ctypes.c_uint64))[4]
+        for axis, stride in enumerate(self.array.strides):
+            strides[axis] = stride % 2**64 // self.array.itemsize
         return capsule
 
 
@@ -71,6 +86,13 @@ def test_a_copy_may_be_read_but_not_written(producer):
         tw.matmul(X, X, out=producer(X.copy()))
     with pytest.raises((ValueError, TypeError), match=r"^conv_state .* cop(y|ied)"):
         tw.causal_conv1d_update(X, producer(np.zeros((2, 2, 1), np.float32)), X)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_negative_strides_may_come_as_unsigned_ones(dtype):
+    a, out = X.astype(dtype), np.full((2, 2), np.nan, dtype)[::-1]
+    tw.matmul(a, UnsignedStrides(a[::-1, ::-1]), out=UnsignedStrides(out))
+    np.testing.assert_array_equal(out, a @ a[::-1, ::-1])
 
 
 def test_another_major_version_is_refused():
