@@ -4,6 +4,7 @@
 
 #include "kernels/common/numeric.hpp"
 #include "kernels/common/operands.hpp"
+#include "kernels/common/registers.hpp"
 
 namespace tilewright {
 
