@@ -82,7 +82,8 @@ struct Tile {
   /// while that k-tile multiplies. Tiles of 128 x 128 keep a second partial accumulator instead, and three
   /// consumers with both groups and block scales would spill.
   [[nodiscard]] TW_FN constexpr bool stores_during_first_k_tile() const {
-    return promotes() && m + n > 256 && !(grouped() && block_scaled() && consumers() == 3);
+    const bool would_spill = grouped() && block_scaled() && consumers() == 3;
+    return promotes() && m + n > 256 && !would_spill;
   }
 
   /// CTAs that start beside the previous kernel's pair up on its free multiprocessors, and leave others empty. Idle
